@@ -1,0 +1,93 @@
+PYTHON ?= python3
+TORCH ?= torch
+BIN := .venv/bin
+EMULATOR := ../shared/cupy-on-host
+PYTEST := -m pytest -n 2
+NBVAL := -m pytest --nbval-lax --nbval-current-env --nbval-cell-timeout=300
+
+.PHONY: lab test lint test-cpu test-notebooks test-gpu test-models test-oldest bench bench-scale
+
+lab: .venv/.installed
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
+
+test: lint test-cpu test-notebooks test-gpu
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# The notebooks reuse the models that the tests have just converted.
+test-cpu test-notebooks: export EXPLORER_CACHE := $(CURDIR)/.venv/conversions
+
+test-cpu: .venv/.installed-dev
+	rm -rf .venv/conversions
+	$(BIN)/python $(PYTEST) tests
+
+test-notebooks: .venv/.installed-dev
+	@if $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("transformers"))'; then \
+		$(BIN)/python $(NBVAL) notebooks; \
+	else \
+		echo 'notebooks/t5.ipynb skipped: run `make .venv/.installed-torch` for the torch extra.'; \
+		test -z "$$CI" && $(BIN)/python $(NBVAL) notebooks --ignore notebooks/t5.ipynb; \
+	fi
+
+# The tests that take a device, on a real GPU if one answers, and else under emulation.
+test-gpu: .venv/.installed-dev
+	@if $(BIN)/python -c 'from explorer.devices import select_device as s; exit(s("auto").name != "gpu")'; then \
+		$(BIN)/python $(PYTEST) --device gpu tests; \
+	elif $(BIN)/python -c 'import cupy_on_host' 2>/dev/null; then \
+		$(BIN)/python -m cupy_on_host --nvrtc $(PYTEST) --device gpu tests \
+			-W error::cupy_on_host.UndefinedBehaviorWarning; \
+	else \
+		echo "GPU tests skipped: no GPU answers, and cupy-on-host is not installed."; \
+		test -z "$$CI"; \
+	fi
+
+test-models: .venv/.installed-torch
+	$(BIN)/python -m pytest -m slow tests
+
+# Left out are the tests whose judges, onnx.reference and ONNX Runtime, fail in these versions.
+# Those that need PyTorch skip, even in CI.
+# Two versions of numba would overwrite each other's cache.
+test-oldest: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-oldest/numba
+test-oldest: .venv-oldest
+	CI= .venv-oldest/bin/python $(PYTEST) --disable-warnings tests/app tests/blocks tests/engine tests/files \
+		--ignore tests/engine/test_conformance.py \
+		-k 'not unusual_recurrent_layers'
+
+bench: .venv/.installed-torch
+	$(BIN)/python benchmarks/speed.py $(BENCH_OPTIONS)
+
+bench-scale: .venv/.installed-torch
+	$(BIN)/python benchmarks/scale.py $(BENCH_OPTIONS)
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/.installed-torch: .venv/.installed-dev
+	$(BIN)/pip install --quiet --editable '.[torch]' $(TORCH)
+	touch $@
+
+.venv/.installed-emulator: .venv/.installed-dev
+	$(BIN)/pip install --quiet $(EMULATOR)
+	touch $@
+
+.venv-oldest: pyproject.toml
+	rm -rf $@
+	$(PYTHON) -m venv $@
+	$(PYTHON) scripts/oldest.py > $@/constraints.txt
+	$@/bin/pip install --quiet --no-compile --constraint $@/constraints.txt --editable '.[dev]' || { rm -r $@; false; }
+
+# Real MXNet, which judges the exports. It needs an old NumPy, and so Python 3.11.
+.venv-mxnet:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5 || { rm -r $@; false; }

@@ -1,0 +1,1 @@
+"""Finding where values left a format's range, judging the harm, and fixing it."""

@@ -1,0 +1,162 @@
+"""Turning a run's statistics into its findings and the figures of its layers."""
+
+import functools
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from explorer.analysis.faults.clipping import clips_of
+from explorer.analysis.faults.findings import Finding, findings_of
+from explorer.analysis.faults.harm import Inquiry
+from explorer.analysis.faults.incidents import Fault, Incidents
+from explorer.analysis.faults.lineage import Lineage
+from explorer.analysis.faults.ranges import Ranges
+from explorer.analysis.faults.trials import Trials
+from explorer.analysis.figures.memory import bytes_by_layer
+from explorer.analysis.figures.own_errors import OwnErrors
+from explorer.analysis.reruns.batch_pass import Shapes
+from explorer.analysis.reruns.program import Program
+from explorer.analysis.reruns.replay import Replay
+from explorer.analysis.result import LayerResult
+from explorer.devices.statistics import Statistics
+from explorer.graph.graph import Graph
+from explorer.graph.measurements import COMPARED, Tag
+from explorer.graph.operands import operands_of
+from explorer.graph.roles import roles_of
+from explorer.precision.formats import FLOAT32, widest
+
+_NOTHING = Statistics()
+
+
+class Examiner:
+    """Knows the reference, whose statistics are ``expected``. ``lock`` is that of the runs."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        replay: Replay,
+        expected: Mapping[Tag, Statistics],
+        shapes: Shapes,
+        lock: threading.RLock,
+        *,
+        from_pytorch: bool,
+    ) -> None:
+        self.ranges = Ranges(graph, replay.batches, expected)
+        self.lineage = Lineage(graph)
+        self.trials = Trials(replay, lock)
+        self.reference = replay.reference
+        dtypes = {precision.dtype for precision in self.reference.plan.values()}
+        self._reference_dtype = widest((FLOAT32, *dtypes))
+        self.own_errors = OwnErrors(replay, self.lineage, lock)
+        self._expected, self._shapes, self._from_pytorch = expected, shapes, from_pytorch
+
+    def examine(
+        self,
+        program: Program,
+        found: Mapping[Tag, Statistics],
+        drifts: Mapping[str, float],
+        cancelled: Callable[[], bool],
+    ) -> tuple[list[Finding], dict[str, LayerResult]]:
+        """``drifts`` are those of the model's outputs, by name."""
+        graph = program.graph
+        incidents = Incidents(program, found, self._expected, self.ranges)
+        inquiry = Inquiry(
+            program,
+            self.reference,
+            found,
+            {port.tensor: drifts[port.name] for port in graph.outputs if port.name in drifts},
+            incidents,
+            ranges=self.ranges,
+            lineage=self.lineage,
+            trials=self.trials,
+            cancelled=cancelled,
+        )
+        clips = clips_of(program, found)
+        findings = findings_of(
+            graph,
+            inquiry.verdicts(),
+            clips,
+            reference_dtype=self._reference_dtype,
+            from_pytorch=self._from_pytorch,
+        )
+        overflows: Counter[str | None] = Counter()
+        for each in incidents.all:
+            if each.fault in (Fault.TOO_LARGE, Fault.INFINITE):
+                overflows[graph.nodes[each.site.node].layer] += each.count
+        clipped: Counter[str | None] = Counter()
+        for clip in clips:
+            clipped[graph.nodes[clip.node].layer] += int(clip.found.overflows)
+        return findings, self._layer_results(program, found, overflows, clipped)
+
+    def _headroom(self, program: Program, path: str, absmax: float) -> float:
+        """By the reference's values, and by the run's own where they are larger."""
+        dtype = program.plan[path].dtype
+        if path in program.plan.upcasts:
+            return self.ranges.headroom_as_assigned(path, program.assignment)
+        own = dtype.max / absmax if 0 < absmax < math.inf else math.inf
+        return min(self.ranges.headroom(path, dtype), own)
+
+    def _layer_results(
+        self,
+        program: Program,
+        statistics: Mapping[Tag, Statistics],
+        overflows: Counter[str | None],
+        clipped: Counter[str | None],
+    ) -> dict[str, LayerResult]:
+        graph, roles, shapes = program.graph, roles_of(program.graph), self._shapes
+        sizes = bytes_by_layer(graph, program.assignment)
+        own_errors = functools.cache(functools.partial(self.own_errors.of, program))
+        results = {}
+        for path, indices in graph.layers.items():
+            nodes = [graph.nodes[index] for index in indices]
+            found = {n: statistics.get(n, _NOTHING) for node in nodes for n in node.outputs}
+            exits = [name for name in found if name in roles.exits] or [nodes[-1].outputs[0]]
+            fmt = program.assignment.formats.get(exits[-1])
+            bits = fmt.bits if fmt else 8 * roles.dtypes[exits[-1]].itemsize
+            measured = any(
+                graph.nodes[index].within is None or (index, COMPARED) in statistics
+                for index in indices
+            )
+            ran = measured or any(name in statistics for name in found)
+            absmax = _absmax(list(found.values())) if ran else math.nan
+            drift = max(self.lineage.drift(name, statistics) for name in exits)
+            results[path] = LayerResult(
+                kind=_kind([node.op for node in nodes]),
+                dtype=program.plan[path].dtype,
+                precision=program.plan[path],
+                effective=operands_of(graph).effective(path, program.plan[path]),
+                shape=shapes.get(exits[-1], ()),
+                bytes=sizes[path],
+                output_bytes=math.prod(shapes.get(exits[-1], (0,))) * bits // 8,
+                drift=drift if measured else math.nan,
+                inherited=self.lineage.inherited(path, statistics) if measured else math.nan,
+                headroom=self._headroom(program, path, absmax) if ran else math.nan,
+                measured=measured,
+                absmax=absmax,
+                overflows=overflows[path],
+                clipped=clipped[path],
+                nans=int(sum(found[name].nans for name in exits)),
+                _own=_entry(own_errors, path),
+            )
+        return results
+
+
+def _entry(table: Callable[[], Mapping[str, float]], path: str) -> Callable[[], float]:
+    # A plain function, which `dataclasses.asdict` passes on without copying the model behind it.
+    return lambda: table()[path]
+
+
+def _kind(ops: list[str]) -> str:
+    distinct = list(dict.fromkeys(ops))
+    return " + ".join(distinct) if len(distinct) < 3 else f"{len(ops)} operators"
+
+
+def _absmax(found: list[Statistics]) -> float:
+    """Prefer a finite value: the one that overflowed says more than the infinity it became."""
+    largest = max(each.absmax for each in found)
+    if any(each.overflows for each in found):
+        return largest
+    if any(each.infinities for each in found):
+        return math.inf
+    return math.nan if not largest and any(each.nans for each in found) else largest

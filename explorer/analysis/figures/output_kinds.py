@@ -1,0 +1,106 @@
+"""Telling class scores from embeddings, so that each output gets the metrics that fit it."""
+
+import enum
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer.graph.graph import Graph, Port
+from explorer.graph.roles import roles_of
+from explorer.precision.formats import format_of
+
+_SCORE_NAME = re.compile(r"logit|score", re.IGNORECASE)
+_EMBEDDING_NAME = re.compile(r"hidden|embed|pooler|present|past_key", re.IGNORECASE)
+# What may stand between a classifier and the output, if its other operands are stored.
+_AFTER_CLASSIFIER = frozenset(
+    "Add Sub Mul Div Cast Resize Upsample BatchNormalization "
+    "QuantizeLinear DequantizeLinear".split()
+)
+# No model gives its logits through these.
+_SQUASHING = frozenset(
+    "LayerNormalization RMSNormalization LpNormalization Tanh Sigmoid Div".split()
+)
+_SUM_TOLERANCE = 1e-3
+
+
+class Kind(enum.Enum):
+    LOGITS = enum.auto()
+    PROBABILITIES = enum.auto()
+    EMBEDDING = enum.auto()  # Any other vectors of floats.
+    OTHER = enum.auto()  # Integers, and single values.
+
+
+@dataclass(frozen=True)
+class Description:
+    kind: Kind
+    axis: int  # Along which its classes or features lie.
+    rank: tuple[bool, ...]  # The output with the lowest is likeliest to be the model's answer.
+    is_sigmoid: bool
+
+
+def describe(graph: Graph, port: Port, reference: np.ndarray, is_masked: bool) -> Description:
+    axis = _class_axis(graph, port, reference, is_masked)
+    kind = _kind_of(graph, port, reference, axis)
+    is_shape = port.tensor in roles_of(graph).static
+    rank = is_shape, kind is Kind.EMBEDDING, _feeds_a_head(graph, port)
+    return Description(kind, axis, rank, _last_operator(graph, port.tensor)[0] == "Sigmoid")
+
+
+def _class_axis(graph: Graph, port: Port, y: np.ndarray, is_masked: bool) -> int:
+    """Unless the graph says, images have their classes on axis 1, and sequences on the last."""
+    last = next((node for node in graph.nodes if port.tensor in node.outputs), None)
+    if last and last.op in ("Softmax", "LogSoftmax") and last.opset >= 13 and y.ndim:
+        return last.attributes.get("axis", -1) % y.ndim
+    is_image = y.ndim > 3 or (y.ndim == 3 and y.shape[2] == 1 and not is_masked)
+    return 1 if is_image or (last and last.op.startswith("Conv")) else y.ndim - 1
+
+
+def _feeds_a_head(graph: Graph, port: Port) -> bool:
+    """Whether it is features, from which a later product makes another output."""
+    reached = {port.tensor}
+    for node in graph.nodes:
+        if reached.intersection(node.value_inputs()):
+            if node.operator.product:
+                return True
+            reached.update(node.outputs)
+    return False
+
+
+def _kind_of(graph: Graph, port: Port, reference: np.ndarray, axis: int) -> Kind:
+    """Judge by the reference's values, then by the output's name, then by how it is computed."""
+    if not format_of(reference.dtype) or reference.ndim < 2 or reference.shape[axis] < 2:
+        return Kind.OTHER
+    with np.errstate(all="ignore"):
+        sums = reference.sum(axis, dtype=np.float64)
+        sums = sums[~np.isnan(sums)]
+        if sums.size and not (reference < 0).any() and (abs(sums - 1) < _SUM_TOLERANCE).all():
+            return Kind.PROBABILITIES
+    if _SCORE_NAME.search(port.name):
+        return Kind.LOGITS
+    if _EMBEDDING_NAME.search(port.name):
+        return Kind.EMBEDDING
+    last, is_learned = _last_operator(graph, port.tensor)
+    if is_learned or last == "LogSoftmax" or (reference.ndim == 2 and last not in _SQUASHING):
+        return Kind.LOGITS
+    return Kind.EMBEDDING
+
+
+def _last_operator(graph: Graph, tensor: str) -> tuple[str, bool]:
+    """Return what shaped an output, and whether that is a product with a weight."""
+    varying = {port.tensor for port in graph.inputs}
+    for node in graph.nodes:
+        if varying.intersection(node.value_inputs()) or (
+            node.operator.indices and varying.intersection(node.inputs) and node.layer
+        ):
+            varying.update(node.outputs)
+    producers = {name: node for node in graph.nodes for name in node.outputs}
+    while last := producers.get(tensor):
+        operands = last.value_inputs()
+        computed = [name for name in operands if name in varying]
+        if last.operator.product:
+            return last.op, not varying.issuperset(operands[:2])
+        if len(computed) != 1 or not (last.operator.moves or last.op in _AFTER_CLASSIFIER):
+            return last.op, False
+        tensor = computed[0]
+    return "", False

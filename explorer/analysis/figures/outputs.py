@@ -1,0 +1,224 @@
+"""Comparing a run's outputs with the reference's and with labels, one batch at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer.analysis.figures.metrics import (
+    Mean,
+    Metric,
+    cosines,
+    kl_divergences,
+    own_metric,
+    top_classes,
+    vectors,
+)
+from explorer.analysis.figures.output_kinds import Description, Kind, describe
+from explorer.analysis.figures.samples import samples_in
+from explorer.analysis.reruns.station import Case
+from explorer.devices import CPU
+from explorer.devices.base import Probe
+from explorer.devices.statistics import Statistics
+from explorer.errors import InputError
+from explorer.graph.graph import Graph
+from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.precision.formats import format_of
+
+_NO_CLASS = -1  # The prediction from scores that include NaN.
+_IGNORED_LABEL = -100  # PyTorch's mark for a position without a label.
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    description: Description
+    y: np.ndarray
+    reference: np.ndarray
+    keep: np.ndarray | None  # Flags for the real positions.
+
+    @property
+    def kind(self) -> Kind:
+        return self.description.kind
+
+    def vectors(self, filler: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        # A shape that depends on the data can change, and then nothing of the output is right.
+        same = self.y.shape == self.reference.shape
+        y = self.y if same else np.full_like(self.reference, np.nan)
+        if y.size:
+            yield from vectors(y, self.reference, self.description.axis, self.keep, filler)
+
+
+class OutputTally:
+    """Sums over some batches, and the outputs of the first batch if it is among them."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[str, np.ndarray] = {}
+        self.reference: dict[str, np.ndarray] = {}
+        self.statistics: dict[str, Statistics] = {}
+        self.agreement, self.accuracy = Mean(), Mean()
+        self.kl_divergence, self.cosine, self.metric = Mean(), Mean(), Mean()
+        self.measured: dict[str, str] = {}  # The output that each of them is of.
+
+    def add(self, other: "OutputTally") -> None:
+        self.outputs |= other.outputs
+        self.reference |= other.reference
+        self.measured |= other.measured
+        for name, found in other.statistics.items():
+            self.statistics[name] = self.statistics.get(name, Statistics()) + found
+        for name in ("agreement", "accuracy", "kl_divergence", "cosine", "metric"):
+            getattr(self, name).merge(getattr(other, name))
+
+
+class OutputJudge:
+    """The first batch that it is given decides what kind each output is."""
+
+    def __init__(self, metric: Metric | None, assumed_classes: int | None) -> None:
+        self._metric, self._assumed_classes = metric, assumed_classes
+        self._descriptions: list[Description] = []
+
+    def __call__(
+        self, graph: Graph, case: Case, outputs: list[np.ndarray], expected: list[np.ndarray]
+    ) -> OutputTally:
+        tally, ports, labels = OutputTally(), graph.outputs, case.labels
+        names = [port.name for port in ports]
+        named = [dict(zip(names, each, strict=True)) for each in (outputs, expected)]
+        if case.number == 0:
+            tally.outputs, tally.reference = map(dict, named)
+        real = [
+            case.padding.real_positions(case.feeds, port, y)
+            for port, y in zip(ports, expected, strict=True)
+        ]
+        for port, y, reference, keep in zip(ports, outputs, expected, real, strict=True):
+            floor = MASK_FLOOR if port.tensor in roles_of(graph).masks else None
+            tally.statistics[port.name] = compare(y, reference, keep, floor)
+
+        self._descriptions = self._descriptions or [
+            describe(graph, port, reference, keep is not None)
+            for port, reference, keep in zip(ports, expected, real, strict=True)
+        ]
+        found = map(_Output, names, self._descriptions, outputs, expected, real)
+        ranked = sorted(found, key=lambda each: each.description.rank)
+        if labels is not None and labels.dtype.kind == "i":
+            self._add_accuracy(tally, labels, ranked)
+            # The output that the labels fit is the one that the user cares about.
+            ranked.sort(key=lambda each: each.name != tally.measured.get("accuracy"))
+        self._add_agreement(tally, ranked)
+        self._add_kl_divergence(tally, ranked)
+        self._add_cosine(tally, ranked)
+        if self._metric is not None:
+            value = own_metric(self._metric, named[0], named[1], labels)
+            tally.metric.add(np.full(samples_in(case.feeds), value))
+        return tally
+
+    def _add_agreement(self, tally: OutputTally, ranked: list[_Output]) -> None:
+        for each in ranked:
+            is_hidden_state = each.kind is Kind.EMBEDDING and each.reference.ndim > 2
+            if not is_hidden_state and (choices := _choices(each)):
+                predicted, reference, counted, _ = choices
+                tally.measured["agreement"] = each.name
+                tally.agreement.add((predicted == reference)[counted])
+                return
+
+    def _add_kl_divergence(self, tally: OutputTally, ranked: list[_Output]) -> None:
+        scores = next((x for x in ranked if x.kind in (Kind.LOGITS, Kind.PROBABILITIES)), None)
+        if scores is not None:
+            tally.measured["kl_divergence"] = scores.name
+            are_logits = scores.kind is Kind.LOGITS
+            for y, reference in scores.vectors(-np.inf if are_logits else 0):
+                tally.kl_divergence.add(kl_divergences(y, reference, are_logits=are_logits))
+
+    def _add_cosine(self, tally: OutputTally, ranked: list[_Output]) -> None:
+        # An embedding that ends in a dense layer cannot be told from a classifier's logits.
+        fitting = [x for x in ranked if x.kind is Kind.EMBEDDING] or [
+            x for x in ranked if x.kind is Kind.LOGITS and "logit" not in x.name.lower()
+        ]
+        if fitting:
+            tally.measured["cosine"] = fitting[0].name
+            for y, reference in fitting[0].vectors(0):
+                tally.cosine.add(cosines(y, reference))
+
+    def _add_accuracy(self, tally: OutputTally, labels: np.ndarray, ranked: list[_Output]) -> None:
+        shapes = []
+        options = [(each.name, _choices(each)) for each in ranked]
+        options += [
+            (each.name, _yes_or_no(each)) for each in ranked if np.isin(labels, (0, 1)).all()
+        ]
+        for name, (predicted, _, counted, classes) in ((n, c) for n, c in options if c):
+            shapes.append(str(predicted.shape))
+            if self._assumed_classes not in (None, classes):
+                continue
+            if predicted.squeeze().shape == labels.squeeze().shape:
+                labels = labels.reshape(predicted.shape)
+                counted = counted & (labels != _IGNORED_LABEL)
+                stray = labels[counted & ((labels < 0) | (labels >= (classes or np.inf)))]
+                if stray.size:
+                    raise InputError(
+                        f"The label {stray[0]} is none of the model's classes, which are counted "
+                        f"from 0{f' to {classes - 1}' if classes else ''}."
+                    )
+                tally.measured["accuracy"] = name
+                tally.accuracy.add((predicted == labels)[counted])
+                return
+        # Labels may be meant for the user's metric alone, or be only our guess from folders.
+        if self._metric is None and self._assumed_classes is None:
+            fix = "No output holds class scores"
+            fix = f"Give class numbers of shape {' or '.join(shapes)}" if shapes else fix
+            raise InputError(
+                f"Labels of shape {labels.shape} fit no output of the model. {fix}, or pass "
+                "labels=False to go without."
+            )
+
+
+# The run's predictions, the reference's, where they count, and the number of classes if known.
+_Choices = tuple[np.ndarray, np.ndarray, np.ndarray, int | None]
+
+
+def drifts_of(graph: Graph, statistics: dict[str, Statistics]) -> dict[str, float]:
+    """Each float output's drift. A model with none gets the share of values that changed."""
+    if floats := [port.name for port in graph.outputs if port.tensor in roles_of(graph).floats]:
+        return {name: statistics[name].drift for name in floats}
+    return {name: found.changed_share for name, found in statistics.items()}
+
+
+def compare(
+    y: np.ndarray, reference: np.ndarray, keep: np.ndarray | None, floor: float | None
+) -> Statistics:
+    if y.shape != reference.shape:
+        return Statistics(broken=1)
+    if fmt := format_of(y.dtype):
+        row = CPU.statistics_table(1)[0]
+        CPU.round(y, fmt, probe=Probe(row, reference, floor, keep))
+        return Statistics.from_row(row.tolist())
+    changed = y != reference if keep is None else (y != reference)[keep]
+    return Statistics(squared_error=int(changed.sum()), squared_reference=changed.size, scale=1)
+
+
+def _choices(output: _Output) -> _Choices | None:
+    """Return the top class at each position, if an output holds scores or class numbers."""
+    y, reference, keep, classes = output.y, output.reference, output.keep, None
+    if y.shape != reference.shape:
+        return None
+    if format_of(y.dtype):
+        axis = output.description.axis
+        if y.ndim < 2 or (classes := y.shape[axis]) < 2:
+            return None
+        if keep is not None and axis == 1:
+            # The choice is among positions, as for the start of an answer: padding cannot win.
+            flags, keep = keep.reshape(*keep.shape, *[1] * (y.ndim - 2)), None
+            y, reference = (np.where(flags, scores, -np.inf) for scores in (y, reference))
+        y, reference = (top_classes(scores, axis, _NO_CLASS) for scores in (y, reference))
+    counted = np.ones(y.shape, bool)
+    if keep is not None:
+        counted[~keep] = False
+    return y, reference, counted, classes
+
+
+def _yes_or_no(output: _Output) -> _Choices | None:
+    """Return the classes for a model that gives each sample one logit, or one probability."""
+    y, reference = output.y, output.reference
+    if not format_of(y.dtype) or y.shape != reference.shape or y.shape[1:] not in ((), (1,)):
+        return None
+    threshold = 0.5 if output.description.is_sigmoid else 0
+    y, reference = (np.where(np.isnan(x), _NO_CLASS, x > threshold) for x in (y, reference))
+    return y, reference, np.ones(y.shape, bool), 2

@@ -1,0 +1,1 @@
+"""Running a plan beside the reference, computing only what is not cached."""

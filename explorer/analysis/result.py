@@ -1,0 +1,99 @@
+"""What a run found."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from explorer.analysis.faults.findings import Finding
+from explorer.analysis.figures import layer_table
+from explorer.analysis.figures.inference import Inference
+from explorer.analysis.figures.memory import Memory
+from explorer.files import PathLike, write_atomically
+from explorer.precision.formats import FloatFormat
+from explorer.precision.layer import Precision
+from explorer.precision.plan import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerResult:
+    kind: str  # Its operators.
+    dtype: FloatFormat
+    precision: Precision
+    effective: Precision  # The same, without the narrow formats that have no effect on it.
+    shape: tuple[int, ...]  # Of its output, for the first batch.
+    bytes: int  # Of its parameters.
+    output_bytes: int  # For the first batch.
+    drift: float  # Of its worst output, with the error that it inherits.
+    inherited: float  # The worst drift among the outputs of other layers that it reads.
+    headroom: float  # How many times larger its values could be. Below 1, they do not fit.
+    absmax: float  # The largest magnitude that any of its operators gives, before rounding.
+    overflows: int  # Values that became infinite here.
+    clipped: int  # Values that its formats for weights and inputs clipped.
+    nans: int  # NaNs in its outputs, inherited or not.
+    # False in a branch that no batch took in both this run and the reference. The drift is NaN.
+    measured: bool = True
+    _own: Callable[[], float] = field(repr=False, compare=False)
+
+    @property
+    def own(self) -> float:
+        """The error that it adds itself: its drift when it is fed the reference's values.
+
+        It is measured on first use, for all layers whose formats are new.
+        """
+        return self._own()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Result:
+    plan: Plan
+    drift: float  # Of the worst float output, over all batches.
+    outputs: dict[str, np.ndarray]  # For the first batch, with 16-bit values as float32.
+    reference: dict[str, np.ndarray]
+    agreement: float | None  # How often the top class is the reference's; None without classes.
+    accuracy: float | None  # None without labels.
+    reference_accuracy: float | None
+    kl_divergence: float | None  # From the reference, in nats a position; None without scores.
+    cosine: float | None  # The mean for an embedding's vectors; None without one.
+    metric: float | None  # The mean of the user's own; None without one.
+    reference_metric: float | None
+    measured: Mapping[str, str]  # The output that "agreement", "kl_divergence" or "cosine" is of.
+    layers: Mapping[str, LayerResult]
+    memory: Memory
+    reference_memory: Memory
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]  # What a reader must know to trust the figures.
+    seconds: float  # That this run took, statistics included. It is no inference time.
+    recomputed: int  # How many layers this run computed; the rest were cached.
+    device: str  # The library and the hardware.
+    _inference: Callable[[], Inference | None]
+
+    @property
+    def inference(self) -> Inference | None:
+        """On a GPU, the plan's own ``peak_bytes`` and ``seconds``, measured on first use."""
+        return self._inference()
+
+    def to_dataframe(self) -> Any:
+        """Return the layers as a pandas DataFrame, indexed by path."""
+        return layer_table.as_dataframe(self.layers)
+
+    def to_csv(self, path: PathLike) -> None:
+        """Write the layers as CSV. An apostrophe goes before a name that would be a formula."""
+        write_atomically(path, layer_table.as_csv(self.layers).encode("utf-8-sig", "replace"))
+
+    def __repr__(self) -> str:
+        agreement = "" if self.agreement is None else f", top-1 agreement {self.agreement:.1%}"
+        share = self.memory.parameters / (self.reference_memory.parameters or 1)
+        return (
+            f"<Result: drift {self.drift:.2g}{agreement}, parameters "
+            f"{format_bytes(self.memory.parameters)} ({share:.0%} of the reference)>"
+        )
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"

@@ -1,0 +1,1 @@
+"""What each layer would cost in each format, from backward passes."""

@@ -1,0 +1,231 @@
+"""The output error that each layer's rounding would cause, to first order.
+
+For a random direction v of the outputs, one backward pass gives every tensor's gradient g. If a
+layer's output moves by d, the outputs move along v by g·d, and the mean square of that over
+directions is the squared error. Samples do not mix, so each is squared apart and counts as a
+direction of its own.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from explorer.analysis.figures.padding import Padding
+from explorer.analysis.figures.samples import samples_in
+from explorer.analysis.reruns.batch_pass import Batch, Cancelled
+from explorer.devices import Array
+from explorer.graph.assignment import Assignment, assign
+from explorer.graph.backward import Backward
+from explorer.graph.executor import Executor
+from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.ops.narrow import held
+from explorer.precision.plan import Plan
+
+Key = tuple[str, int]  # A layer, and the position of a plan.
+Progress = Callable[[float], None]
+
+
+@dataclass
+class Moves:
+    """One batch's g·d, with a row for each direction and a column for each sample.
+
+    A last column is for the tensors that all samples share.
+    """
+
+    shape: tuple[int, int]
+    weight: float  # The batch's part in the outputs' squared norm.
+    is_exact: bool  # Each value of a sample's outputs had a direction of its own.
+    moves: dict[Key, Array] = field(default_factory=dict)
+    unknown: set[Key] = field(default_factory=set)  # What a gradient cannot tell.
+
+
+class Prober:
+    """Each plan gives all layers one precision, and is tried on one layer at a time."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        reference: Plan,
+        plans: Sequence[Plan],
+        padding: Padding,
+        probes: int,
+        outputs: Mapping[str, np.ndarray],
+    ) -> None:
+        """Each output is divided by the norm of its example in ``outputs``, to weigh the same."""
+        self._executor, self._graph = executor.sibling(), executor.graph
+        self._device, self._roles = executor.device, roles_of(executor.graph)
+        self._padding, self._probes = padding, probes
+        self._reference = assign(self._graph, reference)
+        # What a layer reads still comes in the reference's formats.
+        self._assignments = [
+            Assignment(each.steps, self._reference.formats, each.copies)
+            for each in (assign(self._graph, plan) for plan in plans)
+        ]
+        self._makers = {n: i for i, node in enumerate(self._graph.nodes) for n in node.outputs}
+        self._norms = {name: _norm(y[np.isfinite(y)]) or 1.0 for name, y in outputs.items()}
+
+    def probe(
+        self, number: int, batch: Batch, cancelled: Callable[[], bool], progress: Progress
+    ) -> Moves:
+        """The batch's number seeds its directions."""
+        values = self._forward(batch, cancelled)
+        seeds, found = self._seeds(batch, values, np.random.default_rng(number))
+        backward = Backward(self._executor, values, seeds, self._roles.exits)
+        for position in backward.sweep():
+            if cancelled():
+                raise Cancelled
+            self._try_unit(position, backward, values, found)
+            progress(1 - position / len(self._graph.units))
+        if found.moves:
+            stacked = self._device.download(self._device.xp.stack(list(found.moves.values())))
+            found.moves = dict(zip(found.moves, stacked, strict=True))
+        return found
+
+    def _forward(self, batch: Batch, cancelled: Callable[[], bool]) -> dict[str, Array]:
+        values = {p.tensor: self._device.upload(held(batch[p.name])) for p in self._graph.inputs}
+        for unit in self._graph.units:
+            own = {name: values[name] for name in unit.inputs if name in values}
+            for _ in self._executor.events(self._reference, unit, own, verify=False):
+                if cancelled():
+                    raise Cancelled
+            values |= {name: own[name] for name in unit.outputs}
+        return values
+
+    def _seeds(
+        self, batch: Batch, values: Mapping[str, Array], rng: np.random.Generator
+    ) -> tuple[dict[str, list[Array]], Moves]:
+        masks, weights, size = {}, [], samples_in(batch)
+        for port in self._graph.outputs:
+            if port.tensor in self._roles.floats and port.tensor in values:
+                y, norm = self._device.download(values[port.tensor]), self._norms[port.name]
+                mask = np.isfinite(y) & ((y > MASK_FLOOR) | (port.tensor not in self._roles.masks))
+                if (real := self._padding.real_positions(batch, port, y)) is not None:
+                    mask[~real] = False
+                if weight := (_norm(y[mask]) / norm) ** 2:
+                    masks[port.tensor] = np.asarray(mask / norm, y.dtype)
+                    weights.append(weight)
+        widths = {n: m.size // size if m.shape[:1] == (size,) else m.size for n, m in masks.items()}
+        width = max(sum(widths.values()), 1)
+        repeats = self._probes // width
+        count, offset, seeds = repeats * width or self._probes, 0, {}
+        for name, mask in masks.items():
+            places = (
+                (np.arange(mask.size) % widths[name] + offset).reshape(mask.shape) if repeats else 0
+            )
+            directions = (
+                mask
+                * (rng.integers(0, 2, mask.shape, np.int8) * 2 - 1)
+                * (places == probe % width if repeats else True)
+                / math.sqrt(repeats or count)
+                for probe in range(count)
+            )
+            seeds[name], offset = list(map(self._device.upload, directions)), offset + widths[name]
+        return seeds, Moves((count, size + 1), sum(weights) / max(len(weights), 1), repeats > 0)
+
+    def _try_unit(
+        self, position: int, backward: Backward, values: Mapping[str, Array], found: Moves
+    ) -> None:
+        unit, nodes = self._graph.units[position], self._graph.nodes
+        if len(unit.nodes) > 1:
+            for index in unit.nodes:
+                if (layer := nodes[index].layer) is not None:
+                    found.unknown.update((layer, plan) for plan in self._changing([index]))
+            return
+        node = nodes[unit.nodes[0]]
+        exits = [
+            name for name in node.outputs if name in self._roles.exits and name in backward.used
+        ]
+        if node.layer is None or not exits:
+            return
+        chain = self._chain(unit.nodes[0])
+        for plan in self._changing(chain):
+            key, changed = (node.layer, plan), self._run(chain, self._assignments[plan], values)
+            for name in exits:
+                gradients = None if name in backward.blocked else backward.gradients.get(name)
+                if gradients:
+                    move = self._along(
+                        gradients,
+                        self._error(name, changed[name], values[name]),
+                        found.shape[1] - 1,
+                    )
+                    found.moves[key] = found.moves.get(key, 0) + move
+                elif self._differs(name, changed[name], values[name]):
+                    found.unknown.add(key)
+
+    def _chain(self, index: int) -> list[int]:
+        """Return the nodes of a layer that lead to one of its outputs, with the moves between."""
+        nodes, layer = self._graph.nodes, self._graph.nodes[index].layer
+        inside: dict[int, bool] = {}
+        pending, seen = [index], {index}
+        while pending:
+            for name in nodes[pending.pop()].value_inputs():
+                maker = self._makers.get(name)
+                if (
+                    maker is None
+                    or maker in seen
+                    or name in self._roles.exits
+                    or name in self._roles.static
+                ):
+                    continue
+                if nodes[maker].layer in (None, layer) and nodes[maker].within is None:
+                    seen.add(maker)
+                    pending.append(maker)
+        for each in sorted(seen):
+            reads = (self._makers.get(name, -1) for name in nodes[each].value_inputs())
+            inside[each] = nodes[each].layer == layer or any(map(inside.get, reads))
+        return [each for each, belongs in inside.items() if belongs]
+
+    def _changing(self, chain: list[int]) -> list[int]:
+        """Return the plans under which some of these nodes differ from the reference's."""
+        steps = self._reference.steps
+        return [
+            plan
+            for plan, assignment in enumerate(self._assignments)
+            if any(assignment.steps[index] != steps[index] for index in chain)
+        ]
+
+    def _run(
+        self, chain: list[int], assignment: Assignment, values: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        changed: dict[str, Array] = {}
+        for index in chain:
+            node = self._graph.nodes[index]
+            given = {n: changed.get(n, values[n]) for n in node.inputs if n in values}
+            outputs = self._executor.run_node(assignment, index, given, verify=False)
+            changed.update(zip(node.outputs, outputs, strict=True))
+        return changed
+
+    def _error(self, name: str, y: Array, reference: Array) -> Array:
+        with np.errstate(all="ignore"):
+            error = (self._device.widen(y) - reference).astype(reference.dtype, copy=False)
+        if name in self._roles.masks:
+            return self._device.xp.where(reference > MASK_FLOOR, error, 0)
+        return error
+
+    def _differs(self, name: str, y: Array, reference: Array) -> bool:
+        if y.shape != reference.shape or not hasattr(y, "dtype"):
+            return True
+        is_float = name in self._roles.floats
+        return bool((self._error(name, y, reference) if is_float else y != reference).any())
+
+    def _along(self, gradients: Sequence[Array], error: Array, samples: int) -> Array:
+        xp = self._device.xp
+        error = xp.broadcast_to(error, gradients[0].shape)
+        moves = xp.zeros((len(gradients), samples + 1), np.float64)
+        axis = next((axis for axis, size in enumerate(error.shape[:2]) if size == samples), None)
+        if axis is None and error.ndim > 1 and error.shape[0] % samples == 0:
+            axis = 0  # Heads or positions, folded into the batch.
+        shape = (1, 1, -1) if axis is None else (math.prod(error.shape[:axis]), samples, -1)
+        columns = slice(samples, None) if axis is None else slice(samples)
+        with np.errstate(all="ignore"):
+            for row, gradient in enumerate(gradients if error.size else ()):
+                moves[row, columns] = xp.einsum(
+                    "asb,asb->s", gradient.reshape(shape), error.reshape(shape)
+                )
+        return moves
+
+
+def _norm(values: np.ndarray) -> float:
+    return float(np.linalg.norm(values.astype(np.float64)))

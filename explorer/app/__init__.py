@@ -1,0 +1,1 @@
+"""Explorer and load, the IPython magic and the command line."""

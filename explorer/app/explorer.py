@@ -1,0 +1,268 @@
+"""The object that a user holds: a model, its data, and the plan being tried."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from operator import methodcaller
+from types import MappingProxyType
+from typing import Any
+
+from explorer.analysis.changes import Change
+from explorer.analysis.detail import Detail
+from explorer.analysis.result import Result
+from explorer.analysis.search.budget import Budget
+from explorer.analysis.search.found import Found
+from explorer.analysis.sensitivities.sensitivity import (
+    SEARCHED_FORMATS,
+    USUAL_FORMATS,
+    Drifts,
+)
+from explorer.analysis.study import Study
+from explorer.app import cells
+from explorer.app.clusters import Clusters
+from explorer.app.display import Display
+from explorer.app.exporting import Export
+from explorer.app.progress import progress
+from explorer.app.searching import MoreData
+from explorer.app.session import Session
+from explorer.files import PathLike, write_atomically
+from explorer.io.models import Model
+from explorer.precision.calibration import Calibration
+from explorer.precision.plan import Plan, describe, with_calibration
+from explorer.precision.plan_code import as_code
+
+
+class Explorer:
+    """Made by ``explorer.load``. As the last line of a cell, it shows the widget.
+
+    Exploring never changes the weights, so any plan can be taken back without loss.
+    """
+
+    def __init__(self, model: Model, study: Study, more_data: MoreData, clusters: Clusters) -> None:
+        self._session = Session(model, study, more_data)
+        self._display = Display(self._session)
+        self._clusters = clusters
+
+    @property
+    def layers(self) -> list[str]:
+        """The layers' paths, in order of execution."""
+        return list(self._model.graph.layers)
+
+    @property
+    def device(self) -> str:
+        """``"cpu"`` or ``"gpu"``."""
+        return self._study.device.name
+
+    @property
+    def plan(self) -> Plan:
+        """Each layer's Precision. In a plan that is assigned, layers left out are as loaded."""
+        return self._study.calibrator.calibrated(self._session.plan)
+
+    @plan.setter
+    def plan(self, plan: Mapping[str, object]) -> None:
+        self._session.change(lambda _: self._model.graph.plan.updated(plan))
+
+    def set(
+        self,
+        pattern: str,
+        dtype: object = None,
+        *,
+        weights: object = None,
+        inputs: object = None,
+        group_size: int | None = None,
+    ) -> None:
+        """Give formats to a layer, to a container with all beneath it, or to a glob's matches.
+
+        A dtype replaces a layer's whole Precision. A narrow format alone is for its weights.
+        """
+        given = {"weights": weights, "inputs": inputs, "group_size": group_size}
+        self._session.change(methodcaller("set", pattern, dtype, **given))
+
+    def calibrate(self, percentile: float = 100) -> None:
+        """Measure anew the ranges of int8 and float8 inputs: a percentile of their magnitudes."""
+        calibration = Calibration(percentile)
+        self._session.change(lambda plan: with_calibration(plan, calibration))
+
+    def undo(self) -> None:
+        """Take back the latest change of plan, if there is one."""
+        self._session.undo()
+
+    def reset(self) -> None:
+        """Return to the dtypes that the model was loaded with."""
+        self.plan = self._model.graph.plan
+
+    def run(self, *, client: Any = None) -> Result:
+        """Return the figures of the current plan, recomputing only what has changed.
+
+        With a Dask ``client``, its workers share the batches.
+        """
+        with self._clusters.using(client):
+            return self._session.run(self._session.plan)
+
+    def fix(self, headroom: float = 2) -> Result:
+        """Widen just the layers whose values do not fit their dtype, and run the new plan.
+
+        Values must fit even if they grow ``headroom`` times. The Result's first note says what
+        changed, and whether it is still broken.
+        """
+        return self._session.fix(headroom).result
+
+    def sensitivity(
+        self, formats: object = USUAL_FORMATS, *, exact: bool = False, client: Any = None
+    ) -> Drifts:
+        """Return ``{(layer, format): drift}``, if only that layer left the reference.
+
+        It is estimated from a few backward passes, and is infinite where values would not fit.
+        With ``exact``, each is run, which takes far longer. A Dask ``client``'s workers share
+        the work.
+        """
+        with self._clusters.using(client), progress("Sensitivities") as announce:
+            return self._session.sensitivity(formats, announce, exact=exact)
+
+    def search(
+        self,
+        formats: object = SEARCHED_FORMATS,
+        *,
+        max_drift: float | None = None,
+        max_accuracy_drop: float | None = None,
+        max_metric_drop: float | None = None,
+        max_bytes: float | None = None,
+        pinned: str | Iterable[str] = (),
+        target: str | None = None,
+        validate: Any = None,
+        validate_labels: Any = None,
+        headroom: float = 2,
+        client: Any = None,
+    ) -> Found:
+        """Find the smallest plan within a budget of error, or the closest within ``max_bytes``.
+
+        The plan in force stays: ``ex.plan = found.plan`` applies the new one.
+
+        Args:
+            formats: Dtypes, narrow formats and Precisions to choose among. A layer can always
+                keep the reference's dtype.
+            max_drift: The largest drift.
+            max_accuracy_drop: How far the accuracy may fall: 0.01 for one point.
+            max_metric_drop: How far the user's metric, of which more is better, may fall.
+            max_bytes: The most bytes of parameters.
+            pinned: Layers, containers or globs that keep the precision which they have now.
+            target: Use only what ``"onnx"``, ``"onnxruntime"``, ``"mxnet"`` or
+                ``"safetensors"`` can take.
+            validate: Other inputs, on which the budget must hold too.
+            validate_labels: Their labels.
+            headroom: How many times larger a layer's values may grow and still fit its dtype.
+            client: A Dask client, whose workers share the batches.
+        """
+        budget = Budget(
+            max_drift=max_drift,
+            max_accuracy_drop=max_accuracy_drop,
+            max_metric_drop=max_metric_drop,
+            max_bytes=max_bytes,
+        )
+        with self._clusters.using(client), progress("Searching") as announce:
+            found = self._session.search(
+                announce,
+                formats=formats,
+                budget=budget,
+                pinned=pinned,
+                target=target,
+                validate=validate,
+                validate_labels=validate_labels,
+                headroom=headroom,
+            )
+        for note in found.notes:
+            warnings.warn(note, stacklevel=2)
+        return found
+
+    def detail(self, layer: str) -> Detail:
+        """Return histograms of a layer's weights and activations, and its worst channels."""
+        return self._session.detail(self._session.plan, layer)
+
+    def changes(self, count: int = 8) -> list[Change]:
+        """Return the samples whose output changed most, with their answers before and after."""
+        return self._session.changes(self._session.plan, count)
+
+    def plot(self, kind: str, layer: str | None = None) -> Any:
+        """Return one of the widget's plots as a matplotlib Figure.
+
+        It is ``"drift"``, ``"memory"``, ``"sensitivity"``, ``"frontier"``, or a layer's
+        ``"values"``.
+        """
+        from explorer.ui.plots import figure_of
+
+        return figure_of(self._session, kind, layer)
+
+    def keep(self, name: str) -> None:
+        """Remember the current plan's Result in ``kept``."""
+        self._session.keep(name)
+
+    @property
+    def kept(self) -> Mapping[str, Result]:
+        """By name. ``ex.plan = ex.kept[name].plan`` restores one."""
+        return MappingProxyType(self._session.journal.kept)
+
+    def code(self) -> str:
+        """Return the few calls that rebuild the current plan."""
+        return as_code(self._session.plan, self._model.graph.plan)
+
+    def export(self, path: PathLike, *, overwrite: bool = False) -> Export:
+        """Write the model in the plan's formats: ``.safetensors``, ``.onnx`` or ``-symbol.json``.
+
+        An earlier file is replaced only once the new one has been read back and checked. Replacing
+        one that the model was loaded from needs ``overwrite``.
+        """
+        return self._session.export(path, overwrite)
+
+    def report(self, path: PathLike) -> None:
+        """Write the current plan's figures, findings, plots and layers as one HTML file."""
+        from explorer.ui.report import report_of
+
+        page = report_of(self._session.name, self._study.samples, self.run())
+        write_atomically(path, page.encode(errors="replace"))
+
+    def wait(self) -> None:
+        """Wait until the widget shows the current plan, and raise the error if its run failed."""
+        self._display.wait()
+
+    def close(self) -> None:
+        """Free the caches, and remove the widget and workers' copies, which hold the model."""
+        self._clusters.close()
+        self._hide()
+        cells.forget(self)
+        self._session.free_caches()
+
+    def __repr__(self) -> str:
+        return f"<Explorer of {self._session.name}: {describe(self._session.plan)}>"
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        if cells.shows_only_text():
+            return {"text/plain": repr(self)}
+        self._display.is_beyond_cells = True
+        return {**self._live(), "image/png": self._display.still(), "text/plain": repr(self)}
+
+    def _ipython_display_(self) -> None:
+        if run := cells.current_run():
+            self._display.show(self._live())
+            cells.hold(run, self, self._leave_cells)
+        elif cells.kernel_shell():
+            self._display.is_beyond_cells = True
+            self._display.show_once(self._live(), repr(self))
+        else:
+            raise NotImplementedError  # IPython then takes the bundle.
+
+    def _leave_cells(self) -> None:
+        if not self._display.is_beyond_cells:
+            self._hide()
+
+    def _live(self) -> dict[str, Any]:
+        return self._display.live()
+
+    def _hide(self) -> None:
+        self._display.close()
+
+    @property
+    def _model(self) -> Model:
+        return self._session.model
+
+    @property
+    def _study(self) -> Study:
+        return self._session.study

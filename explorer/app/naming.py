@@ -1,0 +1,16 @@
+"""What to call a model, of which the file is often just ``model.onnx``."""
+
+from explorer.io.models import Model
+
+
+def name_of(model: Model) -> str:
+    """A file such as ``model_fp16.onnx`` is named after its repository, if it lies in one."""
+    if model.name.partition("_")[0] != "model" or not model.sources:
+        return model.name
+    variant = model.name.removeprefix("model")
+    for folder in model.sources[0].parents[:2]:
+        if folder.name.startswith("models--"):  # In Hugging Face's cache.
+            return folder.name.split("--", 2)[-1] + variant
+        if folder.name not in ("", "onnx") and (folder / "config.json").is_file():
+            return folder.name + variant
+    return model.name

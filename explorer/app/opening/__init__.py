@@ -1,0 +1,1 @@
+"""``explorer.load``: opening a model of any kind, together with its data."""

@@ -1,0 +1,1 @@
+"""PyTorch modules: opening one, and applying a plan to it."""

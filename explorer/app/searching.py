@@ -1,0 +1,80 @@
+"""``Explorer.search``: checking what the user asks for, and handing it to the searcher."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from explorer.analysis.faults.fix import checked_headroom
+from explorer.analysis.search.budget import Budget
+from explorer.analysis.search.choices import Choices
+from explorer.analysis.search.found import Found
+from explorer.analysis.search.ledger import Ledger, Report
+from explorer.analysis.search.searcher import Searcher
+from explorer.analysis.sensitivities.sensitivity import named_formats
+from explorer.analysis.study import Study
+from explorer.errors import InputError, PlanError, listing
+from explorer.io.targets import can_hold
+from explorer.precision.formats import FLOAT32, FLOAT64
+from explorer.precision.layer import Precision
+from explorer.precision.patterns import select_layers
+from explorer.precision.plan import Plan
+
+MoreData = Callable[[Any, Any], Study]  # The same model, on other inputs and labels.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    formats: object
+    budget: Budget
+    pinned: str | Iterable[str] = ()
+    target: str | None = None
+    validate: Any = None
+    validate_labels: Any = None
+    headroom: float = 2
+
+
+def search(
+    study: Study,
+    plan: Plan,
+    request: Request,
+    more_data: MoreData,
+    cancelled: Callable[[], bool],
+    report: Report,
+) -> Found:
+    """Pinned layers keep what they have in ``plan``."""
+    request.budget.check_searchable()
+    formats, headroom = named_formats(request.formats), checked_headroom(request.headroom)
+    held = {precision.dtype for precision in study.reference_plan.values()}
+    if held == {FLOAT64} and any(each.dtype is FLOAT32 for each in study.graph.plan.values()):
+        formats = named_formats(FLOAT32) | formats  # No layer must grow to stay as it is.
+    patterns = () if request.pinned is None else request.pinned
+    patterns = (
+        patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    )
+    pinned = {path for pattern in patterns for path in select_layers(plan, pattern)}
+    request.budget.check_measurable(study.run(study.reference_plan), "labels= to load")
+
+    def allowed(path: str, precision: Precision) -> bool:
+        return request.target is None or can_hold(request.target, study.graph, path, precision)
+
+    validation = None
+    if request.validate is not None:
+        report("the reference on the validation data")
+        try:
+            validation = more_data(request.validate, request.validate_labels)
+        except InputError as error:
+            raise InputError(f"In the validation data: {error}") from error
+        request.budget.check_measurable(validation.run(study.reference_plan), "validate_labels=")
+    elif request.validate_labels is not None:
+        raise InputError(
+            "validate_labels were given without validate, the inputs of which they are."
+        )
+    choices = Choices(study, formats, plan, pinned, headroom, allowed, validation)
+    if beyond := [path for path in plan if not allowed(path, choices.base[path])]:
+        remedy = "Change or unpin them" if pinned.issuperset(beyond) else "Choose another target"
+        raise PlanError(
+            f"The target {request.target!r} cannot hold {listing(beyond, 3)} in "
+            f"{choices.base[beyond[0]]}. {remedy}."
+        )
+    ledger = Ledger(study, validation, choices, request.budget, cancelled, report)
+    return Searcher(ledger, formats).search()

@@ -1,0 +1,1 @@
+"""What the ``explorer`` command does."""

@@ -1,0 +1,180 @@
+"""``explorer check``, ``search`` and ``export``: the notebook's jobs, for a terminal or CI."""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from explorer.analysis.result import Result
+from explorer.analysis.search.budget import Budget
+from explorer.analysis.sensitivities.sensitivity import SEARCHED_FORMATS
+from explorer.app.explorer import Explorer
+from explorer.app.opening.loading import load
+from explorer.app.terminal import verdict
+from explorer.errors import ExplorerError, InputError, MissingFileError
+from explorer.io.targets import TARGETS
+from explorer.precision.plan import Plan
+from explorer.quiet import stdout_to
+
+_LIMITS = ("max_drift", "max_accuracy_drop", "max_bytes")
+_STATUS = "The status is 1 over the budget, and 2 for an error."
+_READ = ("model", "checkpoint", "inputs", "labels", "reference", "validate", "validate_labels")
+
+Outcome = tuple[str, int]  # What to print, and the exit status.
+Command = Callable[[argparse.Namespace], Outcome]
+
+
+def add_commands(commands: Any) -> None:
+    """Each sets ``run``, which takes the parsed arguments and returns the exit status."""
+
+    def add(name: str, run: Command, purpose: str) -> Any:
+        parser = commands.add_parser(name, help=purpose, description=purpose, epilog=_STATUS)
+        parser.set_defaults(run=functools.partial(_run, run))
+        _add_common(parser)
+        return parser
+
+    add("check", _check, "run a plan, and print its verdict and findings")
+    search = add("search", _search, "find the best plan within a budget")
+    search.add_argument("--output", "-o", required=True, help="where to save the plan")
+    search.add_argument("--formats", nargs="+", default=SEARCHED_FORMATS, metavar="FORMAT")
+    search.add_argument(
+        "--pinned", nargs="+", default=(), metavar="LAYER", help="keep as in --plan"
+    )
+    search.add_argument("--target", choices=TARGETS, help="use only what it can take")
+    search.add_argument("--validate", help="other inputs, on which the budget must hold too")
+    search.add_argument("--validate-labels", help="their labels")
+    export = add("export", _export, "write the model in a plan's formats, if it meets the budget")
+    export.add_argument("--output", "-o", required=True, help=".safetensors, .onnx or -symbol.json")
+    export.add_argument("--overwrite", action="store_true", help="even the model's own files")
+
+
+def _add_common(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a model file, or a Hugging Face id or folder")
+    parser.add_argument("checkpoint", nargs="?", help="its weights, if they are elsewhere")
+    parser.add_argument("--inputs", help="a .npy, .npz or text file, or a folder of images")
+    parser.add_argument("--labels", help="a .npy, text or CSV file")
+    parser.add_argument("--reference", help="float32, float64 or the original model")
+    parser.add_argument("--device", default="auto", help="auto, cpu or gpu")
+    parser.add_argument("--plan", help="a plan's JSON file; the default is the model as it is")
+    parser.add_argument("--max-drift", type=float)
+    parser.add_argument("--max-accuracy-drop", type=float, help="0.01 for one point")
+    parser.add_argument("--max-bytes", type=float, help="of parameters, such as 25e6")
+    parser.add_argument("--report", help="also write an HTML report")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _run(command: Command, given: argparse.Namespace) -> int:
+    _check_destination(given, "report", (*_READ, "plan", "output"))
+    for path in filter(None, (given.report, getattr(given, "output", None))):
+        _check_folder(path)
+    try:
+        # What a library prints must not land in the JSON.
+        with stdout_to(2), contextlib.redirect_stdout(sys.stderr):
+            said, status = command(given)
+    except ExplorerError:
+        raise
+    except Exception:  # Python's own status would be 1, and read as a plan over its budget.
+        traceback.print_exc()
+        return 2
+    print(said)
+    return status
+
+
+def _check_folder(path: str) -> None:
+    """To find out after a search would lose its plan."""
+    if not os.path.isdir(folder := os.path.dirname(os.path.realpath(path))):
+        raise MissingFileError(f"Cannot write {path}: there is no folder {folder}.")
+
+
+def _check_destination(given: argparse.Namespace, option: str, others: tuple[str, ...]) -> None:
+    path = getattr(given, option)
+    for name in others if path is not None else ():
+        other = getattr(given, name, None)
+        if other is not None and os.path.realpath(other) == os.path.realpath(path):
+            raise InputError(
+                f"--{option} would replace {path}, which is also given as the "
+                f"{name.replace('_', ' ')}. Choose another file."
+            )
+
+
+def _check(given: argparse.Namespace) -> Outcome:
+    budget = _budget(given)
+    return _conclude(given, _loaded(given, budget), budget)
+
+
+def _search(given: argparse.Namespace) -> Outcome:
+    _check_destination(given, "output", _READ)
+    budget = Budget(**_limits(given))
+    budget.check_searchable()
+    ex = _loaded(given, budget)
+    options = {n: getattr(given, n) for n in ("pinned", "target", "validate", "validate_labels")}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # The verdict has them.
+        found = ex.search(given.formats, **_limits(given), **options)
+    ex.plan = found.plan
+    if found.met:
+        found.plan.save(given.output)
+    details = {
+        "within_budget": found.met,
+        "runs": found.runs,
+        "drifts": {part: verdict.number(drift) for part, drift in found.drifts.items()},
+        "notes": [*found.result.notes, *found.notes],
+        "written": [given.output] * found.met,
+    }
+    text = f"{found!r}\n{f'Wrote {given.output}.' if found.met else 'Nothing was written.'}"
+    # With validation data, a plan can hold on the inputs and still not meet the budget.
+    return _conclude(given, ex, budget if found.met else None, text, details)
+
+
+def _export(given: argparse.Namespace) -> Outcome:
+    budget = _budget(given)
+    ex = _loaded(given, budget)
+    if budget is not None and not budget.holds(ex.run()):
+        return _conclude(given, ex, budget, "Nothing was written.", {"written": []})
+    written = ex.export(given.output, overwrite=given.overwrite)
+    details = {
+        "written": list(map(str, written.paths)),
+        "notes": list(written.notes),
+    }
+    return _conclude(given, ex, budget, repr(written), details)
+
+
+def _limits(given: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _LIMITS if (value := getattr(given, name)) is not None}
+
+
+def _budget(given: argparse.Namespace) -> Budget | None:
+    return Budget(**limits) if (limits := _limits(given)) else None
+
+
+def _loaded(given: argparse.Namespace, budget: Budget | None) -> Explorer:
+    plan = None if given.plan is None else Plan.load(given.plan)
+    options = {name: getattr(given, name) for name in ("inputs", "labels", "reference", "device")}
+    ex = load(given.model, given.checkpoint, **options)
+    if plan is not None:
+        ex.plan = plan
+    if budget is not None:
+        budget.check_measurable(ex.run(), "--labels")
+    return ex
+
+
+def _conclude(
+    given: argparse.Namespace,
+    ex: Explorer,
+    budget: Budget | None,
+    text: str = "",
+    details: dict[str, Any] | None = None,
+) -> Outcome:
+    result: Result = ex.run()
+    if given.report is not None:
+        ex.report(given.report)
+    document = verdict.as_json(result, budget) | (details or {})
+    said = f"{verdict.as_text(result, budget)}\n{text}".rstrip()
+    said = json.dumps(document, indent=2, allow_nan=False) if given.json else said
+    return said, 0 if document["within_budget"] else 1

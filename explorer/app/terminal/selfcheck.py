@@ -1,0 +1,144 @@
+"""``explorer selfcheck``: the GPU against the CPU, on the demo in every format."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from explorer.app.demo import DATA
+from explorer.app.opening.loading import load
+from explorer.devices import CPU, Device, select_device
+from explorer.devices.base import Probe
+from explorer.devices.fusion import POINTWISE, ROWWISE, Formula
+from explorer.devices.statistics import Statistics
+from explorer.errors import InputError
+from explorer.io.containers.numpy_files import read_npz
+from explorer.precision.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, FloatFormat
+from explorer.precision.layer import Precision
+from explorer.precision.scaled import NARROW_FORMATS
+
+_NOISE = 1e-5  # What the order of float32 sums can change.
+_VALUES_PER_SAMPLE, _REPEATS = 2**16 + 1, 10
+_DTYPES = (*FORMATS, FloatFormat(exponent_bits=5, mantissa_bits=6))
+
+
+class _Check(NamedTuple):
+    subject: str
+    detail: str
+    passed: bool
+
+
+def add_selfcheck(commands: Any) -> None:
+    purpose = "compare the GPU with the CPU, on the demo in every format"
+    status = "The status is 1 if they disagree, and 2 if there is no GPU."
+    parser = commands.add_parser("selfcheck", help=purpose, description=purpose, epilog=status)
+    parser.add_argument("--samples", type=int, default=64, help="how many of the demo's images")
+    parser.set_defaults(run=_run)
+
+
+def _run(given: argparse.Namespace) -> int:
+    if given.samples < 1:
+        raise InputError(f"--samples must be 1 or more, not {given.samples}.")
+    gpu, failures = select_device("gpu"), 0
+    print(f"{gpu.label} against the {CPU.label}")
+    for checks in (
+        _rounding(gpu),
+        _kernels(gpu),
+        _products(gpu),
+        _statistics(gpu, given.samples),
+        _demo(given.samples),
+    ):
+        for subject, detail, passed in checks:
+            print(f"{'ok' if passed else 'FAILED':<8}{subject:<34}{detail}", flush=True)
+            failures += not passed
+    print(f"{failures} failed. Use device='cpu' here." if failures else "The devices agree.")
+    return int(failures > 0)
+
+
+def _rounding(gpu: Device) -> Iterator[_Check]:
+    x = np.frombuffer(np.random.default_rng(0).bytes(2**16), np.float32)
+    x = x[~np.isnan(x)]
+    for fmt in (each for each in _DTYPES if not each.holds(FLOAT32)):
+        ours, theirs = (d.download(d.round(d.upload(x), fmt)).view(np.int32) for d in (gpu, CPU))
+        count = int((ours != theirs).sum())
+        yield _Check(f"rounding to {fmt}", f"{count} of {x.size} values differ", not count)
+
+
+def _kernels(gpu: Device) -> Iterator[_Check]:
+    """The demo has no softmax, no layer norm and few kinds of activation."""
+    rng, differences = np.random.default_rng(0), dict[str, float]()
+    for name, length in [*((name, 99) for name in (*POINTWISE, *ROWWISE)), ("softmax", 3000)]:
+        shapes = [(9, length), *[(length,)] * (2 if name in ROWWISE else 3)]
+        operands = [
+            rng.uniform(0.1, 3, shape).astype(fmt.dtype)
+            for shape, fmt in zip(shapes, (FLOAT16, BFLOAT16, FLOAT32, FLOAT32), strict=False)
+        ]
+        ours, theirs = (
+            d.download(d.round(Formula.of(name, *map(d.upload, operands), constant=0.5), FLOAT32))
+            for d in (gpu, CPU)
+        )
+        differences[name] = max(differences.get(name, 0.0), _difference(ours, theirs))
+    worst = max(differences, key=differences.__getitem__)
+    detail = f"the worst, {worst}, differs by {differences[worst]:.1e}"
+    yield _Check(f"{len(differences)} fused kernels", detail, differences[worst] <= _NOISE)
+
+
+def _products(gpu: Device) -> Iterator[_Check]:
+    """TF32, or a sum in 16 bits, is off by 1e-4 or more. cuBLAS picks its kernel by the layout."""
+    rng = np.random.default_rng(0)
+    for fmt in (FLOAT32, FLOAT16, BFLOAT16):
+        differences = []
+        for batch, size in itertools.product(((), (3,)), (67, 256)):
+            shapes = (*batch, size, size), (size, size), (*batch, size, size)
+            a, *others = (rng.normal(size=shape).astype(fmt.dtype) for shape in shapes)
+            for b, axes in itertools.product(others, ((-1, -1), (-1, -2))):
+                ours = gpu.matmul(gpu.upload(b).swapaxes(*axes), gpu.upload(a))
+                exact = b.astype(FLOAT64.dtype).swapaxes(*axes) @ a.astype(FLOAT64.dtype)
+                differences.append(_difference(gpu.download(ours), exact))
+        detail = f"the worst differs from float64 by {max(differences):.1e}"
+        yield _Check(f"products of {fmt}", detail, max(differences) <= _NOISE)
+
+
+def _statistics(gpu: Device, samples: int) -> Iterator[_Check]:
+    """A race between the blocks of a kernel would show as figures that differ from run to run."""
+    rng, shape = np.random.default_rng(0), (samples, _VALUES_PER_SAMPLE)
+    reference = rng.standard_normal(shape, np.float32) * 10 ** rng.uniform(-9, 5, shape[1])
+
+    def measured(device: Device, runs: int) -> list[Statistics]:
+        x, table = device.upload(reference.astype(np.float32)), device.statistics_table(runs)
+        for row in table:
+            device.round(x, FLOAT16, saturate=True, probe=Probe(row, x))
+        return [Statistics.from_row(row) for row in device.download(table).tolist()]
+
+    ours, (theirs,) = measured(gpu, _REPEATS), measured(CPU, 1)
+    counted = {(each.absmax, each.overflows, each.underflows) for each in (*ours, theirs)}
+    apart = abs(ours[0].drift / theirs.drift - 1)
+    detail = f"{ours.count(ours[0])} of {_REPEATS} runs alike, drift {apart:.1e} apart"
+    passed = len(set(ours)) == len(counted) == 1 and apart <= _NOISE
+    yield _Check(f"statistics of {reference.size:,} values", detail, passed)
+
+
+def _demo(samples: int) -> Iterator[_Check]:
+    images = read_npz(DATA / "digits.npz")["images"][:samples]
+    both = [load(DATA / "digits.safetensors", inputs=images, device=d) for d in ("gpu", "cpu")]
+    precisions = {str(fmt): Precision(fmt) for fmt in _DTYPES}
+    precisions |= {f"{f} weights and inputs": Precision(FLOAT32, f, f) for f in NARROW_FORMATS}
+    for subject, precision in precisions.items():
+        for ex in both:
+            ex.set("*", precision)
+        ours, theirs = (ex.run() for ex in both)
+        apart = max(_difference(y, theirs.outputs[name]) for name, y in ours.outputs.items())
+        # Two correct runs differ by about as much as either differs from the reference.
+        passed = (
+            apart <= 2 * theirs.drift + _NOISE
+            and theirs.drift / 2 - _NOISE <= ours.drift <= 2 * theirs.drift + _NOISE
+        )
+        detail = f"drift {ours.drift:.2e} against {theirs.drift:.2e}, outputs {apart:.1e} apart"
+        yield _Check(subject, detail, passed)
+
+
+def _difference(ours: np.ndarray, theirs: np.ndarray) -> float:
+    difference = np.linalg.norm(ours.astype(np.float64) - theirs) / np.linalg.norm(theirs)
+    return float(np.nan_to_num(difference, nan=np.inf, posinf=np.inf))

@@ -1,0 +1,55 @@
+"""A Result against a budget, as text for a terminal and as JSON for a program."""
+
+import math
+from typing import Any
+
+from explorer.analysis.result import Result, format_bytes
+from explorer.analysis.search.budget import Budget
+from explorer.precision.plan import describe
+
+_METRICS = ("agreement", "accuracy", "reference_accuracy", "kl_divergence", "cosine")
+
+
+def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
+    return {
+        "within_budget": budget is None or budget.holds(result),
+        "drift": number(result.drift),
+        **{name: number(getattr(result, name)) for name in _METRICS},
+        "memory": vars(result.memory),
+        "reference_memory": vars(result.reference_memory),
+        "device": result.device,
+        "findings": [
+            {key: getattr(each, key) for key in ("kind", "layer", "message", "harmless")}
+            for each in result.findings
+        ],
+        "notes": list(result.notes),
+    }
+
+
+def as_text(result: Result, budget: Budget | None) -> str:
+    ours, theirs = result.memory, result.reference_memory
+    figures = {"Plan": describe(result.plan), "Drift": f"{result.drift:.3g}"}
+    if result.agreement is not None:
+        figures["Agreement"] = f"{result.agreement:.2%}"
+    if result.accuracy is not None:
+        figures["Accuracy"] = f"{result.accuracy:.2%}, against {result.reference_accuracy:.2%}"
+    if result.cosine is not None and result.measured["cosine"] != result.measured.get(
+        "kl_divergence"
+    ):
+        figures["Cosine"] = f"{result.cosine:.7g}, of {result.measured['cosine']}"
+    for title, key in (("Parameters", "parameters"), ("Activations", "activations")):
+        sizes = (format_bytes(getattr(each, key)) for each in (ours, theirs))
+        figures[title] = ", against ".join(sizes)
+    lines = [f"{title:<12}{text}" for title, text in figures.items()]
+    lines += [f"Note: {note}" for note in result.notes]
+    lines += [
+        f"{each.kind}{', harmless' * each.harmless}: {each.message}" for each in result.findings
+    ]
+    if budget is not None:
+        lines.append(f"{'PASS: within' if budget.holds(result) else 'FAIL: over'} the {budget}.")
+    return "\n".join(lines)
+
+
+def number(value: float | None) -> float | str | None:
+    """JSON has no infinity, and null would read as a figure that was not measured."""
+    return value if value is None or math.isfinite(value) else str(value)

@@ -1,0 +1,77 @@
+"""The CPU (NumPy, numba) and the GPU (CuPy): the only code that knows which one is running."""
+
+import functools
+import importlib.util
+from types import ModuleType
+
+import numpy as np
+
+from explorer.devices.base import Array, Device
+from explorer.devices.cpu import CPU
+from explorer.errors import DeviceError, InputError
+
+__all__ = ["CPU", "Array", "Device", "device_of", "is_on_gpu", "namespace", "select_device"]
+
+_INSTALL = (
+    "Install the extra that fits your driver, as nvidia-smi shows it: "
+    "`pip install '.[cuda12]'` or `pip install '.[cuda13]'` in a clone of precision-explorer"
+)
+_NO_DRIVER, _NO_DEVICE = 35, 100  # cudaErrorInsufficientDriver, cudaErrorNoDevice
+
+
+def select_device(name: str) -> Device:
+    """Return the device for ``"cpu"``, ``"gpu"`` or ``"auto"``, which prefers a working GPU."""
+    if name not in ("auto", "cpu", "gpu"):
+        raise InputError(f"device must be 'auto', 'cpu' or 'gpu', not {name!r}.")
+    if name == "cpu":
+        return CPU
+    try:
+        return _gpu()
+    except DeviceError as error:
+        if name == "auto":
+            return CPU
+        raise DeviceError(f"Cannot use a GPU: {error}. Or pass device='cpu'.") from error
+
+
+def device_of(array: Array) -> Device:
+    return _gpu() if is_on_gpu(array) else CPU
+
+
+def is_on_gpu(array: object) -> bool:
+    return not isinstance(array, np.ndarray) and type(array).__module__.startswith("cupy")
+
+
+def namespace(array: Array) -> ModuleType:
+    """Return ``numpy`` or ``cupy``, whichever ``array`` belongs to."""
+    return device_of(array).xp
+
+
+@functools.cache
+def _gpu() -> Device:
+    if importlib.util.find_spec("cupy") is None:
+        raise DeviceError(f"CuPy is not installed. {_INSTALL}")
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(f"CuPy fails to import ({error}). {_INSTALL}") from error
+    try:
+        status = 0 if cupy.cuda.runtime.getDeviceCount() else _NO_DEVICE
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        status = error.status
+        if status not in (_NO_DRIVER, _NO_DEVICE):
+            raise DeviceError(f"the NVIDIA driver fails ({error}). Check nvidia-smi") from error
+    if status == _NO_DRIVER:
+        raise DeviceError(
+            "CuPy is installed, but there is no NVIDIA driver, or it is too old for this CuPy. "
+            "Install a current driver, and check that nvidia-smi runs"
+        )
+    if status == _NO_DEVICE:
+        raise DeviceError(
+            "the NVIDIA driver sees no device. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+    try:
+        from explorer.devices.gpu import Gpu  # It loads cuBLAS.
+
+        return Gpu()
+    except Exception as error:  # A missing CUDA library raises any of several types.
+        raise DeviceError(f"CuPy cannot run on it ({error}). {_INSTALL}") from error

@@ -1,0 +1,178 @@
+"""What a device supplies: its arrays and the few primitives that are written for each."""
+
+import abc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from explorer.devices.fusion import Sweep
+from explorer.devices.statistics import COLUMNS
+from explorer.precision.formats import FLOAT32, FloatFormat
+from explorer.precision.scaled import Element
+
+Array = Any  # A NumPy or a CuPy array; CuPy has no type stubs.
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """A request to measure a tensor in the pass that rounds it."""
+
+    row: Array  # Zeros on the device, which receive the Statistics.
+    reference: Array | None = None  # The same tensor in the reference run.
+    floor: float | None = None  # Values at or below it are attention masks, and are left out.
+    keep: Array | None = None  # A flag for each place on the leading axes: false on padding.
+
+
+class Device(abc.ABC):
+    name: str  # "cpu" or "gpu"
+    label: str  # For people: the library and the hardware.
+    xp: ModuleType
+    workspace_values: int  # How many values an operator may gather at once.
+    fuses_from: int  # From how many values on its own kernels are worth their call.
+
+    @abc.abstractmethod
+    def upload(self, array: Array) -> Array:
+        """Return a NumPy array as this device holds it. The result may share its memory."""
+
+    @abc.abstractmethod
+    def download(self, array: Array) -> np.ndarray:
+        """Return a NumPy array, with 16-bit floats as float32. The result may share memory."""
+
+    @abc.abstractmethod
+    def round(
+        self,
+        x: Array,
+        fmt: FloatFormat,
+        *,
+        saturate: bool = False,
+        probe: Probe | None = None,
+        overwrite: bool = False,
+    ) -> Array:
+        """Round floats to ``fmt``, to nearest even, and measure them in the same pass.
+
+        A finite value beyond the range becomes infinite, or with ``saturate`` the largest
+        value of its sign. NaN, infinities and the sign of zero are kept. With ``overwrite``,
+        the result may take the memory of ``x``. It is always in C order, since the last bits of
+        a sum depend on the layout. ``x`` may be a Formula, which is computed in that pass too.
+        """
+
+    @abc.abstractmethod
+    def hold(self, x: Array, fmt: FloatFormat) -> Array:
+        """Return floats that need no rounding in the dtype that this device uses for ``fmt``."""
+
+    @abc.abstractmethod
+    def block_absmax(self, x: Array, block: int) -> Array:
+        """Return, in float64, the largest finite magnitude of each block along axis 1.
+
+        ``x`` is float32 in C order, has three axes and is not empty. The last block may be short.
+        """
+
+    @abc.abstractmethod
+    def quantize(
+        self,
+        x: Array,
+        scales: Array,
+        block: int,
+        element: Element,
+        *,
+        rescale: bool = True,
+        probe: Probe | None = None,
+    ) -> Array:
+        """Divide each block by its scale, round to an element, saturate, and multiply back.
+
+        The arithmetic is float32's. ``scales`` are laid out as ``block_absmax`` returns them.
+        """
+
+    @abc.abstractmethod
+    def matmul(self, a: Array, b: Array) -> Array:
+        """Return ``a @ b``, accumulated and returned in float32 if they are 16-bit floats."""
+
+    @abc.abstractmethod
+    def convolve(self, x: Array, weight: Array, sweep: Sweep, group: int) -> Array:
+        """Return the float32 convolution of images. Operands are as a Formula's must be."""
+
+    @abc.abstractmethod
+    def pool(self, x: Array, sweep: Sweep, *, largest: bool) -> Array:
+        """Return the maximum or the sum of each window, in float32."""
+
+    @abc.abstractmethod
+    def erf(self, x: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def free_bytes(self) -> int: ...
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Devices are compared by identity, so a copy or a pickle must give the same one."""
+        from explorer.devices import select_device
+
+        return select_device, (self.name,)
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait until the work that was asked for is done."""
+
+    def profile(self, work: Callable[[], object]) -> tuple[int, float]:
+        """Return the most bytes that some work holds at once, and its seconds. It runs twice."""
+        raise NotImplementedError(f"the {self.label} keeps no count of its memory")
+
+    def widen(self, x: Array) -> Array:
+        """Return ``x`` in the dtype that arithmetic uses: 16-bit floats become float32."""
+        return x.astype(np.float32) if is_16_bit(x.dtype) else x
+
+    def weigh(self, shares: Array, values: Array) -> Array:
+        """Return ``shares @ values`` for shares from 0 to 1, which may be the wider of the two."""
+        return self.matmul(shares, values)
+
+    def convert(
+        self,
+        x: Array,
+        source: FloatFormat,
+        target: FloatFormat,
+        *,
+        saturate: bool = False,
+        probe: Probe | None = None,
+    ) -> Array:
+        """Take values from one format to another. ``probe`` is filled only if that can lose."""
+        if target.holds(source):
+            return self.hold(x, target)
+        return self.round(x, target, saturate=saturate, probe=probe)
+
+    def measure(self, x: Array, fmt: FloatFormat, probe: Probe) -> None:
+        """Find what rounding with saturation would do to ``x``, which stays as it is."""
+        self.round(x, fmt, saturate=True, probe=probe)
+
+    def from_float32(self, x: Array, fmt: FloatFormat) -> Array:
+        """Return values that nothing else needs in ``fmt``, where they saturate."""
+        if fmt.holds(FLOAT32):
+            return self.hold(x, fmt)
+        return self.round(x, fmt, saturate=True, overwrite=True)
+
+    def quantize_into(
+        self,
+        fmt: FloatFormat,
+        x: Array,
+        scales: Array,
+        block: int,
+        element: Element,
+        probe: Probe | None,
+    ) -> Array:
+        """``quantize`` and then ``from_float32``, which a device may do in one pass."""
+        return self.from_float32(self.quantize(x, scales, block, element, probe=probe), fmt)
+
+    def statistics_table(self, rows: int) -> Array:
+        return self.xp.zeros((rows, len(COLUMNS)), np.float64)
+
+    def scale_of(self, reference: Array | None) -> float:
+        """Return a power of two that keeps the squares of ``reference`` within float64."""
+        if reference is None or reference.dtype != np.float64 or not reference.size:
+            return 1.0
+        xp = self.xp
+        largest = float(xp.where(xp.isfinite(reference), xp.abs(reference), 0).max())
+        return math.ldexp(1, max(math.frexp(largest)[1] - 1, -1000))
+
+
+def is_16_bit(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize == 2 and dtype.kind not in "iu"

@@ -1,0 +1,156 @@
+"""Scales and elements: what a narrow format makes of a tensor. docs/formats.md has the rules."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer.devices import CPU, Array, Device
+from explorer.devices.base import Probe
+from explorer.errors import UnsupportedError
+from explorer.graph.graph import Graph
+from explorer.precision.formats import FLOAT32, FloatFormat
+from explorer.precision.narrowing import Narrowing, Shape
+from explorer.precision.scaled import E4M3, TF32_VALUES
+
+_SMALLEST_E4M3 = E4M3.smallest_normal * 2.0**-E4M3.mantissa_bits
+_LARGEST = np.float32(FLOAT32.max)
+_PIECE = 1024  # A whole tensor's absmax is taken in pieces, which a GPU does side by side.
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A weight as an export stores it."""
+
+    narrowing: Narrowing
+    elements: np.ndarray  # In the weight's shape and the element's dtype, not packed.
+    # Of `narrowing.scale_shape`, in float32, whichever format holds them. None for tf32.
+    scales: np.ndarray | None
+    tensor_scale: np.ndarray | None = None  # nvfp4's second scale, which multiplies the first.
+
+    def values(self) -> np.ndarray:
+        """Return the float32 values that it stands for."""
+        shape, values = self.elements.shape, self.elements.astype(np.float32)
+        if self.scales is None or not values.size:
+            return values
+        scales = self.scales if self.tensor_scale is None else self.scales * self.tensor_scale
+        if self.narrowing.format.per == "block":
+            outer, length, inner = self.narrowing.layout(shape)
+            scales = scales.reshape(outer, -1, inner).repeat(self.narrowing.block(shape), axis=1)
+            scales = scales[:, :length].reshape(shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values *= scales
+        return np.asarray(values.clip(-_LARGEST, _LARGEST, out=values))
+
+
+def narrowed(
+    device: Device,
+    x: Array,
+    narrowing: Narrowing,
+    probe: Probe | None = None,
+    fmt: FloatFormat = FLOAT32,
+) -> Array:
+    """Return, in ``fmt``, the values that ``x`` has in a narrow format. A probe counts clipping."""
+    x = device.round(x, FLOAT32, saturate=True)
+    if narrowing.format.per is None:
+        return device.from_float32(device.round(x, TF32_VALUES, saturate=True, probe=probe), fmt)
+    if not x.size:
+        return device.from_float32(x, fmt)
+    scales = _spread(device, _product(*_scales(device, x, narrowing)), narrowing, x.shape)
+    blocks, element = x.reshape(narrowing.layout(x.shape)), narrowing.format.element
+    y = device.quantize_into(fmt, blocks, scales, narrowing.block(x.shape), element, probe)
+    return y.reshape(x.shape)
+
+
+def quantized(graph: Graph, name: str, narrowing: Narrowing) -> Quantized:
+    """Return a weight's elements and scales, which stand for exactly what a run reads."""
+    if isinstance(kept := graph.variants.get((name, narrowing)), Quantized):
+        return kept
+    x, fmt = CPU.round(graph.stored[name], FLOAT32, saturate=True), narrowing.format
+    if fmt.per is None:
+        return Quantized(narrowing, narrowed(CPU, x, narrowing), None)
+    if not fmt.element.has_nan and np.isnan(x).any():
+        raise UnsupportedError(
+            f"{name} has NaNs, which {fmt} cannot hold. Keep it in a float dtype."
+        )
+    scales, second = _scales(CPU, x, narrowing)
+    spread = _spread(CPU, _product(scales, second), narrowing, x.shape)
+    blocks, block = x.reshape(narrowing.layout(x.shape)), narrowing.block(x.shape)
+    elements = CPU.quantize(blocks, spread, block, fmt.element, rescale=False) if x.size else x
+    return Quantized(
+        narrowing,
+        elements.reshape(x.shape).astype(fmt.element.dtype),
+        np.asarray(scales, np.float32),
+        None if second is None else np.asarray(second, np.float32),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def static_scale(narrowing: Narrowing) -> np.float32:
+    """Return the scale of an activation whose range was calibrated."""
+    return np.float32(_ratio(CPU, np.float64(narrowing.range), narrowing.format.element.max))
+
+
+def _scales(device: Device, x: Array, narrowing: Narrowing) -> tuple[Array, Array | None]:
+    """They are float64 arrays, since a GPU would flush float32's subnormals to zero."""
+    xp, fmt = device.xp, narrowing.format
+    if narrowing.range is not None:
+        return xp.full((), float(static_scale(narrowing)), np.float64), None
+    absmax = _absmax(device, x, narrowing)
+    if fmt.scale == "float32":
+        return _ratio(device, absmax, fmt.element.max), None
+    if fmt.scale == "e8m0":
+        exponents = xp.frexp(absmax)[1] - math.frexp(fmt.element.max)[1]
+        exponents = xp.where(absmax > 0, exponents, -127).clip(-127, 127)
+        return xp.ldexp(xp.ones_like(absmax), exponents), None
+    largest = absmax.max() if absmax.size else xp.zeros((), np.float64)
+    second = _ratio(device, largest, fmt.element.max * E4M3.max)
+    second = xp.maximum(second, FLOAT32.smallest_normal / _SMALLEST_E4M3)
+    wanted = (absmax / _as_float32(fmt.element.max * second)).clip(_SMALLEST_E4M3, E4M3.max)
+    if wanted.size:
+        flat, one = wanted.astype(np.float32).reshape(1, -1, 1), xp.ones((1, 1, 1), np.float64)
+        wanted = device.quantize(flat, one, flat.size, E4M3).astype(np.float64)
+    return wanted.reshape(absmax.shape), second
+
+
+def _absmax(device: Device, x: Array, narrowing: Narrowing) -> Array:
+    shape = x.shape
+    if not x.size:
+        return device.xp.zeros(narrowing.scale_shape(shape), np.float64)
+    blocks = x.reshape(narrowing.layout(shape))
+    if narrowing.is_whole:
+        return device.block_absmax(blocks, _PIECE).max()
+    absmax = device.block_absmax(blocks, narrowing.block(shape))
+    if narrowing.format.per == "channel":
+        absmax = absmax.reshape(_without_span(narrowing, shape))
+        absmax = absmax.max(tuple(narrowing.summed(shape)), keepdims=True)
+    return absmax.reshape(narrowing.scale_shape(shape))
+
+
+def _spread(device: Device, scales: Array, narrowing: Narrowing, shape: Shape) -> Array:
+    """Return a scale for each block of the layout."""
+    if narrowing.format.per == "channel" and not narrowing.is_whole:
+        scales = device.xp.broadcast_to(scales, _without_span(narrowing, shape))
+    outer, _, inner = narrowing.layout(shape)
+    return (
+        device.xp.ascontiguousarray(scales).reshape(outer, -1, inner) if outer * inner else scales
+    )
+
+
+def _without_span(narrowing: Narrowing, shape: Shape) -> Shape:
+    start, stop = narrowing.span(shape)
+    return (*shape[:start], *[1] * (stop - start), *shape[stop:])
+
+
+def _ratio(device: Device, absmax: Array, largest: float) -> Array:
+    scale = device.xp.maximum(absmax / largest, FLOAT32.smallest_normal)
+    return _as_float32(device.xp.where(absmax > 0, scale, 1.0))
+
+
+def _product(scales: Array, second: Array | None) -> Array:
+    return scales if second is None else _as_float32(scales * second)
+
+
+def _as_float32(x: Array) -> Array:
+    return x.astype(np.float32).astype(np.float64)

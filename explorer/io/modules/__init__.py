@@ -1,0 +1,1 @@
+"""PyTorch modules and Hugging Face models. Importing anything in here imports torch."""

@@ -1,0 +1,1 @@
+"""Putting a plan on a PyTorch module, which then runs it eagerly."""

@@ -1,0 +1,1 @@
+"""ONNX files. Protobuf goes no further than this package."""

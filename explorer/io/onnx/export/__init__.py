@@ -1,0 +1,1 @@
+"""Writing a Graph under a plan as an ONNX file."""

@@ -1,0 +1,1 @@
+"""Block, HybridBlock and SymbolBlock, and casting them to a Plan."""

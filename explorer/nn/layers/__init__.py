@@ -1,0 +1,1 @@
+"""Gluon's layers, with its arguments, defaults and parameter names."""

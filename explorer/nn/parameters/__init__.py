@@ -1,0 +1,1 @@
+"""Parameters: their names, and their values from initializers and checkpoints."""

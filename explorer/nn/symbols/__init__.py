@@ -1,0 +1,1 @@
+"""Recording a Block's calls as a symbol, replaying that, and making a Graph of it."""

@@ -1,0 +1,1 @@
+"""The Tensor, where it lives, its indexing, and the tape that gives it gradients."""

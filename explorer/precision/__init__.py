@@ -1,0 +1,1 @@
+"""Number formats and precision plans, as frozen data."""

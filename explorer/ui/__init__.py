@@ -1,0 +1,1 @@
+"""The widget, its plots and the report. Nothing else imports ipywidgets or matplotlib."""

@@ -1,0 +1,84 @@
+"""How formats and numbers look, everywhere in the widget."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from explorer.precision.formats import FloatFormat
+from explorer.precision.layer import Precision
+from explorer.precision.plan import Plan
+from explorer.precision.scaled import NarrowFormat
+
+Format = FloatFormat | NarrowFormat
+Outline = tuple[tuple[float, float], ...]
+
+ALARM = "#e0452a"
+GREY = "#888888"
+
+
+class Look(NamedTuple):
+    colour: str
+    marker: Outline  # So that no format is told by its colour alone.
+
+
+def _star(corners: int, turn: float = 0, dent: float = 1) -> Outline:
+    """Return a regular polygon, or with a ``dent`` below 1, a star of half as many points."""
+    angles = (math.radians(turn) + 2 * math.pi * k / corners for k in range(corners + 1))
+    return tuple(
+        (round(math.sin(angle) * dent ** (k % 2), 2), round(math.cos(angle) * dent ** (k % 2), 2))
+        for k, angle in enumerate(angles)
+    )
+
+
+# The commonest have Okabe and Ito's colours, which colour-blind readers can tell apart.
+_LOOKS = {
+    "float64": Look("#5b6fb5", _star(6)),
+    "float32": Look("#3d9ad1", _star(4, 45)),
+    "float16": Look("#e69f00", _star(16, 0)),
+    "bfloat16": Look("#009e73", _star(8, 0, 0.45)),
+    "tf32": Look("#86bfd6", _star(5, 180)),
+    "float8_e4m3fn": Look("#b5651d", _star(3, 90)),
+    "float8_e5m2": Look("#c9a27c", _star(3, 270)),
+    "int8": Look("#cc79a7", _star(4)),
+    "int4": Look("#8a5fdc", _star(3, 180)),
+    "mxfp8": Look("#2ab7b0", _star(5)),
+    "mxfp4": Look("#b8306f", _star(10, 0, 0.5)),
+    "nvfp4": Look("#8fb821", _star(12, 0, 0.55)),
+}
+CUSTOM = Look("#a09a55", _star(8, 45, 0.45))
+
+
+def look_of(fmt: Format) -> Look:
+    """int4 looks the same in groups of any size, and all custom formats look alike."""
+    name = fmt.element.name if isinstance(fmt, NarrowFormat) and fmt.resizable else fmt.name
+    return _LOOKS.get(name, CUSTOM)
+
+
+def leading_format(precision: Precision) -> Format:
+    """Return the format that stands for a layer in a plot."""
+    return precision.weights or precision.inputs or precision.dtype
+
+
+def look_of_plan(plan: Plan) -> Look:
+    """Return the look of its commonest narrow format, or else of its commonest dtype."""
+    counts = Counter(map(leading_format, plan.values()))
+    ranked = sorted(counts, key=lambda fmt: (isinstance(fmt, FloatFormat), -counts[fmt]))
+    return look_of(ranked[0]) if ranked else CUSTOM
+
+
+def format_drift(drift: float) -> str:
+    if 0.1 <= drift < 99.5:
+        return f"{drift:#.2g}".rstrip(".")
+    return _special(drift) or f"{drift:.1e}".replace("e-0", "e-").replace("e+0", "e+")
+
+
+def format_cosine(cosine: float) -> str:
+    return "1" if cosine == 1 else f"{min(cosine, 0.999999):.6f}"
+
+
+def format_size(value: float) -> str:
+    return _special(value) or (f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.3g}")
+
+
+def _special(value: float) -> str:
+    return "NaN" if math.isnan(value) else "∞" if math.isinf(value) else "" if value else "0"

@@ -1,0 +1,128 @@
+"""What the widget works out after a run, as far as the user is looking at it."""
+
+import base64
+import io
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+import numpy as np
+
+from explorer.analysis.changes import Change
+from explorer.analysis.detail import Detail
+from explorer.analysis.reruns.batch_pass import Cancelled
+from explorer.analysis.reruns.station import Cancel
+from explorer.analysis.result import LayerResult, Result
+from explorer.precision.plan_code import as_code
+from explorer.ui.appearance import look_of
+from explorer.ui.backend import Backend
+from explorer.ui.ranges import spans_for, window_of
+from explorer.ui.state import State, number
+from explorer.ui.view import View
+from explorer.ui.worker import LatestOnly, explain
+
+_PAUSE = 0.15  # Seconds for the figures to reach the browser, before a pass takes the CPU again.
+_SAMPLES = 12
+_THUMBNAIL = 96  # Pixels.
+
+
+class Closeups:
+    """Each can take as long as a run, so they have a thread of their own and give way to one."""
+
+    def __init__(self, backend: Backend, view: View) -> None:
+        self._backend, self._view, self.worker = backend, view, LatestOnly()
+        self._result: Result | None = None
+        self._layer: int | None = None
+        self._panel = ""
+        self._done: dict[str, tuple[Result, int | None]] = {}  # What each trait is of.
+
+    def follow(self, result: Result | None) -> None:
+        """Take the latest result, or None while a run is due."""
+        self._result = result
+        self.worker.submit(self._catch_up)
+
+    def watch(self, panel: str, layer: int | None) -> None:
+        self._panel, self._layer = panel, layer
+        self.worker.submit(self._catch_up)
+
+    def _catch_up(self, outdated: Cancel) -> None:
+        backend, result, layer = self._backend, self._result, self._layer
+        if result is None:
+            return
+
+        def detail() -> State:
+            path = list(result.layers)[layer or 0]
+            found = backend.detail(result.plan, path, outdated)
+            return _detail(found, result.layers[path])
+
+        def changes() -> State:
+            found = backend.changes(result.plan, _SAMPLES, outdated)
+            return {"samples": [_change(each) for each in found]}
+
+        def own() -> State:
+            time.sleep(_PAUSE)
+            return {
+                "own": list(map(number, backend.study.own_errors(result.plan, outdated).values()))
+            }
+
+        def publish(trait: str, work: Callable[[], State], of: int | None = None) -> None:
+            if outdated() or self._done.get(trait) == (result, of):
+                return
+            try:
+                content = work()
+            except Cancelled:
+                return
+            except Exception as error:
+                content = {"error": explain(error)}
+            self._done[trait] = result, of
+            setattr(self._view, trait, {**content, "layer": of, "run": str(id(result))})
+
+        if self._panel == "Layer" and layer is not None:
+            publish("detail", detail, layer)
+        elif self._panel == "Outputs":
+            publish("changes", changes)
+        elif self._panel == "Plans":
+            publish("code", lambda: {"text": as_code(result.plan, backend.model.graph.plan)})
+        publish("own", own)
+
+
+def _detail(detail: Detail, layer: LayerResult) -> State:
+    histograms = [
+        {
+            "title": title,
+            "counts": list(found.counts.items()),
+            "window": window_of(found.counts),
+            "zeros": found.zeros,
+            "largest": found.largest,
+            "spans": [
+                {
+                    **span._asdict(),
+                    "format": span.format.name,
+                    "colour": look_of(span.format).colour,
+                    "is_dtype": span.format is layer.dtype,
+                }
+                for span in spans_for(layer.effective, field, found.largest)
+            ],
+        }
+        for title, field, found in (
+            ("Weights", "weights", detail.weights),
+            ("Activations", "inputs", detail.activations),
+        )
+        if found.counts
+    ]
+    channels = [{k: number(v) for k, v in asdict(each).items()} for each in detail.channels]
+    return {"histograms": histograms, "channels": channels, "axis": detail.axis}
+
+
+def _change(change: Change) -> State:
+    shown = {k: _image(v) if isinstance(v, np.ndarray) else v for k, v in vars(change).items()}
+    return {**shown, "drift": number(change.drift)}
+
+
+def _image(picture: np.ndarray) -> State:
+    from PIL import Image
+
+    image = Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.save(stream := io.BytesIO(), "png")
+    return {"png": base64.b64encode(stream.getvalue()).decode()}

@@ -1,0 +1,37 @@
+"""The widget's plots as matplotlib figures, for readers without a kernel. None uses pyplot."""
+
+from matplotlib.figure import Figure
+
+from explorer.analysis.result import Result
+from explorer.analysis.sensitivities.sensitivity import USUAL_FORMATS
+from explorer.errors import InputError, did_you_mean
+from explorer.ui.backend import Backend
+from explorer.ui.plots.canvas import png_of
+from explorer.ui.plots.frontier import frontier_figure
+from explorer.ui.plots.layers import drift_figure, memory_figure, sensitivity_figure
+from explorer.ui.plots.values import values_figure
+
+KINDS = ("drift", "memory", "sensitivity", "frontier", "values")
+
+
+def figure_of(backend: Backend, kind: str, layer: str | None) -> Figure:
+    if kind not in KINDS:
+        hint = did_you_mean(str(kind), KINDS)
+        raise InputError(f"There is no plot {kind!r}. Use one of {', '.join(KINDS)}.{hint}")
+    if (kind == "values") != (layer is not None):
+        raise InputError('A layer is for one plot, which needs it: ex.plot("values", layer).')
+    result = backend.run(backend.plan)
+    if layer is not None:
+        return values_figure(layer, backend.detail(result.plan, layer), result.plan[layer])
+    if kind == "sensitivity":
+        if not backend.journal.sensitivities:
+            backend.sensitivity(USUAL_FORMATS, lambda _: None, lambda: False)
+        return sensitivity_figure(backend.journal.sensitivities, list(result.layers))
+    if kind == "frontier":
+        return frontier_figure(backend.journal.points(), result.plan)
+    return drift_figure(result) if kind == "drift" else memory_figure(result)
+
+
+def render(result: Result) -> tuple[bytes, bytes]:
+    """Return the plots of drift and of memory as PNG."""
+    return png_of(drift_figure(result)), png_of(memory_figure(result))

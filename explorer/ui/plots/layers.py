@@ -1,0 +1,128 @@
+"""Drift, memory and sensitivity along the layers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import FigureBase
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from explorer.analysis.result import Result, format_bytes
+from explorer.ui.appearance import ALARM, GREY, Format, leading_format, look_of
+from explorer.ui.plots.canvas import MARGINS, Plot, drift_axis, legend, quieten, titled, write
+from explorer.ui.tree import sections_of
+
+_CHARACTERS = 70  # That fit along the axis.
+_SHADED_DECADES = 4
+
+
+def drift_figure(result: Result) -> Plot:
+    draw_drift(figure := Plot(), result)
+    return figure
+
+
+def memory_figure(result: Result) -> Plot:
+    draw_memory(figure := Plot(), result)
+    return figure
+
+
+def draw_drift(figure: FigureBase, result: Result) -> None:
+    """Each layer's drift on a log scale. What is infinite, and each overflow, is along the top."""
+    titled(figure, "Drift by layer")
+    axes = figure.subplots(gridspec_kw=MARGINS)
+    layers = list(result.layers.values())
+    drifts = np.array([layer.drift for layer in layers])
+    shown = np.isfinite(drifts) & (drifts > 0)
+    _, top = drift_axis(axes, drifts)
+    axes.plot(np.where(shown, drifts, np.nan), color=GREY, linewidth=0.6)
+
+    def mark(
+        chosen: Sequence[bool] | np.ndarray, heights: np.ndarray, label: str, **style: Any
+    ) -> None:
+        if places := np.flatnonzero(chosen).tolist():
+            axes.plot(places, heights[places], linestyle="", label=label, **style)
+
+    size = 3.5 if len(layers) < 100 else 2.5
+    formats = [leading_format(layer.effective) for layer in layers]
+    for fmt in dict.fromkeys(formats):
+        chosen, look = shown & np.array([each == fmt for each in formats], bool), look_of(fmt)
+        mark(chosen, drifts, fmt.name, color=look.colour, marker=look.marker, markersize=size)
+    edge = np.full(len(layers), top)
+    mark(np.isinf(drifts), edge, "infinite", color=GREY, marker="x", markersize=size)
+    mark([layer.overflows > 0 for layer in layers], edge, "overflow", color=ALARM, marker="^")
+    if not drifts.any():
+        text = "No layer differs from the reference"
+        write(axes, 0.5, 0.5, text, transform=axes.transAxes, ha="center", size=8)
+    _frame(axes, list(result.layers), labelled=True)
+    legend(figure, axes.get_legend_handles_labels()[0])
+
+
+def draw_memory(figure: FigureBase, result: Result) -> None:
+    """The bytes of each layer's parameters and of its output."""
+    titled(figure, "Memory by layer")
+    upper, lower = figure.subplots(2, gridspec_kw={**MARGINS, "hspace": 0.2})
+    layers = result.layers.values()
+    dtypes = [layer.dtype for layer in layers]
+    stored = [layer.effective.weights or layer.dtype for layer in layers]
+    _bars(upper, "parameters", [layer.bytes for layer in layers], stored)
+    _bars(lower, "output", [layer.output_bytes for layer in layers], dtypes)
+    for axes in (upper, lower):
+        _frame(axes, list(result.layers), labelled=axes is lower)
+    used = dict.fromkeys([*dtypes, *stored])
+    legend(figure, [Patch(color=look_of(fmt).colour, label=fmt.name) for fmt in used])
+
+
+def sensitivity_figure(drifts: Mapping[tuple[str, str], float], paths: list[str]) -> Plot:
+    """A heat map. It is blank where a format has no effect, and marked where values do not fit."""
+    titled(figure := Plot(), "Output drift if one layer alone had a format")
+    axes = figure.subplots(gridspec_kw={**MARGINS, "left": 0.17, "right": 0.95})
+    names = list(dict.fromkeys(name for _, name in drifts))
+    table = np.array([[drifts[path, name] for path in paths] for name in names], ndmin=2)
+    powers = np.ma.log10(np.ma.masked_invalid(table))
+    high = np.floor(powers.max()) + 1 if powers.count() else 0
+    shades: dict[str, Any] = {"cmap": "YlGnBu", "vmin": high - _SHADED_DECADES, "vmax": high}
+    image = axes.imshow(powers, aspect="auto", interpolation="nearest", **shades)
+    rows, columns = np.nonzero(np.isinf(table))
+    axes.plot(columns, rows, linestyle="", marker="^", markersize=3, color=ALARM)
+    axes.set_yticks(range(len(names)), names)
+    labels = FuncFormatter(lambda power, _: f"1e{power:.0f}")
+    bar = figure.colorbar(image, ticks=MaxNLocator(integer=True), format=labels, fraction=0.04)
+    bar.ax.tick_params(colors=GREY, labelsize=7, length=0)
+    bar.ax.spines[:].set_visible(False)
+    _frame(axes, paths, labelled=True)
+    return figure
+
+
+def _bars(axes: Axes, title: str, sizes: Sequence[int], formats: Sequence[Format]) -> None:
+    corners = [
+        [(place - 0.42, 0), (place - 0.42, size), (place + 0.42, size), (place + 0.42, 0)]
+        for place, size in enumerate(sizes)
+    ]
+    colours = [look_of(fmt).colour for fmt in formats]
+    axes.add_collection(PolyCollection(corners, facecolors=colours, linewidths=0))
+    axes.set_ylim(0, 1.25 * max([*sizes, 4]))
+    axes.locator_params("y", nbins=3)
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(lambda size, _: format_bytes(size) if size else "0")
+    )
+    write(axes, 0.01, 1, title, transform=axes.transAxes, va="top")
+
+
+def _frame(axes: Axes, paths: list[str], *, labelled: bool) -> None:
+    """Lay the layers along the x axis, in bands named after their containers."""
+    count, sections = len(paths), sections_of(paths)
+    axes.set_xlim(-0.7, max(count, 1) - 0.3)
+    bands = [(start - 0.5, stop - start) for _, start, stop in sections[1::2]]
+    shade: dict[str, Any] = {"color": GREY, "alpha": 0.1, "linewidth": 0, "zorder": -1}
+    limits = axes.get_ylim()
+    axes.broken_barh(bands, (0, 1), transform=axes.get_xaxis_transform(), **shade)
+    axes.set_ylim(limits)
+    axes.set_xticks([])  # Ticks take several times as long to draw as texts.
+    for name, start, stop in sections if labelled else ():
+        if len(name) <= _CHARACTERS * (stop - start) / count - 1:
+            place = {"transform": axes.get_xaxis_transform(), "ha": "center", "va": "top"}
+            write(axes, (start + stop - 1) / 2, -0.04, name, **place)
+    quieten(axes)

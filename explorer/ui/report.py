@@ -1,0 +1,86 @@
+"""One HTML file that tells a Result whole. It has no script, and loads nothing from elsewhere."""
+
+import base64
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+
+from explorer.analysis.result import LayerResult, Result, format_bytes
+from explorer.precision import plan_json
+from explorer.precision.plan import describe, plan_to_json
+from explorer.ui import plots
+from explorer.ui.appearance import format_drift, format_size
+from explorer.ui.summary import cards_of
+
+_STYLE = Path(__file__).with_name("report.css")
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_COLUMNS = ("Layer", "Precision", "Kind", "Shape", "Bytes", "Drift", "Own", "Largest", "Headroom")
+
+
+def report_of(name: str, samples: int, result: Result) -> str:
+    pictures = "".join(
+        f'<img alt="{title}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        for title, png in zip(
+            ("Drift by layer", "Memory by layer"), plots.render(result), strict=True
+        )
+    )
+    rows = "\n".join(_row(path, layer) for path, layer in result.layers.items())
+    count = f"{samples:,} sample{'s' * (samples != 1)}"
+    context = f"{describe(result.plan)}. Measured on {count}, on the {result.device}."
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{escape(name)}: precision report</title>
+<style>{_STYLE.read_text(encoding="utf-8")}</style>
+<h1>{escape(name)}</h1>
+<p class="quiet">{escape(context)}</p>
+<div class="cards">{_cards(result)}</div>
+{"".join(f'<p class="message">{escape(note)}</p>' for note in result.notes)}
+<h2>Findings</h2>
+{_findings(result)}
+<div class="plots">{pictures}</div>
+<h2>Layers</h2>
+<p class="quiet">Drift is the relative error against the reference. A layer's own error is what it
+adds when it is fed the reference's values. Headroom is how many times its values could grow.</p>
+<table><thead>{_cells("th", _COLUMNS)}</thead><tbody>
+{rows}
+</tbody></table>
+<details><summary>The plan, to save as plan.json</summary>
+<pre>{escape(plan_json.to_text(plan_to_json(result.plan)))}</pre></details>
+</html>
+"""
+
+
+def _cards(result: Result) -> str:
+    """The time of one rerun says nothing to a reader."""
+    return "".join(
+        f'<div class="{"bad" * card.bad}"><span>{escape(card.title)}</span>'
+        f"<b>{escape(card.value)}</b><span>{escape(card.detail)}</span></div>"
+        for card in cards_of(result)
+        if card.key != "time"
+    )
+
+
+def _findings(result: Result) -> str:
+    lines = [
+        f'<p class="message{" bad" * (not each.harmless)}">{escape(each.message)}</p>'
+        for each in result.findings
+    ]
+    return "\n".join(lines) or "<p>None: nothing overflows or vanishes on these inputs.</p>"
+
+
+def _row(path: str, layer: LayerResult) -> str:
+    figures = (
+        format_bytes(layer.bytes) if layer.bytes else "",
+        *(format_drift(x) if layer.measured else "unmeasured" for x in (layer.drift, layer.own)),
+        format_size(layer.absmax),
+        "> 1e6" if layer.headroom >= 1e6 else format_size(layer.headroom),
+    )
+    texts = (path, str(layer.effective), layer.kind, "×".join(map(str, layer.shape)), *figures)
+    return _cells("td", texts, ' class="bad"' * bool(layer.overflows))
+
+
+def _cells(tag: str, texts: Sequence[str], attributes: str = "") -> str:
+    return f"<tr{attributes}>{''.join(f'<{tag}>{escape(text)}</{tag}>' for text in texts)}</tr>"

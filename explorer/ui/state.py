@@ -1,0 +1,146 @@
+"""The widget's state as JSON. A column has a value for each layer, in order of execution."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from explorer.analysis.faults.near_overflow import near_overflow
+from explorer.analysis.journal import Journal
+from explorer.analysis.result import Result
+from explorer.analysis.search.found import Point
+from explorer.analysis.sensitivities.sensitivity import SEARCHED_FORMATS
+from explorer.graph.operands import operands_of
+from explorer.io.targets import TARGETS
+from explorer.precision.blocks import repeated_blocks, role_of
+from explorer.precision.formats import FORMATS
+from explorer.precision.patterns import containers_of
+from explorer.precision.plan import Plan, describe
+from explorer.precision.scaled import NARROW_FORMATS
+from explorer.ui import summary, tree
+from explorer.ui.appearance import CUSTOM, Format, leading_format, look_of, look_of_plan
+from explorer.ui.backend import Backend
+
+State = dict[str, Any]
+
+FIELDS = ("dtype", "weights", "inputs")
+_COLUMNS = "bytes output_bytes drift inherited headroom absmax overflows clipped".split()
+
+
+def number(value: float) -> float | str:
+    """JSON has no infinity or NaN, but JavaScript's ``Number`` reads their names."""
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity"
+
+
+def structure(backend: Backend, reference: Result) -> State:
+    """Return what no plan changes."""
+    graph = backend.model.graph
+    paths, operands = list(reference.layers), operands_of(graph)
+    blocks = repeated_blocks(paths)
+    formats: list[Format] = [*FORMATS, *NARROW_FORMATS]
+    looks = {fmt.name: look_of(fmt) for fmt in formats}
+    budgets = {"max_accuracy_drop": reference.accuracy, "max_metric_drop": reference.metric}
+    return {
+        "name": backend.name,
+        "samples": backend.study.samples,
+        "layers": [
+            {
+                "path": path,
+                "role": role_of(path, blocks),
+                "kind": layer.kind,
+                "shape": layer.shape,
+                "dtype": True,  # Whether each field has an effect.
+                "weights": path in operands.weighted,
+                "inputs": path in operands.counts,
+            }
+            for path, layer in reference.layers.items()
+        ],
+        "rows": [{**vars(row), "repeated": _is_block(row, blocks)} for row in tree.rows_of(paths)],
+        "reference": next((each.dtype.name for each in reference.plan.values()), None),
+        "sections": tree.sections_of(paths),
+        "dtypes": [fmt.name for fmt in FORMATS],
+        "searched": SEARCHED_FORMATS,
+        "narrow": [fmt.name for fmt in NARROW_FORMATS],
+        "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},
+        "budgets": ["max_drift", *(k for k, v in budgets.items() if v is not None), "max_bytes"],
+        "targets": [target for target in TARGETS if target != "mxnet" or graph.calls],
+    }
+
+
+def _is_block(row: tree.Row, blocks: set[str]) -> bool:
+    """A row may stand for several containers, of which each has only the next in it."""
+    own = containers_of(f"{row.path}.")[-1 - row.label.count(".") :]
+    return row.is_group and not blocks.isdisjoint(own)
+
+
+def plan(current: Plan, *, can_undo: bool, can_reset: bool) -> State:
+    formats = {field: [getattr(each, field) for each in current.values()] for field in FIELDS}
+    names = {field: [fmt and fmt.name for fmt in column] for field, column in formats.items()}
+    return {**names, "can_undo": can_undo, "can_reset": can_reset}
+
+
+def verdict(result: Result, journal: Journal) -> State:
+    places = {path: place for place, path in enumerate(result.layers)}
+    repair = (
+        journal.repair if journal.repair and journal.repair.result.plan == result.plan else None
+    )
+    is_harmed = any(not each.harmless and each.kind != "clipped" for each in result.findings)
+    return {
+        "cards": [card._asdict() for card in summary.cards_of(result)],
+        "findings": [
+            {"message": each.message, "layer": places.get(each.layer), "harmless": each.harmless}
+            for each in result.findings
+        ],
+        "can_fix": is_harmed or near_overflow(result.layers, result.findings) is not None,
+        "repair": repair and {"message": repair.message, "broken": repair.broken},
+        "notes": list(result.notes),
+    }
+
+
+def figures(result: Result) -> State:
+    layers = result.layers.values()
+    return {
+        **{name: [number(getattr(layer, name)) for layer in layers] for name in _COLUMNS},
+        "run": str(id(result)),  # By which the close-ups of this run are known.
+        "format": [leading_format(layer.effective).name for layer in layers],
+        "stored": [(layer.effective.weights or layer.dtype).name for layer in layers],
+        "dtype": [layer.dtype.name for layer in layers],
+    }
+
+
+def kept(results: Mapping[str, Result], current: Plan) -> State:
+    return {
+        name: {
+            "cards": [card._asdict() for card in summary.cards_of(result)],
+            "plan": describe(result.plan),
+            "current": result.plan == current,
+        }
+        for name, result in results.items()
+    }
+
+
+def sensitivity(drifts: Mapping[tuple[str, str], float], paths: list[str]) -> State:
+    names = list(dict.fromkeys(name for _, name in drifts))
+    return {name: [number(drifts[path, name]) for path in paths] for name in names}
+
+
+def frontier(points: Mapping[str, Iterable[Point]], current: Plan) -> State:
+    return {source: [_point(each, current) for each in found] for source, found in points.items()}
+
+
+def key_of(point: Point) -> str:
+    """Return what a click on a point sends back, which holds while other points come and go."""
+    return str(id(point))
+
+
+def _point(point: Point, current: Plan) -> State:
+    return {
+        "key": key_of(point),
+        "bytes": point.bytes,
+        "drift": number(point.drift),
+        "label": point.label,
+        "look": point.label and look_of_plan(point.plan)._asdict(),
+        "plan": point.description,
+        "current": point.plan == current,
+    }

@@ -1,0 +1,70 @@
+"""The headline figures of a run, in words."""
+
+import math
+from typing import NamedTuple
+
+from explorer.analysis.result import Result, format_bytes
+from explorer.ui.appearance import format_cosine, format_drift
+
+
+class Card(NamedTuple):
+    key: str
+    title: str
+    value: str
+    detail: str
+    bad: bool = False
+
+
+def cards_of(result: Result) -> list[Card]:
+    # From a tenth on, an output is no longer an approximation of the reference.
+    broken = result.drift >= 0.1 or math.isnan(result.drift)
+    cards = [Card("drift", "Output drift", format_drift(result.drift), "relative error", broken)]
+    cards += _metric_cards(result)
+    for key, title in (("parameters", "Parameters"), ("activations", "Peak activations")):
+        ours, theirs = getattr(result.memory, key), getattr(result.reference_memory, key)
+        share = _saving(ours, theirs)
+        cards.append(Card(key, title, format_bytes(ours), share))
+    if inference := result.inference:
+        peak = format_bytes(inference.peak_bytes)
+        cards.append(Card("pool", "Peak on the GPU", peak, "this plan alone, with its weights"))
+        cards.append(Card("inference", "Inference", _duration(inference.seconds), result.device))
+    title = f"Ran {result.recomputed} of {len(result.layers)} layers"
+    cards.append(Card("time", title, _duration(result.seconds), result.device))
+    return cards
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.{int(seconds < 0.01)}f} ms"
+
+
+def _metric_cards(result: Result) -> list[Card]:
+    cards, scores = [], result.measured.get("kl_divergence")
+    # One output is shown either as class scores or as an embedding.
+    embedding = result.measured.get("cosine") if result.measured.get("cosine") != scores else None
+    if result.agreement is not None and result.measured["agreement"] != embedding:
+        # Scores that share a large offset, as GPT-2's do, change their order with little drift.
+        agreement, bad = _percent(result.agreement), result.agreement < 0.9
+        cards.append(Card("agreement", "Top-1 agreement", agreement, "with the reference", bad))
+    if result.accuracy is not None and result.reference_accuracy is not None:
+        against = f"reference {_percent(result.reference_accuracy)}"
+        cards.append(Card("accuracy", "Accuracy", _percent(result.accuracy), against))
+    if result.kl_divergence is not None:
+        cards.append(Card("kl", "KL divergence", format_drift(result.kl_divergence), "nats"))
+    if result.cosine is not None and embedding is not None:
+        cards.append(Card("cosine", "Cosine similarity", format_cosine(result.cosine), embedding))
+    if result.metric is not None and result.reference_metric is not None:
+        against = f"reference {result.reference_metric:.4g}"
+        cards.append(Card("metric", "Your metric", f"{result.metric:.4g}", against))
+    return cards
+
+
+def _saving(ours: int, theirs: int) -> str:
+    if ours == theirs or not theirs:
+        return "as the reference" if theirs else ""
+    share = abs(1 - ours / theirs)
+    return f"{share:.0%} {'below' if ours < theirs else 'above'} {format_bytes(theirs)}"
+
+
+def _percent(share: float) -> str:
+    """Only a whole is shown as 100%."""
+    return "100%" if share == 1 else f"{min(share, 0.999):.1%}"

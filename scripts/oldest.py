@@ -1,0 +1,9 @@
+"""Print pip constraints that hold each dependency to the lowest version that pyproject allows."""
+
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+for requirement in project["dependencies"]:
+    if ">=" in requirement:
+        print(requirement.replace(">=", "=="))

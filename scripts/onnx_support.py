@@ -1,0 +1,46 @@
+"""Run ONNX's node test cases, and write the counts and the operators into docs/onnx.md.
+
+From the repository's root: python -m scripts.onnx_support
+"""
+
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import onnx
+
+from explorer.devices import CPU
+from explorer.io.onnx.support import is_supported
+from tests.conformance import DISPUTED, PASSED, REFUSED, all_cases, is_counted, outcome
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "onnx.md"
+MARK = "<!-- scripts/onnx_support.py writes everything below. -->\n"
+
+
+def generated() -> str:
+    cases = [case for case in all_cases() if is_counted(case)]
+    counts = Counter(outcome(case, CPU) for case in cases)
+    names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
+    supported = [name for name in names if is_supported(name)]
+    unsupported = [name for name in names if not is_supported(name)]
+    return f"""
+| Node test cases of onnx {onnx.__version__}, on the CPU | Count |
+| --- | ---: |
+| All | {len(all_cases()):,} |
+| Without string, training, random, optional and image-decoding operators | {len(cases):,} |
+| Passed | {counts[PASSED]:,} ({counts[PASSED] / len(cases):.1%}) |
+| Refused by name | {counts[REFUSED]:,} |
+| Disputed | {counts[DISPUTED]:,} |
+
+## Operators that are not supported ({len(unsupported)})
+
+{textwrap.fill(", ".join(unsupported), 100)}
+
+## Operators that are supported ({len(supported)})
+
+{textwrap.fill(", ".join(supported), 100)}
+"""
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + generated())

@@ -1,0 +1,204 @@
+"""The widget follows the plan, and clicks change it."""
+
+import gc
+import json
+import threading
+import weakref
+
+import onnx
+import pytest
+
+import explorer
+from explorer import Precision
+from explorer.analysis.study import Study
+from explorer.errors import DeviceError
+from explorer.precision.formats import FORMATS
+from explorer.precision.scaled import NARROW_FORMATS
+from explorer.ui.appearance import look_of
+from tests.app.support import card, click, messages_of, shown
+from tests.support import f32, node, onnx_model
+
+
+def test_demo_is_small_trained_and_exact_as_loaded(device):
+    result = explorer.demo(device=device).run()
+    assert result.memory.parameters < 1e6
+    assert result.accuracy > 0.97
+    assert (result.drift, result.agreement, result.notes) == (0, 1, ())
+
+
+def test_display_has_the_widget_a_picture_and_stable_text(ex):
+    bundle = ex._repr_mimebundle_()
+    assert set(bundle) == {"application/vnd.jupyter.widget-view+json", "image/png", "text/plain"}
+    assert bundle["text/plain"] == "<Explorer of digits: 30 float32>"
+    assert card(shown(ex), "time")["detail"] == "CPU (NumPy)"
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("models--org--all-MiniLM/blobs/model.onnx", "all-MiniLM"),
+        ("bert/onnx/model_fp16.onnx", "bert_fp16"),
+        ("bert/model.onnx", "bert"),
+        ("bert/modelled.onnx", "modelled"),
+        ("downloads/model.onnx", "model"),
+    ],
+)
+def test_model_with_a_file_of_no_name_is_called_after_its_repository(tmp_path, path, name):
+    for folder in (tmp_path / "bert", (tmp_path / path).parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "bert" / "config.json").write_text("{}")
+    onnx.save(onnx_model([node("Exp", "x", "y")], {"x": f32([1])}), tmp_path / path)
+    ex = explorer.load(tmp_path / path, device="cpu")
+    assert shown(ex).structure["name"] == name
+    assert repr(ex).startswith(f"<Explorer of {name}:")
+    ex.close()
+
+
+def test_click_changes_the_plan_and_a_call_changes_the_widget(ex):
+    view = shown(ex)
+    click(view, "set", layers=[0, 1], field="dtype", value="bfloat16")
+    assert [str(each) for each in ex.plan.values()][:3] == ["bfloat16", "bfloat16", "float32"]
+    ex.set("*", "float16")
+    assert set(view.plan["dtype"]) == {"float16"}
+    ex.wait()
+    assert card(view, "parameters")["value"] == "160 kB"
+    assert card(view, "parameters")["detail"] == "49% below 314 kB"
+    click(view, "undo")
+    assert str(ex.plan["stem.conv"].dtype) == "bfloat16"
+    click(view, "reset")
+    ex.wait()
+    assert (view.plan["can_reset"], view.figures["drift"][-1], view.clicks) == (False, 0, 3)
+
+
+def test_each_control_changes_its_own_field_and_the_figures_are_the_runs(ex):
+    view = shown(ex)
+    for field, value in [("weights", "int4_g8"), ("inputs", "int8"), ("dtype", "float_e5m6")]:
+        click(view, "set", layers=[0, 1], field=field, value=value)
+    assert ex.plan["stem.conv"] == Precision("float_e5m6", "int4_g8", "int8")
+    click(view, "set", layers=[0], field="inputs", value=None)
+    assert ex.plan["stem.conv"] == Precision("float_e5m6", "int4_g8")
+    ex.wait()
+
+    layers = ex.run().layers.values()
+    for name in ("bytes", "drift", "inherited", "headroom", "clipped"):
+        assert view.figures[name] == [getattr(layer, name) for layer in layers]
+    assert view.own["own"] == [layer.own for layer in layers]
+    # A BatchNorm has no use for narrow formats.
+    assert [each["weights"] for each in view.structure["layers"][:2]] == [True, False]
+    assert view.figures["format"][:3] == ["int4_g8", "float_e5m6", "float32"]
+
+
+def test_every_format_has_its_own_colour_and_marker():
+    custom = explorer.FloatFormat(exponent_bits=4, mantissa_bits=3)
+    looks = [look_of(fmt) for fmt in (*FORMATS, *NARROW_FORMATS, custom)]
+    assert len({each.colour for each in looks}) == len(looks)
+    assert len({frozenset(each.marker) for each in looks}) == len(looks)
+
+
+def test_refused_click_says_why_and_changes_nothing(ex):
+    view, before = shown(ex), ex.plan
+    sent = messages_of(view)
+    click(view, "set", layers=[0], field="dtype", value="float_e1m3")
+    assert "exponent_bits must be" in sent[0][0]["refusal"]
+    assert (ex.plan, view.rerun, view.clicks) == (before, {}, 1)
+
+
+def test_reruns_leave_the_main_thread_and_the_newest_wins(ex, monkeypatch):
+    started, release, finished, run = threading.Event(), threading.Event(), [], Study.run
+
+    def slow(study, plan, *cancelled):
+        started.set()
+        release.wait()
+        result = run(study, plan, *cancelled)
+        finished.append(plan)
+        return result
+
+    view = shown(ex)
+    monkeypatch.setattr(Study, "run", slow)
+    ex.set("*", "bfloat16")
+    assert started.wait(60)
+    for place in range(20):
+        click(view, "set", layers=[place], field="dtype", value="float16")
+    assert view.rerun
+    release.set()
+    ex.wait()
+    assert finished == [ex.plan]
+    assert (view.figures["drift"][-1], view.rerun) == (ex.run().layers["head"].drift, {})
+
+
+def test_failed_run_shows_in_the_widget_and_clears(ex, monkeypatch):
+    view = shown(ex)
+
+    def fail(*_):
+        raise DeviceError("It ran out of memory.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Study, "_measure", fail)
+        ex.set("*", "float16")
+        with pytest.raises(DeviceError):
+            ex.wait()
+    assert "ran out of memory" in view.rerun["error"]
+    ex.undo()
+    ex.wait()
+    assert view.rerun == {}
+
+
+def test_state_of_a_broken_run_is_strict_json(explore):
+    nodes = [node("Exp", "x", "a", "exp"), node("Sub", "a a", "y", "sub")]
+    ex = explore(nodes, {"x": f32([20, 1])})
+    view = shown(ex)
+    ex.set("*", "float16")
+    ex.sensitivity()
+    ex.wait()
+    assert json.loads(json.dumps(view.get_state(), allow_nan=False))["figures"]["drift"] == [
+        "Infinity",
+        "Infinity",
+    ]
+    ex.close()
+
+
+def test_two_explorers_do_not_interfere(ex):
+    other = explorer.demo(device="cpu")
+    ours, theirs = shown(ex), shown(other)
+    click(ours, "set", layers=[0], field="dtype", value="float16")
+    other.close()
+    ex.wait()
+    assert (ours.figures["dtype"][0], theirs.plan["dtype"][0]) == ("float16", "float32")
+    assert str(other.plan["stem.conv"]) == "float32"
+
+
+def test_closed_explorer_frees_its_memory_and_its_threads():
+    before = set(threading.enumerate())
+    ex = explorer.demo(device="cpu")
+    view = shown(ex)
+    ex.set("*", "float16")
+    click(view, "sensitivity")
+    graph = weakref.ref(ex._model.graph)
+    ex.close()
+    for thread in set(threading.enumerate()) - before:
+        if thread.name == "explorer":
+            thread.join(60)
+            assert not thread.is_alive()
+    del ex
+    gc.collect()
+    assert graph() is None
+
+
+def test_closed_explorer_that_is_still_held_frees_its_caches_and_can_run_again(ex):
+    shown(ex)
+    ex.set("*", "float16")
+    ex.wait()
+    drift, cache = ex.run().drift, ex._study.station.cache
+    before = cache.bytes
+    ex.close()
+    assert cache.bytes < before / 100
+    assert ex.run().drift == drift
+
+
+def test_model_without_layers_is_shown(explore):
+    ex = explore([node("Identity", "x", "y")], {"x": f32([1])})
+    assert "image/png" in ex._repr_mimebundle_()
+    click(shown(ex), "watch", panel="Plans", layer=None)
+    ex.wait()
+    assert (shown(ex).structure["rows"], shown(ex).code["text"]) == ([], "ex.reset()")
+    ex.close()

@@ -1,0 +1,77 @@
+"""Each narrow format, written plainly with ml_dtypes and gfloat, for rows that are channels."""
+
+import gfloat
+import gfloat.formats
+import ml_dtypes
+import numpy as np
+
+F32 = np.float32
+E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
+NAMES = ["tf32", "float8_e4m3fn", "float8_e5m2", "int8", "int4", "mxfp8", "mxfp4", "nvfp4"]
+
+
+def ieee(exponent_bits, mantissa_bits):
+    return gfloat.FormatInfo(
+        "custom",
+        k=1 + exponent_bits + mantissa_bits,
+        precision=mantissa_bits + 1,
+        bias=2 ** (exponent_bits - 1) - 1,
+        is_signed=True,
+        domain=gfloat.Domain.Extended,
+        has_nz=True,
+        num_high_nans=2**mantissa_bits - 1,
+        has_subnormals=True,
+        is_twos_complement=False,
+    )
+
+
+def cast(x, dtype):
+    largest = F32(ml_dtypes.finfo(dtype).max)
+    return x.clip(-largest, largest).astype(dtype).astype(F32)
+
+
+def fixed(x, name, absmax):
+    """With one scale, or one for each row."""
+    dtype = {"float8_e4m3fn": E4M3, "float8_e5m2": E5M2}.get(name)
+    largest = {"int8": 127, "int4": 7}.get(name) or ml_dtypes.finfo(dtype).max
+    scale = np.where(absmax > 0, F32(absmax) / F32(largest), F32(1))
+    if dtype:
+        return cast(x / scale, dtype) * scale
+    return np.rint(x / scale).clip(-largest - 1, largest) * scale + F32(0)
+
+
+def _blockwise(x, size, function):
+    return np.hstack([function(x[:, i : i + size]) for i in range(0, x.shape[1], size)])
+
+
+def _rows(x):
+    return abs(x).max(1, keepdims=True)
+
+
+def narrowed(x, name):
+    if name == "tf32":
+        return F32(gfloat.round_ndarray(ieee(8, 10), x.astype(np.float64), sat=True))
+    if name.startswith("float8"):
+        return fixed(x, name, abs(x).max())
+    if name == "int8":
+        return fixed(x, name, _rows(x))
+    if name.startswith("int4"):
+        size = int(name.partition("_g")[2] or 32)
+        return _blockwise(x, size, lambda block: fixed(block, "int4", _rows(block)))
+    if name == "nvfp4":
+        second = abs(x).max() / F32(6 * 448)
+
+        def scaled(block):
+            scale = cast(np.maximum(_rows(block) / (6 * second), F32(2**-9)), E4M3) * second
+            return cast(block / scale, E2M1) * scale
+
+        return _blockwise(x, 16, scaled)
+    info = getattr(
+        gfloat.formats, "format_info_mxfp8_e4m3" if "8" in name else "format_info_mxfp4_e2m1"
+    )
+
+    def microscaled(block):
+        rows = block.astype(np.float64)
+        return F32([gfloat.quantize_block(info, row, gfloat.compute_scale_amax) for row in rows])
+
+    return _blockwise(x, 32, microscaled)

@@ -1,0 +1,57 @@
+"""PyTorch's models as ONNX."""
+
+import numpy as np
+import pytest
+
+import explorer
+from tests.exports.judges import assert_reloads, in_reference, in_runtime, initializers, saved
+from tests.support import drift_of, only
+
+
+def test_transformer_with_tied_weights_runs_as_shown(torch, tmp_path, rng):
+    class Tagger(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(50, 40)
+            self.block = torch.nn.TransformerEncoderLayer(40, 2, 48, batch_first=True)
+            self.head = torch.nn.Linear(40, 50, bias=False)
+            self.head.weight = self.table.weight
+
+        def forward(self, ids):
+            return self.head(self.block(self.table(ids)))
+
+    torch.manual_seed(0)
+    model, path = Tagger().eval(), tmp_path / "m.onnx"
+    inputs, longer = ({"ids": rng.integers(50, size=shape)} for shape in ((4, 6), (3, 9)))
+    ex = explorer.load(model, inputs=[inputs, longer], device="cpu")
+    expected = model(torch.tensor(longer["ids"])).detach()
+    assert drift_of(in_runtime(ex.export(path), longer)[0], expected) < 1e-5
+
+    ex.set("*", "int4")
+    assert drift_of(in_runtime(ex.export(path), inputs)[0], only(ex.run().outputs)) < 1e-4
+    assert [name for name, w in initializers(path).items() if w.size == 2000] == ["table.weight"]
+    # A runtime fuses a product with its weights only if no Transpose comes between.
+    assert initializers(path)["block.linear1.weight"].shape == (40, 48)
+    assert_reloads(ex, path, [inputs, longer])
+
+    ex.set("*", "float16")
+    ex.set("table", "int8")
+    result = ex.run()
+    assert drift_of(in_reference(ex.export(path), inputs)[0], only(result.outputs)) < result.drift
+    assert sum(len(x.raw_data) for x in saved(path).graph.initializer) == result.memory.parameters
+
+
+@pytest.mark.slow
+def test_t5_in_float16_and_float32_runs_as_shown(torch, tmp_path):
+    text = "translate English to German: The house is wonderful."
+    ex = explorer.load("google/flan-t5-small", inputs=[text], device="cpu")
+    ex.set("*", "float16")
+    result = ex.fix()
+    assert {str(precision) for precision in ex.plan.values()} >= {"float16", "float32"}
+    logits = in_reference(ex.export(tmp_path / "m.onnx"), dict(ex._study.batches[0]))[0]
+    assert np.isfinite(logits).all()
+    # The run's own drift is that of its worst output, which is another.
+    ours, theirs = (
+        drift_of(y, result.reference["logits"]) for y in (result.outputs["logits"], logits)
+    )
+    assert theirs == pytest.approx(ours, rel=0.5)

@@ -1,0 +1,208 @@
+"""Every example in the README and the manual runs, on stand-ins for the files that it names."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from PIL import Image
+
+import explorer
+from explorer import nn
+from explorer.app.cli import main
+from explorer.io.mxnet.operators.registry import translation_names
+from tests.support import ROOT, f32, node, only, onnx_model
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+WORDS = "<pad> </s> <unk> translate English to German : Good morning .".split()
+
+
+def examples(page, language):
+    return [code for kind, code in FENCE.findall(PAGES[page].read_text()) if kind == language]
+
+
+def pages_with(language):
+    return [page for page in PAGES if examples(page, language)]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def save_dense_model(rng):
+    """Write model.onnx, and return batches for it."""
+    batches = list(f32(rng.normal(size=(4, 16, 32))))
+    nodes = [node("MatMul", "x w", "h", "dense"), node("MatMul", "h w", "y", "head")]
+    weights = {"w": f32(rng.normal(size=(32, 32)))}
+    onnx.save(onnx_model(nodes, {"x": batches[0]}, weights), "model.onnx")
+    return batches
+
+
+def save_photos(folder):
+    for colour in ("red", "blue"):
+        Path(folder, colour).mkdir(parents=True)
+        Image.new("RGB", (9, 8), colour).save(Path(folder, colour, "0.png"))
+
+
+def word_tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return tokenizer
+
+
+def save_t5(torch):
+    """A folder of the model's name takes its place. As there, a norm's square overflows."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=len(WORDS), decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
+    model.encoder.block[0].layer[0].SelfAttention.o.weight.data *= 3000
+    model.save_pretrained("google/flan-t5-small")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=word_tokenizer(), pad_token="<pad>"
+    )
+    tokenizer.save_pretrained("google/flan-t5-small")
+
+
+# A page that names a user's files or variables has a fixture here. It yields the variables, into
+# which the examples' own then go, and checks them afterwards.
+
+
+@pytest.fixture
+def readme_md(torch, capsys):
+    save_t5(torch)
+    yield (found := {})
+    assert "The Pow in" in capsys.readouterr().out
+    assert 0 < found["ex"].run().drift <= 0.02
+    assert Path("t5.onnx").exists()
+
+
+@pytest.fixture
+def models_md(torch):
+    import transformers
+
+    save_t5(torch)
+    save_photos("photos")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained("microsoft/resnet-50")
+    transformers.ViTImageProcessorPil(size=32).save_pretrained("microsoft/resnet-50")
+    module = torch.nn.Bilinear(3, 3, 2)
+    torch.save(module.state_dict(), "epoch_12.pt")
+    return {"my_module": module, "x": torch.randn(2, 3), "mask": torch.ones(2, 3)}
+
+
+@pytest.fixture
+def data_md(torch, rng):
+    Path("onnx").mkdir()
+    word_tokenizer().save("tokenizer.json")
+    Path("reviews.csv").write_text("text,label\nGood morning,1\nGerman,0\n")
+    nodes = [node("Gather", "w ids", "rows"), node("ReduceSum", "rows one", "y", keepdims=0)]
+    weights = {"w": f32(rng.normal(size=(len(WORDS), 2))), "one": [1]}
+    onnx.save(onnx_model(nodes, {"ids": np.ones((1, 1), int)}, weights), "onnx/model.onnx")
+
+    save_photos("photos")
+    Path("preprocessor_config.json").write_text('{"size": {"height": 4, "width": 4}}')
+    nodes = [node("GlobalAveragePool", "x", "means"), node("Flatten", "means", "y")]
+    onnx.save(onnx_model(nodes, {"x": np.ones((1, 3, 4, 4), "f4")}), "model.onnx")
+
+    module, x, classes = torch.nn.Linear(3, 2), torch.randn(8, 3), torch.arange(8) % 2
+    torch.save(module.state_dict(), "epoch_12.pt")
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, classes), 4)
+    yield (found := {"net": nn.Dense(2), "loader": loader})
+    expected = (module(x)[:, 0] - classes).abs().mean().item()
+    assert found["ex"].run().metric == pytest.approx(expected)
+
+
+@pytest.fixture
+def pytorch_md(torch):
+    yield (found := {})
+    assert found["y"].dtype == torch.float16
+    assert found["report"].drift == pytest.approx(found["ex"].run().drift, rel=0.1)
+
+
+@pytest.fixture
+def scale_md(rng):
+    import distributed
+
+    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    batches = save_dense_model(rng)
+    with distributed.LocalCluster(n_workers=1, processes=False, **options) as cluster:
+        yield (found := {"scheduler": cluster, "batches": batches[:2], "more_batches": batches[2:]})
+        with found["client"] as client:
+            assert 0 < found["ex"].run(client=client).drift < 0.01
+            found["ex"].close()
+
+
+@pytest.fixture
+def any_other_page():
+    yield (found := {})
+    assert 0 < found["ex"].run().drift < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:With . samples? held out", "ignore:Eager PyTorch cannot follow")
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python_examples_run(page, request):
+    name = re.sub(r"\W", "_", page.lower())
+    variables = request.getfixturevalue(name if name in globals() else "any_other_page")
+    code = "\n".join(["import explorer", *examples(page, "python")])
+    exec(re.sub(r'"tcp://[^"]*"', "scheduler", code), variables)
+
+
+@pytest.mark.parametrize("page", pages_with("ipython"))
+def test_magics_run(page):
+    net, batch = nn.Dense(2), np.ones((3, 4), "f4")
+    net.initialize()
+    expected = net(batch).asnumpy()
+    net.export("model")
+    np.save("batch.npy", batch)
+    shell = InteractiveShell.instance()
+    for line in "".join(examples(page, "ipython")).splitlines():
+        ex = shell.run_line_magic(*line.removeprefix("%").split(" ", 1))
+    np.testing.assert_allclose(only(ex.run().outputs), expected, 1e-5)
+
+
+def test_commands_on_a_model_run(rng):
+    np.save("batch.npy", np.concatenate(save_dense_model(rng)))
+    scripts = "".join(script for page in PAGES for script in examples(page, "sh"))
+    commands = re.findall(r"^explorer (.*model\.onnx.*)", scripts, re.MULTILINE)
+    assert {main(shlex.split(command, comments=True)) for command in commands} == {0}
+
+
+def test_the_plan_in_json_loads():
+    (text,) = (text for page in PAGES for text in examples(page, "json"))
+    Path("plan.json").write_text(text)
+    assert list(explorer.Plan.load("plan.json")) == list(json.loads(text)["layers"])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_example_names_a_language_that_is_tested_here(page):
+    kinds = {kind for kind, _ in FENCE.findall(PAGES[page].read_text())}
+    assert kinds <= {"python", "ipython", "json", "sh"}
+
+
+def test_mxnets_operators_are_listed():
+    listed = PAGES["mxnet.md"].read_text().split("## Operators")[1]
+    assert re.findall(r"`(\w+)`", listed) == translation_names()
+
+
+def test_links_lead_to_files_and_headings():
+    for page in PAGES.values():
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / (target or page.name)
+            assert file.exists(), f"{page.name} links to {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
