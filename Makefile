@@ -2,7 +2,8 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 EMULATOR := ../shared/cupy-on-host
-PYTEST := -m pytest -n 2
+# A few tests take a minute, so an idle worker takes over the other's queue.
+PYTEST := -m pytest -n 2 --dist worksteal
 NBVAL := -m pytest --nbval-lax --nbval-current-env --nbval-cell-timeout=300
 
 .PHONY: lab test lint test-cpu test-notebooks test-gpu test-models test-oldest bench bench-scale
@@ -10,7 +11,8 @@ NBVAL := -m pytest --nbval-lax --nbval-current-env --nbval-cell-timeout=300
 lab: .venv/.installed
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
 
-test: lint test-cpu test-notebooks test-gpu
+test: lint test-cpu
+	$(MAKE) --jobs 2 --output-sync test-notebooks test-gpu
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
