@@ -12,6 +12,7 @@ import numpy as np
 from explorer.devices.fusion import Sweep
 from explorer.devices.statistics import COLUMNS
 from explorer.precision.formats import FLOAT32, FloatFormat
+from explorer.precision.narrowing import Narrowing
 from explorer.precision.scaled import Element
 
 Array = Any  # A NumPy or a CuPy array; CuPy has no type stubs.
@@ -161,6 +162,20 @@ class Device(abc.ABC):
     ) -> Array:
         """``quantize`` and then ``from_float32``, which a device may do in one pass."""
         return self.from_float32(self.quantize(x, scales, block, element, probe=probe), fmt)
+
+    def narrow_at_once(
+        self,
+        x: Array,
+        narrowing: Narrowing,
+        scale: float | None,
+        fmt: FloatFormat,
+        probe: Probe | None,
+    ) -> Array | None:
+        """Widen, find the scales and ``quantize_into``, or return None to have it done in steps.
+
+        ``scale`` is that of a calibrated range.
+        """
+        return None
 
     def statistics_table(self, rows: int) -> Array:
         return self.xp.zeros((rows, len(COLUMNS)), np.float64)

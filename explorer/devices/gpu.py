@@ -1,23 +1,19 @@
 """The GPU, which holds real float16 and bfloat16 arrays."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import cupy
 import numpy as np
 
-from explorer.devices import cublas, gpu_windows
+from explorer.devices import cublas, gpu_scaling, gpu_windows
 from explorer.devices.base import Array, Device, Probe, is_16_bit
 from explorer.devices.fusion import Formula, Sweep
-from explorer.devices.gpu_launch import KINDS, NULL, WARP, compiled, launch, source
+from explorer.devices.gpu_launch import KINDS
 from explorer.devices.gpu_rounding import round_into
 from explorer.precision.formats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat, format_of
+from explorer.precision.narrowing import Narrowing
 from explorer.precision.scaled import Element
-
-_VALUES_PER_THREAD = 16
-_SHORTEST_FOR_A_WARP = 128
 
 
 class Gpu(Device):
@@ -85,12 +81,7 @@ class Gpu(Device):
         return x if x.dtype == fmt.dtype else self.round(x, fmt)
 
     def block_absmax(self, x: Array, block: int) -> Array:
-        outer, length, inner = x.shape
-        absmax = cupy.empty((outer, -(-length // block), inner), np.float64)
-        team = WARP if inner == 1 and min(block, length) >= _SHORTEST_FOR_A_WARP else 1
-        sizes = map(np.int64, (absmax.size, length, inner, block, team))
-        launch(_scaling_kernel("block_absmax"), absmax.size * team, x, absmax, *sizes)
-        return absmax
+        return gpu_scaling.block_absmax(x, block)
 
     def quantize(
         self,
@@ -102,20 +93,33 @@ class Gpu(Device):
         rescale: bool = True,
         probe: Probe | None = None,
     ) -> Array:
-        y = cupy.empty(x.shape, np.float32)
-        arguments = (
-            x,
-            y,
-            scales,
-            *map(np.int64, (x.size, *x.shape[1:], block)),
-            np.int32(element.mantissa_bits),
-            *map(np.float64, (element.smallest_normal, element.lowest, element.max)),
-            np.int32(not element.is_integer),
-            np.int32(rescale),
-            probe.row if probe else NULL,
-        )
-        launch(_scaling_kernel("quantize"), math.ceil(x.size / _VALUES_PER_THREAD), *arguments)
-        return y
+        return gpu_scaling.quantize(x, scales, block, element, rescale, FLOAT32, probe)
+
+    def quantize_into(
+        self,
+        fmt: FloatFormat,
+        x: Array,
+        scales: Array,
+        block: int,
+        element: Element,
+        probe: Probe | None,
+    ) -> Array:
+        if fmt.arithmetic != np.float32:
+            return super().quantize_into(fmt, x, scales, block, element, probe)
+        return gpu_scaling.quantize(x, scales, block, element, True, fmt, probe)
+
+    def narrow_at_once(
+        self,
+        x: Array,
+        narrowing: Narrowing,
+        scale: float | None,
+        fmt: FloatFormat,
+        probe: Probe | None,
+    ) -> Array | None:
+        fits = x.dtype in KINDS and x.size and fmt.arithmetic == np.float32
+        if not fits or (scale is None and narrowing.format.per != "block"):
+            return None
+        return gpu_scaling.narrow(x, narrowing, scale, fmt, probe)
 
     def matmul(self, a: Array, b: Array) -> Array:
         if format_of(a.dtype) is None:
@@ -206,8 +210,3 @@ _join = cupy.ElementwiseKernel(
     "y = (isfinite(high) ? high + (middle + low) : high) / factor",
     "explorer_join",
 )
-
-
-@functools.cache
-def _scaling_kernel(name: str) -> Any:
-    return compiled(source("quantize.cu"), name)

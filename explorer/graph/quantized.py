@@ -52,6 +52,9 @@ def narrowed(
     fmt: FloatFormat = FLOAT32,
 ) -> Array:
     """Return, in ``fmt``, the values that ``x`` has in a narrow format. A probe counts clipping."""
+    scale = None if narrowing.range is None else float(static_scale(narrowing))
+    if (y := device.narrow_at_once(x, narrowing, scale, fmt, probe)) is not None:
+        return y
     x = device.round(x, FLOAT32, saturate=True)
     if narrowing.format.per is None:
         return device.from_float32(device.round(x, TF32_VALUES, saturate=True, probe=probe), fmt)
@@ -94,6 +97,7 @@ def static_scale(narrowing: Narrowing) -> np.float32:
 
 def _scales(device: Device, x: Array, narrowing: Narrowing) -> tuple[Array, Array | None]:
     """They are float64 arrays, since a GPU would flush float32's subnormals to zero."""
+    # cuda/quantize.cu has the same rules for blocks, to save launches. Change both together.
     xp, fmt = device.xp, narrowing.format
     if narrowing.range is not None:
         return xp.full((), float(static_scale(narrowing)), np.float64), None

@@ -77,6 +77,43 @@ def test_devices_agree_on_any_bit_pattern(backend, rng, name):
         np.testing.assert_array_equal(np.isfinite(got), np.isfinite(x))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float_e4m2", "float64"])
+def test_strided_operands_are_narrowed_and_then_rounded_to_the_layers_dtype(backend, rng, dtype):
+    fmt = Precision(dtype).dtype
+    info = reference.ieee(fmt.exponent_bits, fmt.mantissa_bits)
+
+    def in_dtype(values):
+        return f32(gfloat.round_ndarray(info, values.astype(np.float64), sat=True))
+
+    x = in_dtype(rng.standard_t(3, (7, 75)) * 10.0 ** np.linspace(-7, 5, 7)[:, None])
+    operand = backend.round(backend.upload(x.T.copy()), fmt).T
+    cases = [(name, (1,), None, reference.narrowed(x, name)) for name in reference.NAMES]
+    for name in ("int8", "float8_e4m3fn", "float8_e5m2"):
+        cases += [(name, (), top, reference.fixed(x, name, top)) for top in (1e-4, 3.0, 9e4)]
+    for name, axes, top, want in cases:
+        got = narrowed(backend, operand, Narrowing(find_narrow(name), axes, top), fmt=fmt)
+        assert_same_bits(f32(backend.download(got)), in_dtype(want))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", reference.NAMES)
+def test_devices_agree_on_every_16_bit_value(backend, name, dtype):
+    fmt = Precision(dtype).dtype
+    x = np.arange(2**16, dtype=np.uint16).view(fmt.dtype).reshape(-1, 256)
+
+    def on(device, top):
+        row, narrowing = device.statistics_table(1)[0], Narrowing(find_narrow(name), (1,), top)
+        y = narrowed(device, device.round(device.upload(x), fmt), narrowing, Probe(row), fmt)
+        found = Statistics.from_row(device.download(row))
+        return f32(device.download(y)), (found.absmax, found.overflows, found.count)
+
+    for top in (None, 100.0) if find_narrow(name).per in ("tensor", "channel") else (None,):
+        (got, counted), (want, expected) = on(backend, top), on(CPU, top)
+        assert_same_bits(got, want)
+        assert counted == expected
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(f32(x)))
+
+
 @pytest.mark.parametrize("name", reference.NAMES[1:])
 def test_nan_stays_and_infinities_saturate_without_spoiling_the_scale(backend, name):
     row = backend.statistics_table(1)[0]

@@ -109,6 +109,21 @@ def test_rerun_takes_few_launches_and_copies(counts, explore, model, dtype, rng)
     assert 0 < result.drift < 0.05
 
 
+@pytest.mark.parametrize("narrow", ["int8", "float8_e4m3fn", "int4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("model", [small_resnet, small_transformer])
+def test_narrow_rerun_takes_three_launches_a_node(counts, explore, model, narrow, rng):
+    nodes, inputs, weights = model(rng)
+    ex = explore(nodes, inputs, weights, opset=23)
+    ex.set("*", "float16", weights=narrow, inputs=narrow)
+    ex.set(ex.layers[0], "bfloat16")
+    ex.run()
+    ex.set(ex.layers[0], "float16", weights=narrow, inputs=narrow)
+    counts.clear()
+    assert ex.run().recomputed == len(ex.layers)
+    assert (counts["copies_to_device"], counts["copies_to_host"]) == (0, 2)
+    assert counts["kernel_launches"] <= 3 * len(nodes)
+
+
 @pytest.mark.parametrize(
     ("op", "shapes", "launches"),
     [

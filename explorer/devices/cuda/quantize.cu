@@ -1,15 +1,35 @@
-// Scaled rounding, for float32 tensors laid out as (outer, length, inner). It follows bits.cuh.
+// Scaled rounding, for tensors laid out as (outer, length, inner). It follows bits.cuh.
 // The arithmetic is float32's, done in doubles and rounded, so that subnormals survive.
 
-__device__ inline double rounded_to(double size, int mantissa_bits, double smallest_normal) {
-  const double power = from_bits(double_bits(size) & 0x7FF0000000000000ULL);
-  const double step = (power > smallest_normal ? power : smallest_normal) / (1 << mantissa_bits);
-  return rint(size / step) * step;
+#define SMALLEST_SINGLE (8388608.0 / TWO_TO_149)  // The smallest that is normal.
+
+// The magnitudes of a float format, or of an element.
+struct Grid {
+  long long mantissa_bits;
+  double smallest_normal, max;
+};
+
+// Where a block's scale comes from. The last three derive it from the block's absmax.
+enum Rule { FIXED, GIVEN, RATIO, POWER, TWO_LEVELS };
+
+struct Scaling {
+  long long rule;
+  double fixed;
+  const double *of_blocks, *tensor_absmax;
+};
+
+__device__ inline double power_in(double size) {
+  return from_bits(double_bits(size) & 0x7FF0000000000000ULL);
 }
 
-__device__ inline double as_single(double size) {
-  return rounded_to(size, 23, 8388608.0 / TWO_TO_149);
+// The shifter's last bit is worth one step, so the sum rounds to nearest even.
+__device__ inline double rounded_to(double size, long long mantissa_bits, double smallest_normal) {
+  const double shifter =
+      fmax(power_in(size), smallest_normal) * (double)(1ULL << (52 - mantissa_bits));
+  return (size + shifter) - shifter;
 }
+
+__device__ inline double as_single(double size) { return rounded_to(size, 23, SMALLEST_SINGLE); }
 
 __device__ inline u32 finite_size(u32 bits) {
   return (bits & 0x7FFFFFFFu) < 0x7F800000u ? bits & 0x7FFFFFFFu : 0u;
@@ -24,60 +44,101 @@ __device__ inline u32 over_warp(u32 value, bool largest) {
   return value;
 }
 
+// Atomic operations on one address take turns, so only one thread of a warp makes them.
+__device__ inline void raise_to_largest(double* cell, u32 size) {
+  size = over_warp(size, true);
+  if (threadIdx.x % WARP == 0) atomicMax((u64*)cell, double_bits(from_bits(size)));
+}
+
 // A `team` takes each of the `count` blocks: a warp where its values are adjacent, or one thread.
-extern "C" __global__ void block_absmax(const u32* x, double* absmax, long long count,
-                                        long long length, long long inner, long long block,
-                                        long long team) {
+// `tensor_absmax` is null, or points to a zero.
+extern "C" __global__ void block_absmax(const void* x, long long kind, double* absmax,
+                                        double* tensor_absmax, long long count, long long length,
+                                        long long inner, long long block, long long team) {
   const long long parts = (length + block - 1) / block;
   const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x, member = thread % team;
   const long long stride = (long long)gridDim.x * blockDim.x / team;
+  u32 overall = 0;
   for (long long i = thread / team; i < count; i += stride) {
     const long long start = i / inner % parts * block, row = i / inner / parts;
     const long long stop = start + block < length ? start + block : length;
     u32 largest = 0;
     for (long long position = start + member; position < stop; position += team) {
-      const u32 size = finite_size(x[(row * length + position) * inner + i % inner]);
+      const long long place = (row * length + position) * inner + i % inner;
+      const u32 size = finite_size(load_bits(x, kind, place));
       largest = size > largest ? size : largest;
     }
     if (team > 1) largest = over_warp(largest, true);
     if (member == 0) absmax[i] = from_bits(largest);
+    overall = largest > overall ? largest : overall;
   }
+  if (tensor_absmax) raise_to_largest(tensor_absmax, overall);
 }
 
-// `row` may be null.
-extern "C" __global__ void quantize(
-    const u32* x, u32* y, const double* scales, long long count, long long length, long long inner,
-    long long block, int mantissa_bits, double smallest_normal, double lowest, double highest,
-    int signed_zero, int rescale, double* row) {
+// These three are `_scales` in graph/quantized.py, and must give the same bits.
+__device__ inline double ratio(double absmax, double max) {
+  return absmax > 0 ? as_single(fmax(absmax / max, SMALLEST_SINGLE)) : 1.0;
+}
+
+__device__ inline double second_scale(const Scaling& scaling, double max) {
+  if (scaling.rule != TWO_LEVELS) return 1.0;
+  return fmax(ratio(*scaling.tensor_absmax, max * 448), SMALLEST_SINGLE * 512);
+}
+
+__device__ inline double scale_of(const Scaling& scaling, long long block, double max,
+                                  double second) {
+  const double found = scaling.of_blocks[block];
+  if (scaling.rule == GIVEN) return found;
+  if (scaling.rule == RATIO) return ratio(found, max);
+  if (scaling.rule == POWER) return fmax(power_in(found) / power_in(max), SMALLEST_SINGLE / 2);
+  const double wanted = fmin(fmax(found / as_single(max * second), 1.0 / 512), 448.0);
+  return as_single(rounded_to(as_single(wanted), 3, 1.0 / 64) * second);  // In E4M3.
+}
+
+__device__ inline void store_bits(void* values, long long kind, long long place, u32 bits) {
+  if (kind == SINGLE) ((u32*)values)[place] = bits;
+  else ((u16*)values)[place] = kind == HALF ? Half::pack(bits) : Brain::pack(bits);
+}
+
+// The result is rounded to `target`, where it saturates. `row` may be null.
+extern "C" __global__ void quantize(const void* x, long long x_kind, void* y, long long y_kind,
+                                    long long count, long long length, long long inner,
+                                    long long block, const Scaling scaling, const Grid element,
+                                    const Grid target, double lowest, int signed_zero, int rescale,
+                                    double* row) {
   const long long parts = (length + block - 1) / block;
   const long long stride = (long long)gridDim.x * blockDim.x;
-  const double largest_single = from_bits(0x7F7FFFFFu);
+  const double second = second_scale(scaling, element.max);
   u32 largest = 0, clipped = 0;
   for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += stride) {
-    const u32 bits = x[i], magnitude = bits & 0x7FFFFFFFu;
+    const u32 bits = load_bits(x, x_kind, i), magnitude = bits & 0x7FFFFFFFu;
     if (magnitude > 0x7F800000u) {
-      y[i] = bits;
+      store_bits(y, y_kind, i, bits);
       continue;
     }
-    const long long line = i / inner;
-    const double scale = scales[(line / length * parts + line % length / block) * inner + i % inner];
-    const double limit = bits >> 31 ? -lowest : highest;
+    double scale = scaling.fixed;
+    if (scaling.rule != FIXED) {
+      const long long line = i / inner, part = line / length * parts + line % length / block;
+      scale = scale_of(scaling, part * inner + i % inner, element.max, second);
+    }
+    const double limit = bits >> 31 ? -lowest : element.max;
     double size = as_single(fmin(from_bits(magnitude) / scale, 2 * limit));
-    size = rounded_to(size, mantissa_bits, smallest_normal);
+    size = rounded_to(size, element.mantissa_bits, element.smallest_normal);
     clipped += size > limit;
     size = fmin(size, limit);
-    if (rescale) size = fmin(as_single(size * scale), largest_single);
+    if (rescale) size = as_single(size * scale);
+    // An integer's zero has no sign, but a value that only the target rounds to zero keeps its own.
+    const u32 sign = size > 0 || signed_zero ? bits ^ magnitude : 0u;
+    size = fmin(rounded_to(size, target.mantissa_bits, target.smallest_normal), target.max);
     u32 result;
     convert(double_bits(size), result);
-    y[i] = result || signed_zero ? result | (bits ^ magnitude) : 0u;
+    store_bits(y, y_kind, i, result | sign);
     largest = finite_size(bits) > largest ? magnitude : largest;
   }
   if (!row) return;
-  // Atomic operations on one address take turns, so only one thread of a warp makes them.
-  largest = over_warp(largest, true);
+  raise_to_largest(row + ABSMAX, largest);
   clipped = over_warp(clipped, false);
   if (threadIdx.x % WARP) return;
-  atomicMax((u64*)row + ABSMAX, double_bits(from_bits(largest)));
   if (clipped) atomicAdd(row + OVERFLOWS, (double)clipped);
   if (blockIdx.x == 0 && threadIdx.x == 0) row[COUNT] = (double)count;
 }
