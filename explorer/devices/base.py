@@ -81,11 +81,13 @@ class Device(abc.ABC):
         element: Element,
         *,
         rescale: bool = True,
+        fmt: FloatFormat = FLOAT32,
         probe: Probe | None = None,
     ) -> Array:
         """Divide each block by its scale, round to an element, saturate, and multiply back.
 
         The arithmetic is float32's. ``scales`` are laid out as ``block_absmax`` returns them.
+        The result saturates in ``fmt``, which must compute in float32.
         """
 
     @abc.abstractmethod
@@ -160,7 +162,9 @@ class Device(abc.ABC):
         element: Element,
         probe: Probe | None,
     ) -> Array:
-        """``quantize`` and then ``from_float32``, which a device may do in one pass."""
+        """``quantize`` into any format: in one pass, unless it computes in float64."""
+        if fmt.arithmetic == np.float32:
+            return self.quantize(x, scales, block, element, fmt=fmt, probe=probe)
         return self.from_float32(self.quantize(x, scales, block, element, probe=probe), fmt)
 
     def narrow_at_once(

@@ -87,22 +87,17 @@ class Cpu(Device):
         element: Element,
         *,
         rescale: bool = True,
+        fmt: FloatFormat = FLOAT32,
         probe: Probe | None = None,
     ) -> Array:
-        return _quantize(x, scales, block, element, rescale, FLOAT32, probe)
+        from explorer.devices import cpu_scaling
 
-    def quantize_into(
-        self,
-        fmt: FloatFormat,
-        x: Array,
-        scales: Array,
-        block: int,
-        element: Element,
-        probe: Probe | None,
-    ) -> Array:
-        if fmt.arithmetic != np.float32:
-            return super().quantize_into(fmt, x, scales, block, element, probe)
-        return _quantize(x, scales, block, element, True, fmt, probe)
+        limits = _limits(fmt, FLOAT32.dtype, True)
+        y, absmax, clipped = cpu_scaling.quantize(x, scales, block, element, rescale, limits)
+        if probe:
+            for name, value in (("absmax", absmax), ("overflows", clipped), ("count", x.size)):
+                probe.row[COLUMNS[name]] = value
+        return y
 
     def matmul(self, a: Array, b: Array) -> Array:
         return cpu_products.matmul(a, b)
@@ -144,25 +139,6 @@ class Cpu(Device):
         return self.round(
             self.round(x, FLOAT32), fmt, saturate=saturate, probe=probe, overwrite=True
         )
-
-
-def _quantize(
-    x: np.ndarray,
-    scales: np.ndarray,
-    block: int,
-    element: Element,
-    rescale: bool,
-    fmt: FloatFormat,
-    probe: Probe | None,
-) -> np.ndarray:
-    from explorer.devices import cpu_scaling
-
-    limits = _limits(fmt, FLOAT32.dtype, True)
-    y, absmax, clipped = cpu_scaling.quantize(x, scales, block, element, rescale, limits)
-    if probe:
-        for name, value in (("absmax", absmax), ("overflows", clipped), ("count", x.size)):
-            probe.row[COLUMNS[name]] = value
-    return y
 
 
 def _is_single(fmt: FloatFormat, probe: Probe | None) -> bool:

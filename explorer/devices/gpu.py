@@ -91,22 +91,10 @@ class Gpu(Device):
         element: Element,
         *,
         rescale: bool = True,
+        fmt: FloatFormat = FLOAT32,
         probe: Probe | None = None,
     ) -> Array:
-        return gpu_scaling.quantize(x, scales, block, element, rescale, FLOAT32, probe)
-
-    def quantize_into(
-        self,
-        fmt: FloatFormat,
-        x: Array,
-        scales: Array,
-        block: int,
-        element: Element,
-        probe: Probe | None,
-    ) -> Array:
-        if fmt.arithmetic != np.float32:
-            return super().quantize_into(fmt, x, scales, block, element, probe)
-        return gpu_scaling.quantize(x, scales, block, element, True, fmt, probe)
+        return gpu_scaling.quantize(x, scales, block, element, rescale, fmt, probe)
 
     def narrow_at_once(
         self,
