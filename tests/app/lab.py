@@ -12,9 +12,11 @@ import time
 import urllib.request
 
 import nbformat
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support import ROOT, require
+
+expect.set_options(timeout=60_000)
 
 FOLDERS = """JUPYTER_CONFIG_DIR JUPYTER_DATA_DIR JUPYTER_RUNTIME_DIR JUPYTERLAB_SETTINGS_DIR
     JUPYTERLAB_WORKSPACES_DIR IPYTHONDIR""".split()
@@ -57,25 +59,40 @@ def lab(folder, *command, **variables):
 
 
 @contextlib.contextmanager
-def chromium_page():
+def chromium():
     names = ("chromium", "chromium-browser", "google-chrome")
-    chromium = next(filter(None, map(shutil.which, names)), None)
-    require(chromium, "Chromium is not on PATH")
+    program = next(filter(None, map(shutil.which, names)), None)
+    require(program, "Chromium is not on PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        # Tall, since JupyterLab does not draw cells that are out of sight.
-        page = browser.new_page(viewport={"width": 1600, "height": 2000})
-        page.set_default_timeout(120_000)
-        yield page
+        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
+        yield browser
         browser.close()
 
 
 @contextlib.contextmanager
-def notebook(page, folder, cells):
-    """Open a notebook of these cells, whose kernel imports this checkout."""
+def new_page(browser):
+    # Tall, since JupyterLab does not draw cells that are out of sight.
+    with browser.new_context(viewport={"width": 1600, "height": 2000}) as context:
+        context.set_default_timeout(120_000)
+        yield context.new_page()
+
+
+@contextlib.contextmanager
+def chromium_page():
+    with chromium() as browser, new_page(browser) as page:
+        yield page
+
+
+def write_notebook(folder, cells):
     content = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     content.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(content, folder / "explore.ipynb")
+
+
+@contextlib.contextmanager
+def notebook(page, folder, cells):
+    """Open a notebook of these cells in a JupyterLab of its own, which imports this checkout."""
+    write_notebook(folder, cells)
     with lab(folder, sys.executable, "-m", "jupyterlab", PYTHONPATH=str(ROOT)) as (address, token):
         page.goto(f"{address}/lab/tree/explore.ipynb?token={token}")
         yield
@@ -96,3 +113,57 @@ def run_cell(page, index):
         }""",
         index,
     )
+
+
+class Notebook:
+    """A notebook in a subfolder of a running JupyterLab."""
+
+    def __init__(self, page, folder, address, token):
+        self.page, self.folder, self._address, self._token = page, folder, address, token
+
+    def open(self, cells):
+        write_notebook(self.folder, cells)
+        name = self.folder.name
+        path = f"lab/workspaces/{name}/tree/{name}/explore.ipynb"
+        self.page.goto(f"{self._address}/{path}?token={self._token}")
+        return self
+
+    def run(self, index):
+        return run_cell(self.page, index)
+
+    def widget(self, place=0):
+        return Widget(self.page, place)
+
+    def shut_down(self):
+        for session in self._request("GET", "sessions").json():
+            self._request("DELETE", f"sessions/{session['id']}")
+
+    def _request(self, method, path):
+        headers = {"Authorization": f"token {self._token}"}
+        return self.page.request.fetch(
+            f"{self._address}/api/{path}", method=method, headers=headers
+        )
+
+
+class Widget:
+    def __init__(self, page, place=0):
+        self.page, self.root = page, page.locator(".pe-explorer").nth(place)
+
+    def card(self, name):
+        return self.root.locator(f".pe-card-{name} b")
+
+    def row(self, path):
+        return self.root.locator(f'.pe-line[data-path="{path}"]')
+
+    def field(self, label):
+        return self.root.get_by_label(label, exact=True)
+
+    def press(self, name, role="button"):
+        self.root.get_by_role(role, name=name, exact=True).click()
+
+    def choose(self, control, name):
+        self.field(control).click()
+        self.press(name, "menuitemradio")
+
+    def settle(self):
+        expect(self.root).not_to_contain_class("pe-stale")
