@@ -16,8 +16,9 @@ def ex():
     ex.close()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
+    """Playwright keeps an event loop running, which other modules' tests must not meet."""
     with chromium() as browser:
         yield browser
 
