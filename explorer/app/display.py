@@ -29,13 +29,14 @@ class Display:
         widget = ExplorerWidget(session)
         self._close_widget()
         self._session, self._widget, self._picture = session, widget, self._picture or Picture()
-        session.on_change = widget.refresh
+        session.on_change = widget.refresh_soon
         widget.keep_current(self._picture)
         return widget
 
     def live(self) -> dict[str, Any]:
-        data, _ = self.open().view._repr_mimebundle_() or ({}, {})
-        return dict(data)
+        from explorer.ui.view import live_bundle
+
+        return live_bundle(self.open().view)
 
     def still(self) -> str:
         """Return a picture of the plan in force, which no later change reaches."""
@@ -48,6 +49,7 @@ class Display:
         """The widget goes first, so that the browser draws it while we draw the picture."""
         from IPython.display import display
 
+        self.open().refresh()
         display({**live, "text/plain": ""}, raw=True)
         if self._picture is not None:
             self._picture.show()
@@ -56,10 +58,9 @@ class Display:
         """Of a single output, nbconvert would keep the widget and drop the picture."""
         from IPython.display import display
 
-        from explorer.ui.picture import bundle_of
-
         display({**live, "text/plain": ""}, raw=True)
-        display({**bundle_of(self.still()), "text/plain": text}, raw=True)
+        if self._picture is not None:
+            self._picture.show_still(self.still(), text)
 
     def wait(self) -> None:
         for part in (self._widget, self._picture):

@@ -24,11 +24,10 @@ from explorer.app.exporting import Export
 from explorer.app.progress import progress
 from explorer.app.searching import MoreData
 from explorer.app.session import Session
-from explorer.files import PathLike, write_atomically
+from explorer.files import PathLike
 from explorer.io.models import Model
 from explorer.precision.calibration import Calibration
 from explorer.precision.plan import Plan, describe, with_calibration
-from explorer.precision.plan_code import as_code
 
 
 class Explorer:
@@ -59,7 +58,25 @@ class Explorer:
 
     @plan.setter
     def plan(self, plan: Mapping[str, object]) -> None:
-        self._session.change(lambda _: self._model.graph.plan.updated(plan))
+        if remark := self._session.apply(self._model.graph.plan.updated(plan)):
+            warnings.warn(remark, stacklevel=2)
+
+    @property
+    def pinned(self) -> list[str]:
+        """The layers that keep their Precision through every change of plan, until unpinned."""
+        return list(filter(self._session.pinned.__contains__, self.layers))
+
+    @pinned.setter
+    def pinned(self, patterns: str | Iterable[str]) -> None:
+        self._session.pin_only(self._selected(patterns))
+
+    def pin(self, patterns: str | Iterable[str]) -> None:
+        """Add layers, containers or globs' matches to ``pinned``."""
+        self._session.pin(self._selected(patterns), True)
+
+    def unpin(self, patterns: str | Iterable[str]) -> None:
+        """Take layers, containers or globs' matches out of ``pinned``."""
+        self._session.pin(self._selected(patterns), False)
 
     def set(
         self,
@@ -73,9 +90,11 @@ class Explorer:
         """Give formats to a layer, to a container with all beneath it, or to a glob's matches.
 
         A dtype replaces a layer's whole Precision. A narrow format alone is for its weights.
+        Pinned layers are left out.
         """
         given = {"weights": weights, "inputs": inputs, "group_size": group_size}
-        self._session.change(methodcaller("set", pattern, dtype, **given))
+        change = methodcaller("set", pattern, dtype, **given)
+        self._session.change(change, self._session.plan.select(pattern))
 
     def calibrate(self, percentile: float = 100) -> None:
         """Measure anew the ranges of int8 and float8 inputs: a percentile of their magnitudes."""
@@ -83,12 +102,12 @@ class Explorer:
         self._session.change(lambda plan: with_calibration(plan, calibration))
 
     def undo(self) -> None:
-        """Take back the latest change of plan, if there is one."""
+        """Take back the latest change of plan or of pins, if there is one."""
         self._session.undo()
 
     def reset(self) -> None:
-        """Return to the dtypes that the model was loaded with."""
-        self.plan = self._model.graph.plan
+        """Return to the dtypes that the model was loaded with, but for pinned layers."""
+        self._session.reset()
 
     def run(self, *, client: Any = None) -> Result:
         """Return the figures of the current plan, recomputing only what has changed.
@@ -99,7 +118,7 @@ class Explorer:
             return self._session.run(self._session.plan)
 
     def fix(self, headroom: float = 2) -> Result:
-        """Widen just the layers whose values do not fit their dtype, and run the new plan.
+        """Widen just the unpinned layers whose values do not fit, and run the new plan.
 
         Values must fit even if they grow ``headroom`` times. The Result's first note says what
         changed, and whether it is still broken.
@@ -144,7 +163,7 @@ class Explorer:
             max_accuracy_drop: How far the accuracy may fall: 0.01 for one point.
             max_metric_drop: How far the user's metric, of which more is better, may fall.
             max_bytes: The most bytes of parameters.
-            pinned: Layers, containers or globs that keep the precision which they have now.
+            pinned: Layers, containers or globs to pin for this search, besides ``self.pinned``.
             target: Use only what ``"onnx"``, ``"onnxruntime"``, ``"mxnet"`` or
                 ``"safetensors"`` can take.
             validate: Other inputs, on which the budget must hold too.
@@ -163,7 +182,7 @@ class Explorer:
                 announce,
                 formats=formats,
                 budget=budget,
-                pinned=pinned,
+                pinned=self._selected(pinned),
                 target=target,
                 validate=validate,
                 validate_labels=validate_labels,
@@ -193,7 +212,15 @@ class Explorer:
 
     def keep(self, name: str) -> None:
         """Remember the current plan's Result in ``kept``."""
-        self._session.keep(name)
+        self._session.keep(self._session.plan, name)
+
+    def rename_kept(self, name: str, new_name: str) -> None:
+        """Give a kept plan a name that no other has."""
+        self._session.rename_kept(name, new_name)
+
+    def delete_kept(self, name: str) -> None:
+        """Remove a plan from ``kept``."""
+        self._session.delete_kept(name)
 
     @property
     def kept(self) -> Mapping[str, Result]:
@@ -201,23 +228,23 @@ class Explorer:
         return MappingProxyType(self._session.journal.kept)
 
     def code(self) -> str:
-        """Return the few calls that rebuild the current plan."""
-        return as_code(self._session.plan, self._model.graph.plan)
+        """Return the few calls that rebuild the current plan and its pins."""
+        return self._session.code(self._session.plan)
 
     def export(self, path: PathLike, *, overwrite: bool = False) -> Export:
         """Write the model in the plan's formats: ``.safetensors``, ``.onnx`` or ``-symbol.json``.
 
-        An earlier file is replaced only once the new one has been read back and checked. Replacing
-        one that the model was loaded from needs ``overwrite``.
+        It replaces an earlier export, once the new one has been read back and checked. Replacing
+        any other file, or one that the model was loaded from, needs ``overwrite``.
         """
-        return self._session.export(path, overwrite)
+        return self._session.export(self._session.plan, path, overwrite)
 
-    def report(self, path: PathLike) -> None:
-        """Write the current plan's figures, findings, plots and layers as one HTML file."""
-        from explorer.ui.report import report_of
+    def report(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the current plan's figures, findings, plots and layers as one HTML file.
 
-        page = report_of(self._session.name, self._study.samples, self.run())
-        write_atomically(path, page.encode(errors="replace"))
+        Replacing a file that is not an earlier report needs ``overwrite``.
+        """
+        self._session.report(self._session.plan, path, overwrite)
 
     def wait(self) -> None:
         """Wait until the widget shows the current plan, and raise the error if its run failed."""
@@ -248,6 +275,12 @@ class Explorer:
             self._display.show_once(self._live(), repr(self))
         else:
             raise NotImplementedError  # IPython then takes the bundle.
+
+    def _selected(self, patterns: str | Iterable[str] | None) -> list[str]:
+        if isinstance(patterns, str) or not isinstance(patterns, Iterable):
+            patterns = [] if patterns is None else [patterns]
+        plan = self._session.plan
+        return [path for pattern in patterns for path in plan.select(pattern)]
 
     def _leave_cells(self) -> None:
         if not self._display.is_beyond_cells:

@@ -6,7 +6,7 @@ from typing import Any
 from IPython.core import magic_arguments
 from IPython.core.magic import Magics, line_magic, magics_class
 
-from explorer.app.demo import demo
+from explorer.app.demo import DATA, demo
 from explorer.app.explorer import Explorer
 from explorer.app.opening.loading import load
 from explorer.app.picking import PickedExplorer
@@ -24,32 +24,49 @@ class ExploreMagics(Magics):
     @magic_arguments.argument("--labels", help="an array, or a .npy, text or CSV file")
     @magic_arguments.argument("--metric", help="a function (outputs, reference, labels)")
     @magic_arguments.argument("--reference", help="float32, float64 or the original model")
+    @magic_arguments.argument("--outputs", nargs="+", metavar="NAME", help="those that matter")
+    @magic_arguments.argument("--revision", help="a Hugging Face model's branch, tag or commit")
     @magic_arguments.argument("--device", default="auto", help="auto, cpu or gpu")
     @line_magic
     def explore(self, line: str) -> Explorer:
         """Load a model and show its widget. An argument is a variable's name, or else a path."""
         words = dict(vars(magic_arguments.parse_argstring(self.explore, line)))
-        device = words.pop("device").strip("'\"")
+        device = _unquoted(words.pop("device"))
         words = {name: word for name, word in words.items() if word is not None}
-        opened = partial(self._load, device=device)
         try:
             if not words:
-                return PickedExplorer(opened, self.shell.user_ns if self.shell else {})
-            return opened(words)
+                variables = self.shell.user_ns if self.shell else {}
+                return PickedExplorer(partial(self._pick, device=device), variables)
+            if "model" not in words:
+                raise InputError("Name the model too: %explore MODEL [CHECKPOINT] [--inputs X].")
+            return self._load(words, device)
         except ExplorerError as error:
             # The message says it all, and IPython shows these lines in place of the stack.
             lines = [f"{type(error).__name__}: {error}"]
             error._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
             raise
 
-    def _load(self, words: dict[str, str], device: str) -> Explorer:
+    def _pick(self, words: dict[str, str], device: str) -> Explorer:
+        """Load what the picker's fields name. With no model, it is the demo's."""
         if not words:
             return demo(device=device)
-        if "model" not in words:
-            raise InputError("Name the model too: %explore MODEL [CHECKPOINT] [--inputs X].")
-        return load(**{name: self._value(word) for name, word in words.items()}, device=device)
+        if "checkpoint" in words and "model" not in words:
+            raise InputError("Name the model that this checkpoint is for.")
+        return self._load({"model": str(DATA / "digits.safetensors"), **words}, device)
 
-    def _value(self, word: str) -> Any:
-        if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"":
-            return word[1:-1]
-        return self.shell.user_ns.get(word, word) if self.shell else word
+    def _load(self, words: dict[str, Any], device: str) -> Explorer:
+        arguments = {name: self._value(name, word) for name, word in words.items()}
+        return load(**arguments, device=device)
+
+    def _value(self, name: str, word: Any) -> Any:
+        # These are always names, though a notebook may well have a `logits` or a `main`.
+        if name == "outputs":
+            return list(map(_unquoted, word))
+        if name == "revision" or not self.shell:
+            return _unquoted(word)
+        return self.shell.user_ns.get(word, _unquoted(word))
+
+
+def _unquoted(word: str) -> str:
+    is_quoted = len(word) > 1 and word[0] == word[-1] and word[0] in "'\""
+    return word[1:-1] if is_quoted else word

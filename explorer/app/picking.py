@@ -10,6 +10,7 @@ from explorer.app.progress import reporting_to
 
 if TYPE_CHECKING:
     from explorer.ui.picker import Picker
+    from explorer.ui.widget import ExplorerWidget
 
 _ENDINGS = {
     "model": (".onnx", "-symbol.json", ".safetensors"),
@@ -25,9 +26,10 @@ class PickedExplorer(Explorer):
     def __init__(
         self, load: Callable[[dict[str, str]], Explorer], variables: Mapping[str, object]
     ) -> None:
-        """``load`` takes the magic's arguments as they are typed, and gives the demo for none."""
+        """``load`` takes the magic's arguments as typed. With no model it gives the demo."""
         self._load, self._variables = load, variables
         self._picker: Picker | None = None
+        self._words: dict[str, str] = {}  # Of the model that is shown.
         vars(self).update(vars(load({})))
 
     def _live(self) -> dict[str, Any]:
@@ -35,8 +37,8 @@ class PickedExplorer(Explorer):
 
         if self._picker is None:
             offers = {field: self._offers(field) for field in _ENDINGS}
-            self._picker = Picker(offers, self._pick, self._display.open().view)
-        return dict(self._picker.root._repr_mimebundle_())
+            self._picker = Picker(offers, self._pick, self._display.open(), self._words)
+        return self._picker.bundle()
 
     def _hide(self) -> None:
         picker, self._picker = self._picker, None
@@ -44,15 +46,28 @@ class PickedExplorer(Explorer):
             picker.close()
         super()._hide()
 
-    def _pick(self, words: dict[str, str], report: Callable[[str], None]) -> object:
-        """If it cannot be loaded, the model before stays."""
+    def _pick(
+        self, words: dict[str, str], report: Callable[[str], None], confirm: Callable[[str], None]
+    ) -> "ExplorerWidget":
+        """Load a choice. Other inputs alone keep the work so far. A failure changes nothing."""
+        earlier = self._session
+        loss = f"Replace {earlier.name}? Its plan, pins, undo history and kept plans will be lost."
+        is_same = all(words.get(each) == self._words.get(each) for each in ("model", "checkpoint"))
+        if earlier.has_work and not is_same:
+            confirm(loss)
         with reporting_to(report):
             chosen = self._load(words)
-        view = self._display.switch(chosen._session).view
+        if earlier.has_work and is_same:
+            # A file may have been rewritten, and a module may take another path on other inputs.
+            if (chosen.layers, chosen._model.graph.plan) == (self.layers, self._model.graph.plan):
+                chosen._session.take_over(earlier)
+            else:
+                confirm(f"The model now has other layers or dtypes. {loss}")
+        widget = self._display.switch(chosen._session)
         self._clusters.close()
-        self._session.free_caches()
-        self._session, self._clusters = chosen._session, chosen._clusters
-        return view
+        self._session, self._clusters, self._words = chosen._session, chosen._clusters, words
+        earlier.free_caches()
+        return widget
 
     def _offers(self, field: str) -> list[str]:
         variables = [

@@ -1,27 +1,30 @@
 """The state behind an Explorer, which cells and the widget change from their own threads."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 from explorer.analysis.changes import Change, changes_of
 from explorer.analysis.detail import Detail, detail_of
 from explorer.analysis.faults.fix import Repair, fix
+from explorer.analysis.history import History
 from explorer.analysis.journal import Journal
 from explorer.analysis.reruns.station import Cancel
 from explorer.analysis.result import Result
+from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.found import Found
 from explorer.analysis.search.ledger import Report
 from explorer.analysis.sensitivities.sensitivity import Drifts, named_formats, sensitivity
 from explorer.analysis.study import Study
-from explorer.app.exporting import Export, export
+from explorer.app import exporting, searching
 from explorer.app.naming import name_of
-from explorer.app.searching import MoreData, Request, search
-from explorer.errors import InputError
+from explorer.errors import PlanError, listing
 from explorer.files import PathLike
 from explorer.io.models import Model
-from explorer.precision.plan import Plan
+from explorer.precision.calibration import Calibration
+from explorer.precision.plan import Plan, with_calibration
+from explorer.precision.plan_code import as_code
 
 
 def never() -> bool:
@@ -29,35 +32,106 @@ def never() -> bool:
 
 
 class Session:
-    def __init__(self, model: Model, study: Study, more_data: MoreData) -> None:
+    def __init__(self, model: Model, study: Study, more_data: searching.MoreData) -> None:
         self.model, self.study, self._more_data = model, study, more_data
         self.name, self.journal = name_of(model), Journal()
-        self.on_change: Callable[[], None] | None = None  # Of the plan or the journal.
-        self._plans = [model.graph.plan]  # The last is in force, and `undo` returns to the others.
+        self.on_change: Callable[[], None] | None = None  # Of the history or the journal.
+        self._history = History(model.graph.plan)
         self._changing = threading.RLock()
 
     @property
     def plan(self) -> Plan:
         """It may lack its calibration, which takes a run."""
-        return self._plans[-1]
+        return self._history.plan
+
+    @property
+    def pinned(self) -> frozenset[str]:
+        with self._changing:
+            return frozenset(self._history.pinned)
+
+    @property
+    def automatic(self) -> tuple[str, ...]:
+        """The layers that the latest Fix or search changed."""
+        return self._history.automatic
 
     @property
     def can_undo(self) -> bool:
-        return len(self._plans) > 1
+        return self._history.can_undo
 
-    def change(self, change: Callable[[Plan], Plan]) -> None:
+    @property
+    def can_reset(self) -> bool:
         with self._changing:
-            current = self.plan
-            plan = change(current)
-            if (plan, plan.calibration) != (current, current.calibration):
-                self._plans.append(plan)
+            return self._history.with_pins_held(self.model.graph.plan) != self.plan
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the user would lose anything with this session."""
+        return bool(self.can_undo or self.journal.kept or self.journal.found)
+
+    def change(self, change: Callable[[Plan], Plan], layers: Collection[str] = ()) -> None:
+        """Change the plan, but for its pinned layers. If all of ``layers`` are, it is refused."""
+        with self._changing:
+            if layers and all(path in self._history.pinned for path in layers):
+                verb, them = ("are", "them") if len(layers) > 1 else ("is", "it")
+                raise PlanError(f"{listing(layers, 3)} {verb} pinned. Unpin {them} first.")
+            self._history.change(change(self.plan))
+        self._announce()
+
+    def apply(self, plan: Plan) -> str | None:
+        """Put a whole plan in force. Return a sentence if pins kept some layers from it."""
+        with self._changing:
+            held = self._history.with_pins_held(plan)
+            changed = tuple(held.differences(self.plan)) if self.journal.has_found(plan) else None
+            self._history.change(held, changed)
+        self._announce()
+        spared = held.differences(plan)
+        return f"Pinned layers kept their formats: {listing(spared, 3)}." if spared else None
+
+    def propose(self, plan: Plan, start: Plan) -> bool:
+        """Apply what Fix or a search made of ``start``, unless the user has moved on from it."""
+        with self._changing:
+            is_due = self.plan is start and self._history.with_pins_held(plan) is plan
+            if is_due:
+                self._history.change(plan, tuple(plan.differences(start)))
+        self._announce()
+        return is_due
+
+    def reset(self) -> None:
+        with self._changing:
+            self._history.change(self.model.graph.plan, automatic=())
+        self._announce()
+
+    def pin(self, paths: Iterable[str], pinned: bool) -> None:
+        with self._changing:
+            history = self._history
+            history.toggle_pins(path for path in paths if (path in history.pinned) != pinned)
+        self._announce()
+
+    def pin_only(self, paths: Iterable[str]) -> None:
+        with self._changing:
+            self._history.toggle_pins(self.pinned.symmetric_difference(paths))
         self._announce()
 
     def undo(self) -> None:
         with self._changing:
-            if self.can_undo:
-                self._plans.pop()
+            self._history.undo()
         self._announce()
+
+    def code(self, plan: Plan) -> str:
+        return as_code(plan, self.model.graph.plan, self.pinned)
+
+    def take_over(self, earlier: "Session") -> None:
+        """Continue a session of the same model on other inputs, and measure its kept plans anew."""
+
+        def without_ranges(plan: Plan) -> Plan:
+            """Those that came with the model stay. Any others are of the earlier inputs."""
+            if self.model.graph.plan.calibration.ranges:
+                return plan
+            return with_calibration(plan, Calibration(plan.calibration.percentile))
+
+        for name, result in earlier.journal.kept.items():
+            self.keep(without_ranges(result.plan), name)
+        self._history = earlier._history.converted(without_ranges)
 
     def run(self, plan: Plan, cancelled: Cancel = never) -> Result:
         result = self.study.run(plan, cancelled)
@@ -65,11 +139,12 @@ class Session:
         return result
 
     def fix(self, headroom: float = 2, cancelled: Cancel = never) -> Repair:
-        """A plan that was chosen meanwhile stays in force."""
         start = self.plan
-        repair = fix(self.study, self.study.calibrator.calibrated(start), headroom, cancelled)
+        plan = self.study.calibrator.calibrated(start)
+        repair = fix(self.study, plan, headroom, cancelled)
         self._note(lambda journal: replace(journal.with_try(repair.result), repair=repair))
-        self.change(lambda plan: repair.result.plan if plan == start and repair.widened else plan)
+        if repair.widened:
+            self.propose(repair.result.plan, start)
         return repair
 
     def sensitivity(
@@ -85,12 +160,22 @@ class Session:
         self._note(lambda old: replace(old, sensitivities={**old.sensitivities, **drifts}))
         return drifts
 
-    def search(self, report: Report, cancelled: Cancel = never, **request: Any) -> Found:
-        """``request`` holds the fields of a Request."""
+    def search(
+        self, report: Report, cancelled: Cancel = never, pinned: Iterable[str] = (), **fields: Any
+    ) -> Found:
+        """``fields`` are a Request's. ``pinned`` adds to the pins, for this search."""
         plan = self.study.calibrator.calibrated(self.plan)
-        found = search(self.study, plan, Request(**request), self._more_data, cancelled, report)
-        self._note(lambda journal: replace(journal, found=found))
+        request = searching.Request(pinned=self.pinned.union(pinned), **fields)
+        found = searching.search(self.study, plan, request, self._more_data, cancelled, report)
+        self._note(lambda journal: replace(journal, found=found, target=request.target))
         return found
+
+    def least_bytes(self, formats: object, target: str | None) -> int:
+        """Return the size of the smallest plan that a search may choose."""
+        request = searching.Request(
+            formats=formats, budget=Budget(), pinned=self.pinned, target=target
+        )
+        return searching.least_bytes(self.study, self.plan, request)
 
     def detail(self, plan: Plan, layer: str, cancelled: Cancel = never) -> Detail:
         return detail_of(self.study, plan, layer, cancelled)
@@ -98,15 +183,25 @@ class Session:
     def changes(self, plan: Plan, count: int, cancelled: Cancel = never) -> list[Change]:
         return changes_of(self.study, plan, self.model.vocabulary, count, cancelled)
 
-    def keep(self, name: str) -> None:
-        if not isinstance(name, str) or not name.strip():
-            raise InputError(f"A plan is kept under a name, not under {name!r}.")
-        result = self.run(self.plan)
-        self._note(lambda journal: replace(journal, kept={**journal.kept, name: result}))
+    def keep(self, plan: Plan, name: str) -> None:
+        result = self.run(plan)
+        self._note(lambda journal: journal.with_kept(name, result))
 
-    def export(self, path: PathLike, overwrite: bool = False) -> Export:
-        plan = self.study.calibrator.calibrated(self.plan)
-        return export(self.model, self.study, plan, path, overwrite=overwrite)
+    def rename_kept(self, name: str, new_name: str) -> None:
+        self._note(lambda journal: journal.with_renamed(name, new_name))
+
+    def delete_kept(self, name: str) -> None:
+        self._note(lambda journal: journal.without_kept(name))
+
+    def occupants(self, path: PathLike) -> list[str]:
+        """Return a sentence on each file that writing to ``path`` would replace."""
+        return exporting.occupants(self.model, path)
+
+    def export(self, plan: Plan, path: PathLike, overwrite: bool) -> exporting.Export:
+        return exporting.export(self.model, self.study, plan, path, overwrite=overwrite)
+
+    def report(self, plan: Plan, path: PathLike, overwrite: bool) -> None:
+        exporting.report(self.model, self.study, plan, path, overwrite=overwrite)
 
     def free_caches(self) -> None:
         self.study.forget_plans()

@@ -14,6 +14,7 @@ Outline = tuple[tuple[float, float], ...]
 
 ALARM = "#e0452a"
 GREY = "#888888"
+UNMEASURED = "unmeasured"  # What a figure that is NaN reads as.
 
 
 class Look(NamedTuple):
@@ -67,12 +68,16 @@ def look_of_plan(plan: Plan) -> Look:
 
 
 def format_drift(drift: float) -> str:
+    if math.isnan(drift):
+        return UNMEASURED
     if 0.1 <= drift < 99.5:
         return f"{drift:#.2g}".rstrip(".")
     return _special(drift) or f"{drift:.1e}".replace("e-0", "e-").replace("e+0", "e+")
 
 
 def format_cosine(cosine: float) -> str:
+    if math.isnan(cosine):
+        return UNMEASURED
     return "1" if cosine == 1 else f"{min(cosine, 0.999999):.6f}"
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,13 +14,13 @@ from explorer.analysis.detail import Detail
 from explorer.analysis.reruns.batch_pass import Cancelled
 from explorer.analysis.reruns.station import Cancel
 from explorer.analysis.result import LayerResult, Result
-from explorer.precision.plan_code import as_code
 from explorer.ui.appearance import look_of
 from explorer.ui.backend import Backend
 from explorer.ui.ranges import spans_for, window_of
 from explorer.ui.state import State, number
 from explorer.ui.view import View
-from explorer.ui.worker import LatestOnly, explain
+from explorer.ui.wording import explain
+from explorer.ui.worker import LatestOnly
 
 _PAUSE = 0.15  # Seconds for the figures to reach the browser, before a pass takes the CPU again.
 _SAMPLES = 12
@@ -34,7 +35,8 @@ class Closeups:
         self._result: Result | None = None
         self._layer: int | None = None
         self._panel = ""
-        self._done: dict[str, tuple[Result, int | None]] = {}  # What each trait is of.
+        self._search: State | None = None  # The formats and target that a size is wanted for.
+        self._done: dict[str, tuple[Result, object]] = {}  # What each trait is of.
 
     def follow(self, result: Result | None) -> None:
         """Take the latest result, or None while a run is due."""
@@ -45,8 +47,14 @@ class Closeups:
         self._panel, self._layer = panel, layer
         self.worker.submit(self._catch_up)
 
+    def suggest_size(self, search: State | None) -> None:
+        """Keep a size budget at hand for a search's ``formats`` and ``target``, or stop."""
+        self._search = search
+        self.worker.submit(self._catch_up)
+
     def _catch_up(self, outdated: Cancel) -> None:
         backend, result, layer = self._backend, self._result, self._layer
+        search, pinned = self._search, backend.pinned
         if result is None:
             return
 
@@ -59,13 +67,17 @@ class Closeups:
             found = backend.changes(result.plan, _SAMPLES, outdated)
             return {"samples": [_change(each) for each in found]}
 
+        def size() -> State:
+            least = backend.least_bytes(**search or {})
+            return {"bytes": _rounded_up(max(least, result.reference_memory.parameters / 2))}
+
         def own() -> State:
             time.sleep(_PAUSE)
             return {
                 "own": list(map(number, backend.study.own_errors(result.plan, outdated).values()))
             }
 
-        def publish(trait: str, work: Callable[[], State], of: int | None = None) -> None:
+        def publish(trait: str, work: Callable[[], State], of: object = None) -> None:
             if outdated() or self._done.get(trait) == (result, of):
                 return
             try:
@@ -75,15 +87,23 @@ class Closeups:
             except Exception as error:
                 content = {"error": explain(error)}
             self._done[trait] = result, of
-            setattr(self._view, trait, {**content, "layer": of, "run": str(id(result))})
+            setattr(self._view, trait, {**content, "layer": layer, "run": str(id(result))})
 
+        if search:
+            publish("size", size, (search, pinned))
         if self._panel == "Layer" and layer is not None:
             publish("detail", detail, layer)
         elif self._panel == "Outputs":
             publish("changes", changes)
         elif self._panel == "Plans":
-            publish("code", lambda: {"text": as_code(result.plan, backend.model.graph.plan)})
+            publish("code", lambda: {"text": backend.code(result.plan)}, pinned)
         publish("own", own)
+
+
+def _rounded_up(count: float) -> int:
+    """To two digits."""
+    step = 10 ** max(len(str(math.ceil(count))) - 2, 0)
+    return math.ceil(count / step) * step
 
 
 def _detail(detail: Detail, layer: LayerResult) -> State:

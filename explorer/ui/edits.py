@@ -1,4 +1,4 @@
-"""The clicks that change the plan."""
+"""The clicks that change the plan or its pins."""
 
 from collections.abc import Sequence
 
@@ -10,33 +10,36 @@ from explorer.ui.backend import Backend
 
 class Edits:
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self._paths = backend, list(backend.plan)
 
     def set(self, layers: Sequence[int], field: str, value: str | None) -> None:
         """Change one field of each layer's Precision, and keep the other two."""
+        paths = [self._paths[place] for place in layers]
 
         def change(plan: Plan) -> Plan:
-            paths = list(plan)
-            changes = {paths[i]: _with_field(plan[paths[i]], field, value) for i in layers}
+            changes = {path: _with_field(plan[path], field, value) for path in paths}
             # As with `ex.set`, only choosing a dtype ends an upcast.
             return plan.updated(Plan(changes, upcasts=() if field == "dtype" else plan.upcasts))
 
-        self._backend.change(change)
+        self._backend.change(change, paths)
 
-    def apply(self, key: str) -> None:
+    def pin(self, layers: Sequence[int], pinned: bool) -> None:
+        self._backend.pin([self._paths[place] for place in layers], pinned)
+
+    def apply(self, key: str) -> state.State:
         """Take the plan of a point on the frontier's plot."""
         points = (point for each in self._backend.journal.points().values() for point in each)
-        if chosen := next((point for point in points if state.key_of(point) == key), None):
-            self._backend.change(lambda _: chosen.plan)
+        chosen = next((point for point in points if state.key_of(point) == key), None)
+        return {"remark": chosen and self._backend.apply(chosen.plan)}
 
-    def restore(self, name: str) -> None:
-        self._backend.change(lambda _: self._backend.journal.kept[name].plan)
+    def restore(self, name: str) -> state.State:
+        return {"remark": self._backend.apply(self._backend.journal.kept_as(name).plan)}
 
     def undo(self) -> None:
         self._backend.undo()
 
     def reset(self) -> None:
-        self._backend.change(lambda _: self._backend.model.graph.plan)
+        self._backend.reset()
 
 
 def _with_field(precision: Precision, field: str, value: str | None) -> Precision:

@@ -4,6 +4,7 @@ import base64
 import threading
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -11,7 +12,11 @@ from explorer.analysis.reruns.station import Cancel
 from explorer.analysis.result import Result
 from explorer.ui.worker import LatestOnly
 
+Bundle = dict[str, str]
+
 _PAUSE = 1.0  # Seconds without a change before it is drawn again, so that no click waits for it.
+_BLANK = "There is no picture of the latest plan. Run the notebook to see its figures."
+_NO_FIGURES = {"text/html": f'<p class="pe-saved">{_BLANK}</p>', "text/plain": _BLANK}
 
 
 def encoded_snapshot(name: str, result: Result) -> str:
@@ -22,7 +27,7 @@ def encoded_snapshot(name: str, result: Result) -> str:
     return base64.b64encode(png_of(snapshot(name, result))).decode()
 
 
-def bundle_of(png: str) -> dict[str, str]:
+def _bundle_of(png: str) -> Bundle:
     """Only HTML can have a class. A PDF needs the plain image."""
     image = (
         '<img class="pe-saved" width="1140" style="max-width: 100%" '
@@ -34,32 +39,53 @@ def bundle_of(png: str) -> dict[str, str]:
 class Picture:
     """An output of its own, since a front end would build the widget anew if theirs were updated.
 
-    The widget's style sheet hides it for as long as the widget is live.
+    It shows the plan in force, or no figures. The widget's style sheet hides it for as long as the
+    widget is live.
     """
 
     def __init__(self) -> None:
-        self._id, self._worker = uuid.uuid4().hex, LatestOnly()
-        self._subject: tuple[str, Result] | None = None
-        self._drawn: tuple[str, Result] | None = None  # None until a cell shows it.
-        self._drawing, self._hurry = threading.Lock(), threading.Event()
+        # A reloaded page has forgotten the display ids, so the widget passes updates on as well.
+        self.on_update: Callable[[dict[str, Any]], None] = lambda _: None
+        self._following: set[str] = set()  # Display ids.
+        self._stills: set[str] = set()  # Those that follow once a browser shows the widget.
+        self._id, self._worker, self._is_watched = uuid.uuid4().hex, LatestOnly(), False
+        self._subject: tuple[str, Result] | None = None  # None while a run is due, or has failed.
+        self._bundle = _NO_FIGURES  # Of the subject, once it is drawn.
+        self._drawing, self._changing = threading.Lock(), threading.RLock()
+        self._hurry = threading.Event()
         self._publish: Callable[..., None] = lambda *_, **__: None
 
     def show(self) -> None:
         """Add it to the running cell."""
-        # A later cell's %%capture swaps the shell's publisher, and would swallow an update.
-        self._publish = InteractiveShell.instance().display_pub.publish
-        self._draw(update=False)
+        self._draw()
+        with self._changing:
+            self._add(self._bundle, self._id)
+            self._following.add(self._id)
+        self._worker.submit(self._catch_up)
 
-    def follow(self, name: str, result: Result) -> None:
-        if self._subject is None or self._subject[1] is not result:
-            self._subject = name, result
-        if self._drawn is not None:
-            self._worker.submit(self._catch_up)
+    def show_still(self, png: str, text: str) -> None:
+        """Add a picture that stays as it is where no one can click, as under nbconvert."""
+        with self._changing:
+            self._add({**_bundle_of(png), "text/plain": text}, name := uuid.uuid4().hex)
+            (self._following if self._is_watched else self._stills).add(name)
 
-    def postpone(self) -> None:
-        """A run is due, which should have the CPU."""
-        if self._drawn is not None:
-            self._worker.submit(lambda _: None)
+    def watch(self) -> None:
+        """Note that a browser shows the widget."""
+        with self._changing:
+            stills, self._stills, self._is_watched = self._stills, set(), True
+            self._following |= stills
+            if stills:
+                self._update(self._bundle)
+                self._worker.submit(self._catch_up)
+
+    def follow(self, name: str, result: Result | None) -> None:
+        """Take the result of the plan in force, or None while there is none."""
+        with self._changing:
+            if result is None or self._subject is None or self._subject[1] is not result:
+                self._subject = None if result is None else (name, result)
+                self._update(_NO_FIGURES)
+            if self._following:
+                self._worker.submit(self._catch_up)
 
     def wait(self) -> None:
         self._hurry.set()
@@ -73,18 +99,31 @@ class Picture:
         try:
             self.wait()
         finally:
-            self._subject = self._drawn = None
+            self._subject, self.on_update = None, lambda _: None
 
     def _catch_up(self, outdated: Cancel) -> None:
-        self._hurry.wait(_PAUSE)
-        if not outdated():
-            self._draw(update=True)
+        if self._subject is not None and self._bundle is _NO_FIGURES:
+            self._hurry.wait(_PAUSE)
+            if not outdated():
+                self._draw()
 
-    def _draw(self, *, update: bool) -> None:
+    def _draw(self) -> None:
         with self._drawing:
             subject = self._subject
-            if subject is None or (update and subject is self._drawn):
+            if subject is None or self._bundle is not _NO_FIGURES:
                 return
-            self._drawn = subject
-            bundle = bundle_of(encoded_snapshot(*subject))
-            self._publish(bundle, transient={"display_id": self._id}, update=update)
+            bundle = _bundle_of(encoded_snapshot(*subject))
+            with self._changing:
+                if subject is self._subject:
+                    self._update(bundle)
+
+    def _add(self, bundle: Bundle, name: str) -> None:
+        # A later cell's %%capture swaps the shell's publisher, and would swallow an update.
+        self._publish = InteractiveShell.instance().display_pub.publish
+        self._publish(bundle, {"explorer_picture": self._id}, transient={"display_id": name})
+
+    def _update(self, bundle: Bundle) -> None:
+        self._bundle, metadata = bundle, {"explorer_picture": self._id}
+        for name in self._following:
+            self._publish(bundle, metadata, transient={"display_id": name}, update=True)
+        self.on_update({"data": bundle, "metadata": metadata})

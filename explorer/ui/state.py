@@ -1,7 +1,8 @@
 """The widget's state as JSON. A column has a value for each layer, in order of execution."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from explorer.analysis.faults.near_overflow import near_overflow
@@ -9,6 +10,7 @@ from explorer.analysis.journal import Journal
 from explorer.analysis.result import Result
 from explorer.analysis.search.found import Point
 from explorer.analysis.sensitivities.sensitivity import SEARCHED_FORMATS
+from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
 from explorer.io.targets import TARGETS
 from explorer.precision.blocks import repeated_blocks, role_of
@@ -19,18 +21,20 @@ from explorer.precision.scaled import NARROW_FORMATS
 from explorer.ui import summary, tree
 from explorer.ui.appearance import CUSTOM, Format, leading_format, look_of, look_of_plan
 from explorer.ui.backend import Backend
+from explorer.ui.wording import reworded
 
 State = dict[str, Any]
 
 FIELDS = ("dtype", "weights", "inputs")
 _COLUMNS = "bytes output_bytes drift inherited headroom absmax overflows clipped".split()
+_FIXABLE = ("overflow", "underflow", "saturated", "nan")  # Kinds of finding.
 
 
 def number(value: float) -> float | str:
     """JSON has no infinity or NaN, but JavaScript's ``Number`` reads their names."""
     if math.isfinite(value):
         return value
-    return "NaN" if math.isnan(value) else "Infinity"
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
 def structure(backend: Backend, reference: Result) -> State:
@@ -80,21 +84,33 @@ def plan(current: Plan, *, can_undo: bool, can_reset: bool) -> State:
     return {**names, "can_undo": can_undo, "can_reset": can_reset}
 
 
+def positions(paths: Collection[str], among: Iterable[str]) -> list[int]:
+    chosen = set(paths)
+    return [place for place, path in enumerate(among) if path in chosen]
+
+
 def verdict(result: Result, journal: Journal) -> State:
     places = {path: place for place, path in enumerate(result.layers)}
     repair = (
         journal.repair if journal.repair and journal.repair.result.plan == result.plan else None
     )
-    is_harmed = any(not each.harmless and each.kind != "clipped" for each in result.findings)
+    is_harmed = any(not each.harmless and each.kind in _FIXABLE for each in result.findings)
     return {
         "cards": [card._asdict() for card in summary.cards_of(result)],
         "findings": [
-            {"message": each.message, "layer": places.get(each.layer), "harmless": each.harmless}
+            {
+                "message": reworded(each.message),
+                "kind": each.kind,
+                "layer": places.get(each.layer),
+                "layers": [places[path] for path in (each.layer, *each.others) if path in places],
+                "harmless": each.harmless,
+            }
             for each in result.findings
         ],
         "can_fix": is_harmed or near_overflow(result.layers, result.findings) is not None,
-        "repair": repair and {"message": repair.message, "broken": repair.broken},
-        "notes": list(result.notes),
+        "repair": repair and {"message": reworded(repair.message), "broken": repair.broken},
+        "is_measured": not math.isnan(result.drift),
+        "notes": list(map(reworded, result.notes)),
     }
 
 
@@ -112,11 +128,12 @@ def figures(result: Result) -> State:
 def kept(results: Mapping[str, Result], current: Plan) -> State:
     return {
         name: {
+            "place": place,  # A browser would put names that are numbers first.
             "cards": [card._asdict() for card in summary.cards_of(result)],
-            "plan": describe(result.plan),
+            "plan": summary.formats_of(result),
             "current": result.plan == current,
         }
-        for name, result in results.items()
+        for place, (name, result) in enumerate(results.items())
     }
 
 
@@ -125,22 +142,37 @@ def sensitivity(drifts: Mapping[tuple[str, str], float], paths: list[str]) -> St
     return {name: [number(drifts[path, name]) for path in paths] for name in names}
 
 
-def frontier(points: Mapping[str, Iterable[Point]], current: Plan) -> State:
-    return {source: [_point(each, current) for each in found] for source, found in points.items()}
+class Frontier:
+    """Describes each point once, since that takes a pass over its plan."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._operands = operands_of(graph)
+        self._known: dict[str, tuple[Point, State]] = {}  # Holding a point keeps its key unique.
+
+    def of(self, points: Mapping[str, Sequence[Point]], current: Plan) -> State:
+        self._known = known = {
+            key_of(point): self._known.get(key_of(point)) or (point, self._described(point))
+            for found in points.values()
+            for point in found
+        }
+        return {
+            source: [{**known[key_of(each)][1], "current": each.plan == current} for each in found]
+            for source, found in points.items()
+        }
+
+    def _described(self, point: Point) -> State:
+        plan = Plan({path: self._operands.effective(path, to) for path, to in point.plan.items()})
+        return {
+            "key": key_of(point),
+            "bytes": point.bytes,
+            "drift": number(point.drift),
+            "label": point.label,
+            "look": point.label and look_of_plan(plan)._asdict(),
+            "plan": describe(plan),
+            "formats": Counter(leading_format(each).name for each in plan.values()).most_common(),
+        }
 
 
 def key_of(point: Point) -> str:
     """Return what a click on a point sends back, which holds while other points come and go."""
     return str(id(point))
-
-
-def _point(point: Point, current: Plan) -> State:
-    return {
-        "key": key_of(point),
-        "bytes": point.bytes,
-        "drift": number(point.drift),
-        "label": point.label,
-        "look": point.label and look_of_plan(point.plan)._asdict(),
-        "plan": point.description,
-        "current": point.plan == current,
-    }

@@ -1,10 +1,11 @@
 """The headline figures of a run, in words."""
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 from explorer.analysis.result import Result, format_bytes
-from explorer.ui.appearance import format_cosine, format_drift
+from explorer.ui.appearance import UNMEASURED, format_cosine, format_drift
 
 
 class Card(NamedTuple):
@@ -18,7 +19,8 @@ class Card(NamedTuple):
 def cards_of(result: Result) -> list[Card]:
     # From a tenth on, an output is no longer an approximation of the reference.
     broken = result.drift >= 0.1 or math.isnan(result.drift)
-    cards = [Card("drift", "Output drift", format_drift(result.drift), "relative error", broken)]
+    detail = "nothing to compare" if math.isnan(result.drift) else "relative error"
+    cards = [Card("drift", "Output drift", format_drift(result.drift), detail, broken)]
     cards += _metric_cards(result)
     for key, title in (("parameters", "Parameters"), ("activations", "Peak activations")):
         ours, theirs = getattr(result.memory, key), getattr(result.reference_memory, key)
@@ -31,6 +33,19 @@ def cards_of(result: Result) -> list[Card]:
     title = f"Ran {result.recomputed} of {len(result.layers)} layers"
     cards.append(Card("time", title, _duration(result.seconds), result.device))
     return cards
+
+
+def formats_of(result: Result) -> str:
+    """Count the layers of each precision, without the narrow formats that have no effect."""
+    counts = Counter(layer.effective for layer in result.layers.values())
+    return ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
+
+
+def alarms_of(result: Result) -> list[str]:
+    """Return what the widget shows in red, in a few words each."""
+    harmful = sum(not each.harmless for each in result.findings)
+    alarms = [f"{harmful} harmful finding{'s' * (harmful > 1)}"] if harmful else []
+    return alarms + [f"{card.title.lower()} {card.value}" for card in cards_of(result) if card.bad]
 
 
 def _duration(seconds: float) -> str:
@@ -67,4 +82,6 @@ def _saving(ours: int, theirs: int) -> str:
 
 def _percent(share: float) -> str:
     """Only a whole is shown as 100%."""
+    if math.isnan(share):
+        return UNMEASURED
     return "100%" if share == 1 else f"{min(share, 0.999):.1%}"

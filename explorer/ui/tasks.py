@@ -1,125 +1,105 @@
-"""The long jobs that the widget's buttons start. One runs at a time, and can be cancelled."""
+"""What the widget's buttons do, as jobs."""
 
-import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from explorer.analysis.reruns.batch_pass import Cancelled
-from explorer.analysis.reruns.station import Cancel
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.sensitivities.forecast import parts_of
 from explorer.analysis.sensitivities.sensitivity import USUAL_FORMATS, named_formats
-from explorer.precision.plan import Plan
+from explorer.files import as_path
 from explorer.ui.backend import Backend
-from explorer.ui.state import State
-from explorer.ui.view import View
-from explorer.ui.worker import LatestOnly, explain
-
-_CHUNK = 2**22  # Bytes of a download in one message.
+from explorer.ui.downloads import Download
+from explorer.ui.jobs import Job, Jobs, Outcome, Tone
+from explorer.ui.summary import alarms_of
+from explorer.ui.wording import reworded
 
 
 class Tasks:
-    def __init__(self, backend: Backend, view: View) -> None:
-        self._backend, self._view = backend, view
-        self.worker, self._cancelled = LatestOnly(), threading.Event()
-        self._exported: tuple[Path, ...] = ()
-        self._subject: Plan | None = None  # What the latest job applied or wrote.
-        self._marking = threading.Lock()
+    def __init__(self, backend: Backend, jobs: Jobs) -> None:
+        self._backend, self._start = backend, jobs.start
 
     def fix(self) -> None:
-        def work() -> State:
-            self._backend.fix(cancelled=self._cancelled.is_set)
-            return {}  # The verdict says what changed.
+        def work(job: Job) -> None:
+            self._backend.fix(cancelled=job.cancelled)  # The verdict says what changed.
 
         self._start("fix", work)
 
     def sensitivity(self) -> None:
         """Estimate the usual formats and those of the plan, unless they are known."""
-        backend, wanted = self._backend, named_formats(USUAL_FORMATS)
-        for path, precision in backend.plan.items():
-            wanted |= parts_of(precision, backend.study.reference_plan[path])
-        known = {name for _, name in backend.journal.sensitivities}
 
-        def work() -> State:
+        def work(job: Job) -> None:
+            backend, wanted = self._backend, named_formats(USUAL_FORMATS)
+            for path, precision in job.plan.items():
+                wanted |= parts_of(precision, backend.study.reference_plan[path])
+            known = {name for _, name in backend.journal.sensitivities}
             if formats := [each for name, each in wanted.items() if name not in known]:
-                backend.sensitivity(formats, self._report, self._cancelled.is_set)
-            return {}
+                backend.sensitivity(formats, job.report, job.cancelled)
 
         self._start("sensitivity", work)
 
     def search(self, formats: list[str], budget: dict[str, Any], target: str | None) -> None:
-        """A plan that meets the budget is applied, unless the user chose another meanwhile."""
-        backend, start = self._backend, self._backend.plan
-        paths = list(start)
-        pinned = [paths[place] for place in self._view.pinned]
+        """Apply a plan that meets the budget, unless the user chose another meanwhile."""
 
-        def work() -> State:
+        def work(job: Job) -> Outcome:
             request = {"formats": formats, "budget": Budget(**budget), "target": target}
-            found = backend.search(self._report, self._cancelled.is_set, pinned=pinned, **request)
-            backend.change(lambda plan: found.plan if found.met and plan is start else plan)
-            self._subject = found.plan if backend.plan == found.plan else None
-            fate = "It was not applied." if self._subject is None else "It was applied."
-            return {"message": f"{found!r} {fate}", "bad": not found.met}
+            found = self._backend.search(job.report, job.cancelled, **request)
+            message = reworded(repr(found))
+            if not (found.met and self._backend.propose(found.plan, job.plan)):
+                return Outcome(f"{message} It was not applied.", "calm" if found.met else "bad")
+            tone: Tone = "bad" if alarms_of(found.result) else "good"
+            return Outcome(f"{message} It was applied.", tone, plan=found.plan)
 
         self._start("search", work)
 
     def keep(self, name: str) -> None:
-        def work() -> State:
-            self._backend.keep(name)
-            return {}
+        def work(job: Job) -> None:
+            kept = self._backend.journal.kept.get(name)
+            if kept and kept.plan != job.plan:
+                job.confirm(f"Another plan is kept as “{name}”. Replace it?")
+            self._backend.keep(job.plan, name)
 
         self._start("keep", work)
 
+    def rename_kept(self, name: str, new_name: str) -> None:
+        def work(job: Job) -> None:
+            journal = self._backend.journal
+            if new_name != name and new_name in journal.kept and journal.kept_as(name):
+                job.confirm(f"Another plan is kept as “{new_name}”. Replace it?")
+                self._backend.delete_kept(new_name)
+            self._backend.rename_kept(name, new_name)
+
+        self._start("keep", work, here=True)
+
+    def delete_kept(self, name: str) -> None:
+        def work(job: Job) -> None:
+            job.confirm(f"Delete “{name}”? Undo will not bring it back.", "Delete")
+            self._backend.delete_kept(name)
+
+        self._start("keep", work, here=True)
+
     def export(self, path: str) -> None:
-        def work() -> State:
-            plan = self._backend.plan
-            written = self._backend.export(path)
-            self._subject = plan
-            self._exported = tuple(each.resolve() for each in written.paths)
-            return {"message": repr(written), "files": [each.name for each in written.paths]}
+        """Write the model, the report or the plan, as the name's ending asks."""
+
+        def work(job: Job) -> Outcome:
+            backend, ending = self._backend, path.lower()
+            if occupants := backend.occupants(path):
+                job.confirm(f"{' '.join(occupants)} Replace {'them' if occupants[1:] else 'it'}?")
+            overwrite, loads = bool(occupants), None
+            paths: tuple[Path, ...] = (as_path(path),)
+            result = backend.run(job.plan)
+            if ending.endswith((".html", ".htm")):
+                backend.report(job.plan, path, overwrite)
+                line, message = "report", f"Wrote the report to {path}."
+            elif ending.endswith(".json") and not ending.endswith("-symbol.json"):
+                result.plan.save(path, overwrite=overwrite)
+                line, message = "plan", f"Wrote the plan to {path}."
+            else:
+                written = backend.export(job.plan, path, overwrite)
+                line, message = "model", reworded(repr(written))
+                paths, loads = written.paths, written.loads_in_onnxruntime
+            if alarms := alarms_of(result):
+                message = f"Check this plan before you use it: {', '.join(alarms)}.\n{message}"
+            tone: Tone = "bad" if alarms or loads is False else "good"
+            return Outcome(message, tone, line, job.plan, tuple(map(Download, paths)))
 
         self._start("export", work)
-
-    def download(self, file: int, offset: int, token: str) -> None:
-        """Send a piece of a file that the latest export wrote. An empty piece is the end."""
-        try:
-            with self._exported[file].open("rb") as stream:
-                stream.seek(offset)
-                self._view.send({"token": token}, [stream.read(_CHUNK)])
-        except OSError as error:
-            self._view.send({"token": token, "error": f"{error}. Export it again."})
-
-    def cancel(self) -> None:
-        self._cancelled.set()
-
-    def follow_plan(self) -> None:
-        """A file or a search's figures must not pass for those of a later plan."""
-        with self._marking:
-            if self._subject is not None and "message" in self._view.task:
-                earlier = self._subject != self._backend.plan
-                self._view.task = {**self._view.task, "earlier": earlier}
-
-    def _report(self, step: str) -> None:
-        self._view.task = {**self._view.task, "step": step}
-
-    def _start(self, name: str, work: Callable[[], State]) -> None:
-        if self._view.task.get("running"):
-            return
-        self._cancelled.clear()
-        with self._marking:
-            self._subject, self._view.task = None, {"name": name, "running": True}
-
-        def job(_outdated: Cancel) -> None:
-            outcome: State = {"message": "Cancelled."}
-            try:
-                outcome = work()
-            except Cancelled:
-                pass
-            except Exception as error:  # The widget says it, and no later cell is to blame.
-                outcome = {"message": explain(error), "bad": True}
-            finally:
-                self._view.task = {"name": name, **outcome}
-                self.follow_plan()
-
-        self.worker.submit(job)

@@ -1,6 +1,8 @@
 """The one widget that the browser draws, since stock widgets take 20 times as long for a table."""
 
 import re
+import threading
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,21 @@ def _state() -> Any:
     return traitlets.Dict().tag(sync=True)
 
 
+def _positions() -> Any:
+    return traitlets.List().tag(sync=True)
+
+
+def live_bundle(widget: Any) -> dict[str, Any]:
+    """Return the output that shows a widget, for which ipywidgets 7 has no method."""
+    reference = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"application/vnd.jupyter.widget-view+json": reference}
+
+
 class View(anywidget.AnyWidget):
-    """State flows to the browser in traits, which state.py fills. Clicks come back as messages."""
+    """State flows to the browser in traits, which state.py fills. Clicks come back as messages.
+
+    Each has an ``action``, and an ``id`` that its answer repeats.
+    """
 
     _esm = _joined("*.js")
     _css = _joined("*.css")
@@ -36,6 +51,25 @@ class View(anywidget.AnyWidget):
     # These follow the figures, from closeups.py.
     own, detail, changes, code = _state(), _state(), _state(), _state()
     rerun = _state()  # Empty when the figures are the plan's. Else an estimate, or an error.
-    task = _state()  # The long job that is at work, or how the latest one ended.
-    pinned: Any = traitlets.List().tag(sync=True)  # Positions of layers. The browser sets it.
-    clicks = traitlets.Int().tag(sync=True)  # How many that edit the plan have been handled.
+    task = _state()  # The long job that is at work, if one is.
+    outcomes = _state()  # How the latest job of each kind ended, or what it asks.
+    pinned, changed = _positions(), _positions()  # `changed` by the latest Fix or search.
+    search = _state()  # The latest search's target.
+    size = _state()  # A size budget that a search can meet.
+    picker = _state()  # Its offers and what was loaded. Empty where there is no picker.
+    picture = _state()  # The output that a saved notebook keeps.
+    own_id = traitlets.Unicode().tag(sync=True)  # anywidget does not tell our module.
+
+    def __init__(self, **state: object) -> None:
+        name = uuid.uuid4().hex
+        self._sending = threading.RLock()
+        super().__init__(model_id=name, own_id=name, **state)
+
+    def send_state(self, key: object = None) -> None:
+        """One thread at a time reads and sends, so that an older value never arrives last."""
+        with self._sending:
+            super().send_state(key)
+
+    def send_all(self) -> None:
+        """Send the state again, to a browser that may have missed some of it."""
+        self.send_state([name for name in View.class_own_traits(sync=True) if name != "structure"])

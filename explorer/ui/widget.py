@@ -1,23 +1,27 @@
-"""Keeping the view in step with an Explorer, and passing its clicks on."""
+"""Keeping the view in step with an Explorer, and answering its clicks."""
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from explorer.analysis.reruns.batch_pass import Cancelled
 from explorer.analysis.reruns.station import Cancel
 from explorer.analysis.sensitivities.forecast import forecast
-from explorer.errors import ExplorerError
 from explorer.precision.plan import Plan
 from explorer.ui import state
 from explorer.ui.backend import Backend
 from explorer.ui.closeups import Closeups
 from explorer.ui.edits import Edits
+from explorer.ui.jobs import Jobs
 from explorer.ui.picture import Picture
 from explorer.ui.tasks import Tasks
 from explorer.ui.view import View
-from explorer.ui.worker import LatestOnly, explain
+from explorer.ui.wording import explain
+from explorer.ui.worker import LatestOnly
+
+_GAP = 0.02  # Seconds between refreshes, so that a loop of calls does not send every plan.
 
 
 class ExplorerWidget:
@@ -26,67 +30,95 @@ class ExplorerWidget:
         self._reference = backend.run(backend.study.reference_plan)
         self._shown = backend.run(self._wanted)
         self._writing = threading.RLock()  # Between a new plan and the figures of the one before.
-        self._runs, self._picture = LatestOnly(), Picture()
-        self.view = View(
+        self._refreshes, self._runs, self._picture = LatestOnly(), LatestOnly(), Picture()
+        self._frontier, self._is_closed = state.Frontier(backend.model.graph), False
+        self.view = view = View(
             structure=state.structure(backend, self._reference),
             figures=state.figures(self._shown),
             **self._current_state(),
         )
-        edits, tasks = Edits(backend), Tasks(backend, self.view)
-        self._tasks, self._closeups = tasks, Closeups(backend, self.view)
-        actions: list[Callable[..., None]] = [
-            *(edits.set, edits.apply, edits.restore, edits.undo, edits.reset),
-            *(tasks.fix, tasks.sensitivity, tasks.search, tasks.cancel),
-            *(tasks.keep, tasks.export, tasks.download, self._closeups.watch),
+        self.jobs, self._closeups = jobs, closeups = Jobs(backend, view), Closeups(backend, view)
+        edits, tasks = Edits(backend), Tasks(backend, jobs)
+        actions: list[Callable[..., state.State | None]] = [
+            *(edits.set, edits.pin, edits.apply, edits.restore, edits.undo, edits.reset),
+            *(tasks.fix, tasks.sensitivity, tasks.search, tasks.export),
+            *(tasks.keep, tasks.rename_kept, tasks.delete_kept),
+            *(jobs.cancel, jobs.confirm, jobs.dismiss, jobs.download),
+            *(closeups.watch, closeups.suggest_size, self.sync),
         ]
-        self._actions = {action.__name__: action for action in actions}
-        self.view.on_msg(self._on_click)
-        self._closeups.follow(self._shown)
+        self.actions = {action.__name__: action for action in actions}
+        view.on_msg(self._on_click)
+        closeups.follow(self._shown)
 
     def refresh(self) -> None:
         """Show the plan at once, and its figures when they are ready. Any thread may call it."""
         with self._writing:
+            if self._is_closed:
+                return
             if self._backend.plan is not self._wanted:
                 self._wanted = plan = self._backend.plan
                 self.view.rerun = {"estimate": self._estimate(plan)}
                 self._closeups.follow(None)
-                self._picture.postpone()
+                self._picture.follow(self._backend.name, None)
                 self._runs.submit(functools.partial(self._rerun, plan))
+            pinned = self.view.pinned
             for name, value in self._current_state().items():
                 setattr(self.view, name, value)
-            self._tasks.follow_plan()
+            if self.view.pinned != pinned and not self.view.rerun:
+                self._closeups.follow(self._shown)
+            self.jobs.follow_plan()
+
+    def refresh_soon(self) -> None:
+        """Refresh on another thread, once for changes that come in quick succession."""
+
+        def job(_outdated: Cancel) -> None:
+            self.refresh()
+            time.sleep(_GAP)
+
+        self._refreshes.submit(job)
+
+    def sync(self) -> None:
+        """Answer a browser that has just connected, or has waited long for something."""
+        self._picture.watch()
+        self.view.send_all()
 
     def keep_current(self, picture: Picture) -> None:
         """Have the notebook's picture follow the figures."""
-        self._picture = picture
+        self._picture, picture.on_update = picture, functools.partial(setattr, self.view, "picture")
         picture.follow(self._backend.name, self._shown)
 
     def wait(self) -> None:
-        self._tasks.worker.join()
+        self.jobs.worker.join()
+        self.refresh()
         self._runs.wait()
+        self._refreshes.wait()
         self._closeups.worker.wait()
 
     def close(self) -> None:
-        self._tasks.cancel()
-        self._tasks.worker.join()
+        self.jobs.cancel()
+        self.jobs.worker.join()
+        self.refresh()
+        with self._writing:
+            self._is_closed = True
         self._runs.submit(lambda _: None)
-        self._runs.join()
-        self._picture.follow(self._backend.name, self._shown)
         self._closeups.follow(None)
-        self._closeups.worker.join()
+        for worker in (self._refreshes, self._runs, self._closeups.worker):
+            worker.join()
         self.view.on_msg(self._on_click, remove=True)
         self.view.layout.close()
         self.view.close()
 
-    def _current_state(self) -> dict[str, state.State]:
+    def _current_state(self) -> dict[str, object]:
         backend, plan, journal = self._backend, self._wanted, self._backend.journal
-        can_reset = plan != backend.model.graph.plan
         return {
-            "plan": state.plan(plan, can_undo=backend.can_undo, can_reset=can_reset),
+            "plan": state.plan(plan, can_undo=backend.can_undo, can_reset=backend.can_reset),
+            "pinned": state.positions(backend.pinned, plan),
+            "changed": state.positions(backend.automatic, plan),
             "verdict": state.verdict(self._shown, journal),
             "sensitivity": state.sensitivity(journal.sensitivities, list(plan)),
             "kept": state.kept(journal.kept, plan),
-            "frontier": state.frontier(journal.points(), plan),
+            "frontier": self._frontier.of(journal.points(), plan),
+            "search": {"target": journal.target},
         }
 
     def _estimate(self, plan: Plan) -> float | str | None:
@@ -115,15 +147,17 @@ class ExplorerWidget:
             with self._writing:
                 if not outdated():
                     self.view.rerun = {"error": f"This plan could not be run. {explain(error)}"}
-                    self._picture.follow(self._backend.name, self._shown)
             raise
 
     def _on_click(self, _view: View, click: dict[str, Any], _buffers: object) -> None:
+        """Answer each message, once the traits show what it did."""
         arguments = dict(click)
+        action, answer = self.actions[arguments.pop("action")], {"id": arguments.pop("id")}
         try:
-            self._actions[arguments.pop("action")](**arguments)
-        except ExplorerError as error:
-            self.view.send({"refusal": str(error)})
+            answer |= action(**arguments) or {}
+        except Exception as error:  # A click has no cell in which to raise it.
+            answer["refusal"] = explain(error)
         finally:
-            if click["action"] in vars(Edits):
-                self.view.clicks += 1
+            self.refresh()
+            buffers = answer.pop("buffers", None)
+            self.view.send(answer, buffers)

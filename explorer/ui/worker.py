@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 
 from explorer.analysis.reruns.station import Cancel
-from explorer.errors import ExplorerError
 
 Job = Callable[[Cancel], None]  # It is given a way to ask whether it is outdated.
 
@@ -53,8 +52,3 @@ class LatestOnly:
                 context.run(job, lambda: self._waiting is not None)
             except Exception as error:
                 self._error = error
-
-
-def explain(error: Exception) -> str:
-    """Return what the widget says of a job's error, which has no cell to be raised in."""
-    return str(error) if isinstance(error, ExplorerError) else f"{type(error).__name__}: {error}"

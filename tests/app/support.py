@@ -6,15 +6,22 @@ def shown(ex):
 
 
 def click(view, action, **details):
-    view._handle_custom_msg({"action": action, **details}, [])
+    """Return the answer, with its buffers."""
+    answers = []
+    view.send = lambda content, buffers=None: answers.append({**content, "buffers": buffers})
+    view._handle_custom_msg({"action": action, "id": "click", **details}, [])
+    (answer,) = answers
+    assert answer["id"] == "click"
+    return answer
+
+
+def run_job(ex, action, **details):
+    """Click, wait for the job, and return every line's outcome."""
+    view = shown(ex)
+    assert "refusal" not in click(view, action, **details)
+    ex.wait()
+    return view.outcomes
 
 
 def card(view, key):
     return next(each for each in view.verdict["cards"] if each["key"] == key)
-
-
-def messages_of(view):
-    """Return a list that gathers the messages which the view sends, with their buffers."""
-    sent = []
-    view.send = lambda content, buffers=None: sent.append((content, buffers))
-    return sent

@@ -34,8 +34,8 @@ class Editor:
             kind, content = message["msg_type"], message["content"]
             assert kind != "error", "\n".join(content["traceback"])
             name = content.get("transient", {}).get("display_id")
-            if name and "image/png" in content["data"]:
-                self.pictures[name] = content["data"]["image/png"]
+            if "explorer_picture" in content.get("metadata", {}):
+                self.pictures[name] = content["data"].get("image/png")
             if kind in ("stream", "display_data", "execute_result") or name in outputs:
                 outputs[name or len(outputs)] = content.get("data", content.get("text"))
             is_ours = message["parent_header"].get("msg_id") == request["msg_id"]
@@ -72,10 +72,10 @@ def test_saved_picture_follows_the_plan_and_the_picker_in_an_output_of_its_own(e
     live, picture = editor.run("%load_ext explorer\nex = %explore --device cpu\nex", "picker")
     assert (WIDGET in live, "image/png" in live, WIDGET in picture) == (True, False, False)
     seen = [picture["image/png"]]
-    pick = "ex._picker.fields['model'].value = 'm.safetensors'; ex._picker.button.click()"
+    pick = "ex._pick({'model': 'm.safetensors'}, print, lambda question: None)"
     for step in ("ex.set('*', 'float16'); ex.export('m.safetensors')", pick):
         assert editor.run(f"{step}; ex.wait()", "other") == []
-        (latest,) = editor.pictures.values()
+        latest = next(iter(editor.pictures.values()))
         assert (latest in seen, latest) == (False, still_of(editor))
         seen.append(latest)
 
@@ -132,6 +132,22 @@ def test_saved_picture_follows_a_plan_that_is_set_under_capture(editor):
     editor.run(LOAD + "ex", "shown")
     editor.run("%%capture\nex.set('*', 'int4'); ex.wait()", "other")
     assert list(editor.pictures.values())[-1] == still_of(editor)
+
+
+def test_saved_picture_has_no_figures_while_the_plan_has_none(editor):
+    editor.run(LOAD + "ex", "shown")
+    editor.run("ex._study.run = None; ex.set('*', 'int4'); ex._display.open().refresh()", "other")
+    assert list(editor.pictures.values()) == [None]
+    editor.run("del ex._study.run; ex.set('*', 'int8'); ex.wait()", "other")
+    assert next(iter(editor.pictures.values())) == still_of(editor)
+
+
+def test_picture_of_an_unnamed_cell_follows_only_once_a_browser_shows_the_widget(editor):
+    _, first = editor.run(LOAD + "ex")
+    editor.run("ex.set('*', 'int4'); ex.wait()")
+    assert list(editor.pictures.values()) == [first["image/png"]]
+    editor.run("ex._display.open().sync(); ex.wait()")
+    assert next(iter(editor.pictures.values())) == still_of(editor) != first["image/png"]
 
 
 def test_page_from_nbconvert_has_each_cells_own_picture(editor):

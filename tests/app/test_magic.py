@@ -1,11 +1,15 @@
+import numpy as np
+import onnx
 import pytest
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 import explorer
-from explorer.app import progress
+from explorer.app import magic, progress
+from explorer.app.demo import DATA
 from explorer.app.picking import PickedExplorer
-from tests.support import f32
+from tests.app.support import run_job, shown
+from tests.support import f32, node, onnx_model
 
 
 def test_magic_takes_quoted_paths_and_variables(ex, tmp_path):
@@ -21,45 +25,99 @@ def test_magic_takes_quoted_paths_and_variables(ex, tmp_path):
         shell.run_line_magic("explore", "m.onnx --imputs x")
 
 
-def test_bare_magic_shows_the_demo_and_becomes_what_is_picked(ex, tmp_path, monkeypatch):
+def test_magic_takes_outputs_and_a_revision_as_names(monkeypatch, tmp_path):
+    shell, path = InteractiveShell.instance(), tmp_path / "m.onnx"
+    nodes = [node("Exp", "x", "a"), node("Abs", "x", "b"), node("Neg", "x", "c")]
+    onnx.save(onnx_model(nodes, {"x": f32([1])}, outputs="a b c"), path)
+    shell.run_line_magic("load_ext", "explorer")
+    shell.user_ns.update(a=1, main=print)
+    loaded = shell.run_line_magic("explore", f'{path} --outputs a "c" --device cpu')
+    assert list(loaded.run().outputs) == ["a", "c"]
+    monkeypatch.setattr(magic, "load", lambda **arguments: arguments)
+    assert shell.run_line_magic("explore", "org/name --revision main")["revision"] == "main"
+
+
+@pytest.fixture
+def picked(ex, tmp_path, monkeypatch):
+    """A bare magic's Explorer, beside a model file and a variable with inputs."""
     monkeypatch.chdir(tmp_path)
     ex.set("*", "float16")
     ex.export("half.safetensors")
     shell = InteractiveShell.instance()
     shell.run_line_magic("load_ext", "explorer")
-    shell.user_ns["batch"] = f32([[[[0] * 8] * 8]] * 3)
+    shell.user_ns["batch"] = f32(np.random.default_rng(0).random((3, 1, 8, 8)))
     picked = shell.run_line_magic("explore", "--device cpu")
-    assert picked._repr_mimebundle_()["text/plain"] == "<Explorer of digits: 30 float32>"
-    picker = picked._picker
-    assert picker.fields["model"].options == ("half.safetensors",)
-    assert "batch" in picker.fields["inputs"].options
-
-    picker.fields["model"].value = "<b>.onnx"
-    picker.button.click()
-    assert ("&lt;b&gt;.onnx" in picker.status.value, picked.run().accuracy > 0.9) == (True, True)
-    picker.fields["model"].value, picker.fields["inputs"].value = "half.safetensors", "batch"
-    picker.button.click()
-    assert (picked.plan, picked.run().outputs["output"].shape) == (ex.plan, (3, 10))
-    assert picker.root.children[-1].structure["name"] == "half"
+    picked._live()
+    yield picked
     picked.close()
 
 
-def test_picker_shows_the_steps_of_a_long_load_as_text(monkeypatch, capfd):
+def test_bare_magic_shows_the_demo_and_becomes_what_is_picked(ex, picked):
+    assert repr(picked) == "<Explorer of digits: 30 float32>"
+    offers = shown(picked).picker["offers"]
+    assert (offers["model"], "batch" in offers["inputs"]) == (["half.safetensors"], True)
+    failure = run_job(picked, "load", words={"model": "absent.onnx"})["load"]
+    assert ("absent.onnx" in failure["message"], picked.run().accuracy > 0.9) == (True, True)
+    run_job(picked, "load", words={"model": "half.safetensors", "inputs": "batch"})
+    assert (picked.plan, picked.run().outputs["output"].shape) == (ex.plan, (3, 10))
+    assert picked._picker._box.children[0].structure["name"] == "half"
+
+
+def test_other_inputs_keep_the_work_and_measure_it_anew(picked):
+    picked.set("*", "float16", weights="int8", inputs="int8")
+    picked.plan = first = picked.plan  # With the ranges of the first inputs.
+    picked.keep("int8")
+    picked.pin("head")
+    picked.set("*", "bfloat16")
+    plan = picked.plan
+    run_job(picked, "load", words={"inputs": "batch"})
+
+    fresh = explorer.load(
+        DATA / "digits.safetensors", inputs=picked._variables["batch"], device="cpu"
+    )
+    fresh.plan = dict(first)
+    assert picked.kept["int8"].drift == fresh.run().drift
+    assert (picked.plan, picked.pinned, shown(picked).structure["samples"]) == (plan, ["head"], 3)
+    picked.undo()
+    picked.undo()
+    assert (picked.plan, picked.pinned, picked.run().drift) == (first, [], fresh.run().drift)
+
+
+def test_another_model_replaces_the_work_only_after_a_yes(picked):
+    picked.set("head", "int8")
+    question = run_job(picked, "load", words={"model": "half.safetensors"})["load"]
+    assert ("Replace digits?" in question["message"], shown(picked).structure["name"]) == (
+        True,
+        "digits",
+    )
+    run_job(picked, "confirm", outcome=question["id"])
+    assert repr(picked) == "<Explorer of half: 30 float16>"
+
+    picked.set("head", "int8")
+    explorer.demo(device="cpu").export("half.safetensors")
+    question = run_job(picked, "load", words={"model": "half.safetensors"})["load"]
+    assert "other layers or dtypes" in question["message"]
+
+
+def test_picker_shows_the_steps_of_a_long_load_and_ends_on_an_interrupt(monkeypatch, capfd):
     def load(words):
         if words:
-            with progress.progress("<b>Converting"):
-                pass
+            with progress.progress("Converting"):
+                raise KeyboardInterrupt
         return explorer.demo(device="cpu")
 
     monkeypatch.setattr(progress, "_PATIENCE", 0)
-    picked, said = PickedExplorer(load, {}), []
+    picked, steps = PickedExplorer(load, {}), []
     picked._live()
-    picked._picker.status.observe(lambda change: said.append(change.new), "value")
-    picked._picker.fields["model"].value = "m"
+    shown(picked).observe(lambda change: steps.append(change.new.get("step", "")), "task")
     capfd.readouterr()
-    picked._picker.button.click()
-    assert any("&lt;b&gt;Converting" in each for each in said)
-    assert (picked._picker.status.layout.display, capfd.readouterr().err) == ("none", "")
+    outcome = run_job(picked, "load", words={"model": "m"})["load"]
+    assert any("Converting" in each for each in steps)
+    assert (outcome["message"], shown(picked).task, capfd.readouterr().err) == (
+        "Cancelled.",
+        {},
+        "",
+    )
     picked.close()
 
 

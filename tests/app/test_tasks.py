@@ -1,12 +1,14 @@
 """The widget's Fix, sensitivities, Search and Export."""
 
 import math
+import os
 import threading
 
 import pytest
 
 from explorer.analysis.study import Study
-from tests.app.support import card, click, messages_of, shown
+from explorer.ui import downloads
+from tests.app.support import card, click, run_job, shown
 from tests.support import f32, node
 
 
@@ -40,6 +42,7 @@ def test_toggle_is_estimated_from_sensitivities_until_it_is_measured(ex):
     view = shown(ex)
     seen = estimates_of(view)
     drifts = ex.sensitivity(["int8", "int4"])
+    ex.wait()
     assert view.sensitivity["int4"] == [drifts[path, "int4"] for path in ex.layers]
     ex.set("head", "int4")
     ex.wait()
@@ -63,12 +66,12 @@ def test_search_keeps_pins_applies_its_plan_and_a_point_restores_a_try(ex):
     ex.set("head", "bfloat16")
     ex.wait()
     tried = ex.plan
-    view.pinned = [ex.layers.index("head")]
+    ex.pin("head")
     click(view, "search", formats=["float16", "int8"], budget={"max_drift": 0.008}, target=None)
     ex.wait()
     result = ex.run()
     assert (str(ex.plan["head"]), result.drift <= 0.008) == ("bfloat16", True)
-    assert card(view, "parameters")["value"] in view.task["message"]
+    assert card(view, "parameters")["value"] in view.outcomes["search"]["message"]
     assert [point["label"] for point in view.frontier["uniform"]] == ["float16", "int8"]
     (current,) = (point for point in view.frontier["frontier"] if point["current"])
     assert (current["bytes"], current["drift"]) == (result.memory.parameters, result.drift)
@@ -85,7 +88,8 @@ def test_search_that_is_cancelled_or_refused_leaves_the_plan(ex, monkeypatch):
     request = {"formats": ["int8"], "target": None}
     click(view, "search", budget={"max_drift": -1}, **request)
     ex.wait()
-    assert (view.task["bad"], "max_drift must be" in view.task["message"]) == (True, True)
+    assert view.outcomes["search"]["message"].startswith("Drift budget must be")
+    assert view.outcomes["search"]["tone"] == "bad"
 
     release, run = threading.Event(), Study.run
     monkeypatch.setattr(Study, "run", lambda *arguments: release.wait() and run(*arguments))
@@ -94,41 +98,121 @@ def test_search_that_is_cancelled_or_refused_leaves_the_plan(ex, monkeypatch):
     click(view, "cancel")
     release.set()
     ex.wait()
-    assert (view.task["message"], ex.plan, view.frontier["frontier"]) == ("Cancelled.", before, [])
+    outcome = view.outcomes["search"]
+    assert (outcome["message"], outcome["tone"]) == ("Cancelled.", "calm")
+    assert (ex.plan, view.frontier["frontier"]) == (before, [])
 
 
-@pytest.mark.parametrize("ending", [".safetensors", ".onnx", "-symbol.json"])
-def test_export_says_what_it_wrote_and_sends_each_file(ex, tmp_path, ending):
-    view, path = shown(ex), tmp_path / f"m{ending}"
-    sent = messages_of(view)
+@pytest.mark.parametrize("formats", [["float16"], ["int8"], ["float16", "int8", "int4"]])
+def test_suggested_size_can_be_met_with_the_formats_and_pins(ex, formats):
+    view, search = shown(ex), {"formats": formats, "target": "onnx"}
+    click(view, "suggest_size", search=search)
+    for pins in ([], ["stage3"]):
+        ex.pinned = pins
+        ex.wait()
+        size = view.size["bytes"]
+        assert ex.search(max_bytes=size, **search).met
+        assert size < ex.run().memory.parameters
+
+
+def test_search_says_in_the_widgets_words_that_a_size_is_out_of_reach(ex):
+    outcomes = run_job(ex, "search", formats=["float16"], budget={"max_bytes": 1e3}, target=None)
+    assert "meets the size budget of 1 kB" in outcomes["search"]["message"]
+    assert (outcomes["search"]["tone"], ex.run().drift) == ("bad", 0)
+
+
+def downloaded(view, outcome, file=0):
+    """Return the file's bytes, or why they were refused."""
+    pieces = []
+    while not pieces or pieces[-1]:
+        answer = click(view, "download", outcome=outcome["id"], file=file, piece=len(pieces))
+        if "refusal" in answer:
+            return answer["refusal"]
+        pieces += answer["buffers"]
+    return b"".join(pieces)
+
+
+@pytest.mark.parametrize(
+    ("ending", "line"),
+    [(".safetensors", "model"), (".ONNX", "model"), ("-symbol.json", "model"), (".json", "plan")],
+)
+def test_export_says_what_it_wrote_and_sends_each_file(ex, tmp_path, monkeypatch, ending, line):
+    monkeypatch.setattr(downloads, "_PIECE", 50_000)
     ex.set("stage3", "float16")
-    click(view, "export", path=str(path))
-    ex.wait()
-    assert view.task["message"].startswith(f"Wrote {path}")
-    assert sorted(view.task["files"]) == sorted(file.name for file in tmp_path.iterdir())
-    for place, name in enumerate(view.task["files"]):
-        click(view, "download", file=place, offset=3, token="t")
-        assert sent[-1] == ({"token": "t"}, [(tmp_path / name).read_bytes()[3:]])
+    outcome = run_job(ex, "export", path=str(tmp_path / f"m{ending}"))[line]
+    assert (outcome["tone"], f"m{ending}" in outcome["message"]) == ("good", True)
+    assert sorted(outcome["files"]) == sorted(file.name for file in tmp_path.iterdir())
+    run_job(ex, "keep", name="another job")
+    run_job(ex, "export", path=str(tmp_path / "absent" / "m.onnx"))
+    for place, name in enumerate(outcome["files"]):
+        assert downloaded(shown(ex), outcome, place) == (tmp_path / name).read_bytes()
+
+
+@pytest.mark.parametrize("change", ["same size and time", "longer", "shorter", "removed"])
+def test_download_refuses_a_file_that_is_not_as_it_was_exported(ex, tmp_path, change):
+    path = tmp_path / "m.safetensors"
+    outcome = run_job(ex, "export", path=str(path))["model"]
+    content, before = path.read_bytes(), path.stat()
+    contents = {"longer": content + b" ", "shorter": content[:-1]}
+    path.write_bytes(contents.get(change, content[::-1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    if change == "removed":
+        path.unlink()
+    assert downloaded(shown(ex), outcome).endswith("Export it again.")
+
+
+@pytest.mark.parametrize(
+    ("name", "present"),
+    [
+        ("m.onnx", "m.onnx"),
+        ("m.json", "m.json"),
+        ("m.html", "m.html"),
+        ("m-symbol.json", "m-0000.params"),
+    ],
+)
+def test_export_replaces_a_file_only_after_a_yes(ex, tmp_path, name, present):
+    (tmp_path / present).write_bytes(b"mine")
+    refused = run_job(ex, "export", path=str(tmp_path / name))["export"]
+    assert (refused["yes"], present in refused["message"]) == ("Replace", True)
+    assert run_job(ex, "dismiss", outcome=refused["id"]) == {}
+    asked = run_job(ex, "export", path=str(tmp_path / name))["export"]
+    run_job(ex, "confirm", outcome=refused["id"])  # A late answer to the earlier question.
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"mine"]
+    (written,) = run_job(ex, "confirm", outcome=asked["id"]).values()
+    assert (written["tone"], (tmp_path / present).stat().st_size > 100) == ("good", True)
+
+
+def test_export_of_a_harmed_model_is_bad_and_counts_the_findings(explore, tmp_path):
+    ex = explore([node("Exp", "x", "y", "exp")], {"x": f32([20])})
+    ex.set("*", "float16")
+    outcome = run_job(ex, "export", path=str(tmp_path / "m.safetensors"))["model"]
+    assert (outcome["tone"], "1 harmful finding" in outcome["message"]) == ("bad", True)
+    ex.close()
+
+
+def test_export_that_onnx_runtime_will_not_load_is_bad(ex, tmp_path):
+    ex.set("*", "bfloat16")  # Its CPU provider has no such convolution.
+    outcome = run_job(ex, "export", path=str(tmp_path / "m.onnx"))["model"]
+    assert ex.export(tmp_path / "m.onnx").loads_in_onnxruntime is False
+    assert (outcome["tone"], card(shown(ex), "drift")["bad"]) == ("bad", False)
 
 
 def test_export_and_search_are_marked_while_another_plan_is_in_force(ex, tmp_path):
     view = shown(ex)
     search = {"formats": ["float16"], "budget": {"max_drift": 0.01}, "target": None}
-    for action, details in (("export", {"path": str(tmp_path / "m.onnx")}), ("search", search)):
-        click(view, action, **details)
-        ex.wait()
-        assert not view.task["earlier"]
+    export = {"path": str(tmp_path / "m.onnx")}
+    for action, line, details in (("export", "model", export), ("search", "search", search)):
+        assert not run_job(ex, action, **details)[line]["earlier"]
         ex.set("head", "int4")
-        assert view.task["earlier"]
+        ex.wait()
+        assert view.outcomes[line]["earlier"]
         click(view, "undo")
-        assert not view.task["earlier"]
+        assert not view.outcomes[line]["earlier"]
 
 
 def test_failed_export_says_why_and_leaves_nothing_for_a_later_cell_to_raise(ex, tmp_path):
-    view = shown(ex)
-    click(view, "export", path=str(tmp_path / "absent" / "m.safetensors"))
-    ex.wait()
-    assert ("no folder" in view.task["message"], "running" in view.task) == (True, False)
+    outcome = run_job(ex, "export", path=str(tmp_path / "absent" / "m.safetensors"))["export"]
+    assert ("no folder" in outcome["message"], outcome["tone"], shown(ex).task) == (True, "bad", {})
 
 
 def test_fix_is_offered_where_only_rounding_keeps_a_value_in_range(explore, tmp_path):

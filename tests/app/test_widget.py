@@ -15,7 +15,8 @@ from explorer.errors import DeviceError
 from explorer.precision.formats import FORMATS
 from explorer.precision.scaled import NARROW_FORMATS
 from explorer.ui.appearance import look_of
-from tests.app.support import card, click, messages_of, shown
+from explorer.ui.wording import reworded
+from tests.app.support import card, click, run_job, shown
 from tests.support import f32, node, onnx_model
 
 
@@ -59,15 +60,15 @@ def test_click_changes_the_plan_and_a_call_changes_the_widget(ex):
     click(view, "set", layers=[0, 1], field="dtype", value="bfloat16")
     assert [str(each) for each in ex.plan.values()][:3] == ["bfloat16", "bfloat16", "float32"]
     ex.set("*", "float16")
-    assert set(view.plan["dtype"]) == {"float16"}
     ex.wait()
+    assert set(view.plan["dtype"]) == {"float16"}
     assert card(view, "parameters")["value"] == "160 kB"
     assert card(view, "parameters")["detail"] == "49% below 314 kB"
     click(view, "undo")
     assert str(ex.plan["stem.conv"].dtype) == "bfloat16"
     click(view, "reset")
     ex.wait()
-    assert (view.plan["can_reset"], view.figures["drift"][-1], view.clicks) == (False, 0, 3)
+    assert (view.plan["can_reset"], view.figures["drift"][-1]) == (False, 0)
 
 
 def test_each_control_changes_its_own_field_and_the_figures_are_the_runs(ex):
@@ -97,10 +98,19 @@ def test_every_format_has_its_own_colour_and_marker():
 
 def test_refused_click_says_why_and_changes_nothing(ex):
     view, before = shown(ex), ex.plan
-    sent = messages_of(view)
-    click(view, "set", layers=[0], field="dtype", value="float_e1m3")
-    assert "exponent_bits must be" in sent[0][0]["refusal"]
-    assert (ex.plan, view.rerun, view.clicks) == (before, {}, 1)
+    answer = click(view, "set", layers=[0], field="dtype", value="float_e1m3")
+    assert "xponent bits must be" in answer["refusal"]
+    assert (ex.plan, view.rerun) == (before, {})
+
+
+def test_loop_of_calls_is_sent_as_a_few_plans(ex):
+    view, plans = shown(ex), []
+    view.observe(plans.append, "plan")
+    with ex._display.open()._writing:  # As if the browser's messages were slow to go out.
+        for path in ex.layers:
+            ex.set(path, "float16")
+    ex.wait()
+    assert (len(plans), set(view.plan["dtype"])) == (1, {"float16"})
 
 
 def test_reruns_leave_the_main_thread_and_the_newest_wins(ex, monkeypatch):
@@ -155,6 +165,43 @@ def test_state_of_a_broken_run_is_strict_json(explore):
         "Infinity",
     ]
     ex.close()
+
+
+def test_run_with_nothing_to_compare_reads_as_unmeasured_and_is_never_good(explore, tmp_path):
+    ex = explore([node("Relu", "x", "y", "relu")], {"x": f32([-1, -2])})
+    view = shown(ex)
+    ex.set("*", "float16")
+    ex.sensitivity()
+    outcomes = run_job(ex, "export", path=str(tmp_path / "m.safetensors"))
+    drift = card(view, "drift")
+    assert (drift["value"], drift["bad"], view.verdict["can_fix"]) == ("unmeasured", True, False)
+    assert (outcomes["model"]["tone"], view.verdict["is_measured"]) == ("bad", False)
+    json.dumps(view.get_state(), allow_nan=False)
+    ex.close()
+
+
+def test_formats_are_counted_where_they_have_an_effect(ex):
+    ex.set("stage3", "float16", weights="int4")
+    ex.keep("small")
+    # Its three convolutions have weights to narrow, and its other six layers have none.
+    assert shown(ex).kept["small"]["plan"] == "21 float32, 6 float16, 3 float16 + int4 weights"
+
+
+@pytest.mark.parametrize(
+    ("python", "widget"),
+    [
+        ("No plan meets the max_bytes of 1 kB.", "No plan meets the size budget of 1 kB."),
+        ("max_drift must be a number.", "Drift budget must be a number."),
+        ("It lacks an axis: pass x[None].", "It lacks an axis: add a first axis of length 1."),
+        ("Give 32 inputs or more, or validate=.", "Give 32 inputs or more."),
+        ("Use fewer, or pass device='cpu'. It is full.", "Use fewer. It is full."),
+        ("None is held out. To tell, give validate=. Sorry.", "None is held out. Sorry."),
+        ("No layer 'a.b'. See .layers for the paths.", "No layer 'a.b'."),
+        ("There is no file runs/lr=0.1/m.onnx.", "There is no file runs/lr=0.1/m.onnx."),
+    ],
+)
+def test_messages_lose_pythons_words_and_keep_the_users(python, widget):
+    assert reworded(python) == widget
 
 
 def test_two_explorers_do_not_interfere(ex):

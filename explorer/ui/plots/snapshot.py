@@ -3,11 +3,10 @@
 import textwrap
 
 from explorer.analysis.result import Result
-from explorer.precision.plan import describe
 from explorer.ui.appearance import ALARM, GREY
 from explorer.ui.plots.canvas import INCHES, Plot, write
 from explorer.ui.plots.layers import draw_drift, draw_memory
-from explorer.ui.summary import cards_of
+from explorer.ui.summary import cards_of, formats_of
 
 _TITLE, _CARDS, _LINE = 0.24, 0.55, 0.14  # Heights, in inches.
 _CHARACTERS = 160  # That fit on a line.
@@ -19,7 +18,7 @@ def snapshot(name: str, result: Result) -> Plot:
     harmful = [each.message for each in result.findings if not each.harmless]
     if len(harmful) > _FINDINGS:
         harmful[_FINDINGS:] = [f"And {len(harmful) - _FINDINGS} more findings."]
-    remarks = [(f"Layers: {describe(result.plan)}.", GREY)]
+    remarks = [(f"Layers: {formats_of(result)}.", GREY)]
     remarks += [(text, ALARM) for text in harmful]
     remarks += [(note, GREY) for note in result.notes]
     lines = [

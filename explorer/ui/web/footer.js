@@ -3,7 +3,7 @@
 import { button, dropdown, html, replace } from "./dom.js";
 import { marker, shortName } from "./formats.js";
 import { openMenu } from "./menu.js";
-import { taskStatus } from "./status.js";
+import { filterLink, submitting, taskStatus } from "./status.js";
 
 // Each budget's words, its usual value, and how many of the call's units make one of these.
 const BUDGETS = {
@@ -17,8 +17,21 @@ const TARGET_NAMES = {
   onnxruntime: "ONNX Runtime",
   mxnet: "MXNet",
 };
+const ENDINGS = {
+  ".safetensors": ".safetensors",
+  ".onnx": ".onnx",
+  "-symbol.json": "-symbol.json",
+  ".html": ".html report",
+  ".json": ".json plan",
+};
+const TARGET_ENDINGS = {
+  safetensors: ".safetensors",
+  onnx: ".onnx",
+  onnxruntime: ".onnx",
+  mxnet: "-symbol.json",
+};
 
-function formatChooser(store, chosen) {
+function formatChooser(store, chosen, onChange) {
   const control = button("", open, "The formats that the search may use", ".pe-select.pe-formats");
   const show = () => replace(control, [...chosen].map(shortName).join(", ") || "no format");
 
@@ -26,6 +39,7 @@ function formatChooser(store, chosen) {
     const onchange = (event) => {
       chosen[event.target.checked ? "add" : "delete"](format);
       show();
+      onChange();
     };
     const box = html("input", { type: "checkbox", checked: chosen.has(format) && "", onchange });
     return html("label.pe-menu-item", box, marker(store.look(format)), format);
@@ -64,10 +78,34 @@ function searchControls(store) {
     "Target",
     Object.fromEntries(store.targets.map((name) => [name, `for ${TARGET_NAMES[name] ?? name}`])),
   );
-  const pins = html("span.pe-quiet");
+  const pins = filterLink(store, "pinned", "");
+  let isSuggested = false; // Whether the limit is a size of the kernel's, until the user types one.
+
+  function suggestSize() {
+    const search = isSuggested ? { formats: [...formats], target: target.value } : null;
+    store.send("suggest_size", { search });
+  }
+
+  function showSize() {
+    const { bytes } = store.get("size");
+    if (isSuggested) limit.value = bytes === undefined ? "" : bytes / 1e6;
+  }
+
   kind.addEventListener("change", () => {
-    const megabytes = store.get("figures").bytes.reduce((a, b) => a + b, 0) / 1e6;
-    limit.value = BUDGETS[kind.value][1] ?? Number((megabytes / 2).toPrecision(2));
+    isSuggested = kind.value === "max_bytes";
+    limit.value = BUDGETS[kind.value][1] ?? "";
+    showSize();
+    suggestSize();
+  });
+  limit.addEventListener("input", () => (isSuggested = false));
+  target.addEventListener("change", () => {
+    store.emit("target", target.value);
+    if (isSuggested) suggestSize();
+  });
+  store.listen("size", showSize);
+  store.watch("search", () => {
+    target.value = store.get("search").target ?? target.value;
+    store.emit("target", target.value);
   });
   const search = () => {
     if (!limit.reportValidity()) return;
@@ -83,38 +121,56 @@ function searchControls(store) {
     "Find and apply the best plan within this budget",
     ".pe-primary",
   );
-  store.watch("pinned task", () => {
+  store.watch("pinned", () => {
     const count = store.get("pinned").length;
     pins.textContent = count ? `${count} pinned` : "";
-    start.disabled = Boolean(store.get("task").running);
   });
-  return html(".pe-row.pe-search", kind, limit, formatChooser(store, formats), target, pins, start);
+  const chooser = formatChooser(store, formats, () => isSuggested && suggestSize());
+  const form = html(".pe-row.pe-search", kind, limit, chooser, target, pins, start);
+  return submitting(store, form, start);
 }
 
 function exportControls(store) {
-  const endings = { ".safetensors": ".safetensors", ".onnx": ".onnx" };
-  if (store.targets.includes("mxnet")) endings["-symbol.json"] = "-symbol.json";
-  const stem = html("input.pe-field.pe-grow", {
+  const offered = { ...ENDINGS };
+  if (!store.targets.includes("mxnet")) delete offered["-symbol.json"];
+  const name = html("input.pe-field.pe-grow", {
     "aria-label": "File name",
     value: `${store.name}-cast`,
     required: "",
   });
-  const ending = dropdown("File format", endings);
+  const ending = dropdown("File format", offered);
+  // Letters alone, so that "resnet.v2" has none. The kernel refuses one that it does not know.
+  const typedEnding = () => /(-symbol\.json|\.[a-z]+)$/i.exec(name.value.trim())?.[0];
+
+  function followName() {
+    const typed = typedEnding()?.toLowerCase();
+    const known = typed === ".htm" ? ".html" : typed;
+    if (known in offered) ending.value = known;
+    return known in offered;
+  }
+
+  name.addEventListener("input", followName);
+  ending.addEventListener("change", () => {
+    const [stem, typed] = [name.value.trim(), typedEnding()];
+    if (typed) name.value = stem.slice(0, -typed.length) + ending.value;
+  });
+  store.listen("target", (target) => {
+    if (!followName() && TARGET_ENDINGS[target] in offered) ending.value = TARGET_ENDINGS[target];
+  });
   const write = () => {
-    if (!stem.reportValidity()) return;
-    const name = stem.value.trim();
-    const typed = Object.keys(endings).find((each) => name.endsWith(each));
-    if (typed) [stem.value, ending.value] = [name.slice(0, -typed.length), typed];
-    store.send("export", { path: stem.value.trim() + ending.value });
+    name.value = name.value.trim();
+    if (name.reportValidity())
+      store.send("export", { path: name.value + (typedEnding() ? "" : ending.value) });
   };
-  const start = button("Export", write, "Write the model in the plan's formats", ".pe-primary");
-  store.watch("task", () => (start.disabled = Boolean(store.get("task").running)));
-  return html(".pe-row.pe-export", stem, ending, start);
+  const start = button("Export", write, "Write the model, its report or its plan", ".pe-primary");
+  return submitting(store, html(".pe-row.pe-export", name, ending, start), start);
 }
 
 export function footer(store) {
+  const exporting = exportControls(store); // First, so that it hears of the search's target.
   return [
-    html(".pe-footer", searchControls(store), exportControls(store)),
-    taskStatus(store, ["search", "export"]),
+    html(".pe-footer", searchControls(store), exporting),
+    taskStatus(store, ["search"]),
+    taskStatus(store, ["export", "model", "report", "plan"]),
   ];
 }

@@ -1,7 +1,7 @@
 // The plans that were kept under a name, beside the one in force, and that one as code.
 
-import { button, html, replace } from "./dom.js";
-import { taskStatus } from "./status.js";
+import { button, html, replace, replaceIfChanged } from "./dom.js";
+import { submitting, taskStatus } from "./status.js";
 
 const COMPARED = {
   drift: "Drift",
@@ -12,22 +12,47 @@ const COMPARED = {
   parameters: "Size",
 };
 
+function planAction(text, label, onclick) {
+  return html("button.pe-link", { "aria-label": label, title: label, onclick }, text);
+}
+
+// Puts a field in place of a name. Enter renames the plan, and Escape or leaving it does not.
+function startRenaming(store, cell, name) {
+  const field = html("input.pe-field", {
+    "aria-label": `New name of ${name}`,
+    value: name,
+    onblur: () => store.emit("kept"),
+    onkeydown(event) {
+      const new_name = field.value.trim();
+      if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
+      if (event.key === "Enter" && new_name) store.send("rename_kept", { name, new_name });
+      replace(cell, name);
+    },
+  });
+  replace(cell, field);
+  field.focus();
+  field.select();
+}
+
 function comparison(store) {
   const { cards } = store.get("verdict");
   const keys = Object.keys(COMPARED).filter((key) => cards.some((card) => card.key === key));
   const figures = (of) => keys.map((key) => html("td", of.find((card) => card.key === key)?.value));
-  const kept = Object.entries(store.get("kept")).map(([name, plan]) => {
-    const restore = html(
-      "button.pe-link",
-      { "aria-label": `Restore ${name}`, onclick: () => store.edit("restore", { name }) },
-      "Restore",
-    );
+  const plans = Object.entries(store.get("kept")).sort(([, a], [, b]) => a.place - b.place);
+  const kept = plans.map(([name, plan]) => {
+    const heading = html("th", name);
+    const restore = planAction("Restore", `Restore ${name}`, () => store.edit("restore", { name }));
     return html(
       "tr",
-      { title: plan.plan, "aria-current": String(plan.current) },
-      html("th", name),
+      { title: `${name}: ${plan.plan}`, "aria-current": String(plan.current) },
+      heading,
       figures(plan.cards),
       html("td", plan.current ? "in force" : restore),
+      html(
+        "td.pe-manage",
+        planAction("✎", `Rename ${name}`, () => startRenaming(store, heading, name)),
+        planAction("✕", `Delete ${name}`, () => store.send("delete_kept", { name })),
+      ),
     );
   });
   const isKept = Object.values(store.get("kept")).some((plan) => plan.current);
@@ -39,13 +64,14 @@ function comparison(store) {
       html("th.pe-quiet", "unnamed"),
       figures(cards),
       html("td", "in force"),
+      html("td"),
     );
   return [
     html(
       "tr.pe-quiet",
       html("th"),
       keys.map((key) => html("td", COMPARED[key])),
-      html("td"),
+      html("td", { colspan: 2 }),
     ),
     kept,
     current,
@@ -61,10 +87,9 @@ export function keptPlans(store) {
   const [table, code] = [html("table.pe-kept"), html("pre.pe-code.pe-measured")];
   const keep = button("Keep", () => {
     if (!name.reportValidity()) return;
-    store.send("keep", { name: name.value });
+    store.send("keep", { name: name.value.trim() });
     name.value = "";
   });
-  name.addEventListener("keydown", (event) => event.key === "Enter" && keep.click());
   const copy = button("Copy as code", async () => {
     try {
       await navigator.clipboard.writeText(code.textContent);
@@ -76,12 +101,17 @@ export function keptPlans(store) {
     }
     setTimeout(() => (copy.textContent = "Copy as code"), 2000);
   });
-  store.watch("kept verdict code figures task rerun", () => {
+  store.watch("kept verdict code figures rerun", () => {
     const { text, error } = store.isCurrent("code") ? store.get("code") : {};
-    replace(table, comparison(store));
+    const isRenaming = table.querySelector("input:focus");
+    if (!isRenaming) replaceIfChanged(table, comparison(store).flat().filter(Boolean));
     code.textContent = text ?? error ?? "…";
     copy.disabled = !text || store.isStale();
-    keep.disabled = Boolean(store.get("task").running);
   });
-  return [html(".pe-row", name, keep, copy), taskStatus(store, ["keep"]), table, code];
+  return [
+    submitting(store, html(".pe-row", name, keep, copy), keep),
+    taskStatus(store, ["keep"]),
+    html(".pe-kept-plans", table),
+    code,
+  ];
 }

@@ -1,15 +1,28 @@
 // What the parts of one view share: the kernel's traits, and the selection and the filter.
 
-const TRAITS = `plan verdict figures sensitivity frontier kept own detail changes code rerun task
-  pinned`.split(/\s+/);
+import { connect, keepListening } from "./connection.js";
+import { followPicture } from "./picture.js";
+
+const TRAITS =
+  `plan pinned changed verdict figures sensitivity frontier kept own detail changes code
+  rerun task outcomes search size picker`.split(/\s+/);
+const CHANGES_OF_PLAN = ["set", "apply", "restore", "undo", "reset"];
+const LOST = "A click was lost on its way. The widget shows what the kernel has.";
+
+// What a page does once for a widget, however many views it has.
+export function initializeModel({ model }) {
+  followPicture(model);
+  keepListening(model);
+}
 
 export function createStore(model) {
   const events = new EventTarget();
   const structure = model.get("structure");
   const everyLayer = structure.layers.map((_, place) => place);
   const subscriptions = [];
-  const unanswered = []; // Changes of plan that the kernel has yet to handle.
-  let handled = model.get("clicks");
+  const connection = connect(model, announceWaiting);
+  const unanswered = (...actions) =>
+    connection.waiting.filter(({ action }) => actions.includes(action)).map((each) => each.details);
 
   const store = {
     ...structure,
@@ -18,14 +31,19 @@ export function createStore(model) {
     matching: new Set(everyLayer), // Those that pass the filter.
     probed: null, // The format that the sensitivity column is for.
 
-    get: (trait) => model.get(trait),
+    get(trait) {
+      if (trait === "task" && connection.trouble === "gone") return {};
+      return trait === "pinned" ? pins() : model.get(trait);
+    },
+    trouble: () => connection.trouble,
     look: (format) =>
       store.looks[format] ?? store.looks[format.startsWith("int4") ? "int4" : "custom"],
-    isStale: () => unanswered.length > 0 || Object.keys(model.get("rerun")).length > 0,
+    isStale: () =>
+      unanswered(...CHANGES_OF_PLAN).length > 0 || Object.keys(model.get("rerun")).length > 0,
 
     // Returns each layer's format, with the changes that are on their way.
     formats(field) {
-      const edits = unanswered.filter((edit) => edit?.field === field);
+      const edits = unanswered("set").filter((edit) => edit.field === field);
       const formats = edits.length ? [...model.get("plan")[field]] : model.get("plan")[field];
       for (const { layers, value } of edits) for (const place of layers) formats[place] = value;
       return formats;
@@ -69,15 +87,21 @@ export function createStore(model) {
       return schedule;
     },
 
-    send: (action, details = {}) => model.send({ action, ...details }),
+    // Resolves to the kernel's answer.
+    async send(action, details) {
+      const answer = await connection.ask(action, details);
+      const notice = answer.refusal ?? answer.remark ?? (answer.lost && LOST);
+      if (notice) store.emit("notice", notice);
+      return answer;
+    },
 
     // It shows at once, even if the kernel is busy with a cell.
     edit(action, details) {
-      unanswered.push(details);
       store.send(action, details);
-      store.emit("rerun");
-      store.emit("plan");
+      announceWaiting();
     },
+
+    refuse: (reason) => store.emit("notice", reason),
 
     select(places) {
       store.selected = new Set(places);
@@ -89,12 +113,9 @@ export function createStore(model) {
       store.emit("reveal", place);
     },
 
-    togglePins(places) {
-      const pinned = new Set(model.get("pinned"));
-      const allPinned = places.every((place) => pinned.has(place));
-      for (const place of places) pinned[allPinned ? "delete" : "add"](place);
-      model.set("pinned", [...pinned]);
-      model.save_changes();
+    togglePins(layers) {
+      const pinned = new Set(pins());
+      store.edit("pin", { layers, pinned: !layers.every((place) => pinned.has(place)) });
     },
 
     onResize(element, listener) {
@@ -103,8 +124,21 @@ export function createStore(model) {
       subscriptions.push(() => observer.disconnect());
     },
 
+    onClose: (cleanUp) => subscriptions.push(cleanUp),
     close: () => subscriptions.forEach((cleanUp) => cleanUp()),
   };
+
+  // With the changes that are on their way.
+  function pins() {
+    const places = new Set(model.get("pinned"));
+    for (const { layers, pinned } of unanswered("pin"))
+      for (const place of layers) places[pinned ? "add" : "delete"](place);
+    return [...places];
+  }
+
+  function announceWaiting() {
+    for (const name of ["rerun", "plan", "pinned", "task", "trouble"]) store.emit(name);
+  }
 
   function chooseProbed() {
     const known = Object.keys(model.get("sensitivity"));
@@ -118,14 +152,7 @@ export function createStore(model) {
 
   chooseProbed();
   subscribe("change:sensitivity", chooseProbed);
-  subscribe("change:clicks", () => {
-    unanswered.splice(0, model.get("clicks") - handled);
-    handled = model.get("clicks");
-    store.emit("rerun");
-    store.emit("plan");
-  });
   for (const trait of TRAITS) subscribe(`change:${trait}`, () => store.emit(trait));
-  subscribe("comm_live_update", () => store.emit("disconnected")); // It never comes back to life.
-  subscribe("msg:custom", (message, buffers) => store.emit("message", { ...message, buffers }));
+  store.onClose(connection.close);
   return store;
 }

@@ -2,7 +2,7 @@
 
 import { button, html, replace, replaceIfChanged } from "./dom.js";
 import { counted, formatDrift } from "./numbers.js";
-import { taskStatus } from "./status.js";
+import { filterLink, taskStatus } from "./status.js";
 
 export function titleLine(store) {
   const run = html("span.pe-quiet.pe-run.pe-measured");
@@ -31,7 +31,7 @@ export function verdictCards(store) {
       let { title, value, detail, bad } = card;
       const isEstimate = card.key === "drift" && estimate != null;
       if (card.key === "drift" && store.isStale())
-        detail = error ? "of an earlier plan" : "measuring…";
+        detail = error || store.trouble() === "gone" ? "of an earlier plan" : "measuring…";
       if (isEstimate)
         [title, value, bad] = ["Estimated drift", `≈ ${formatDrift(Number(estimate))}`, false];
       const classes = `.pe-card.pe-card-${card.key}${bad ? ".pe-bad" : ""}${isEstimate ? ".pe-estimate" : ""}`;
@@ -70,28 +70,37 @@ export function findings(store) {
     );
   }
 
-  // Beside a drift in red, "no findings" alone would read as a contradiction.
   function allClear(hasHarmless) {
-    const message = hasHarmless
+    return hasHarmless
       ? "No finding does harm."
       : "No findings: nothing overflows or vanishes on these inputs.";
-    if (!store.get("verdict").cards.some((card) => card.bad)) return sentence({ message });
+  }
+
+  // Beside a figure in red, "no findings" alone would read as a contradiction.
+  function rounding(hasHarmless) {
     return html(
       "button.pe-finding",
       { onclick: () => store.emit("show", "Sensitivity") },
-      `${message} The drift comes from rounding, and Sensitivity shows which layers cause it.`,
+      `${allClear(hasHarmless)} The drift comes from rounding, and Sensitivity shows which layers cause it.`,
     );
   }
 
   function draw() {
-    const { findings: all, notes, repair, can_fix } = store.get("verdict");
+    const { findings: all, notes, repair, can_fix, cards, is_measured } = store.get("verdict");
     const { error } = store.get("rerun");
     const harmful = all.filter((each) => !each.harmless);
     const harmless = all.filter((each) => each.harmless);
     const remarks = notes.map((message) => ({ message }));
-    // The one sentence that is always in sight.
-    const first = (error && { message: error }) || repair || harmful.shift() || remarks.shift();
-    const isBad = Boolean(error) || repair?.broken || all.some((each) => !each.harmless);
+    const isRed = cards.some((card) => card.bad);
+    // The one sentence that is always in sight. A note gives way to what explains a red figure.
+    const first =
+      (error && { message: error }) ||
+      (repair && (repair.broken || !isRed) && repair) ||
+      harmful.shift() ||
+      (!is_measured && { message: "Nothing could be compared with the reference." }) ||
+      (!isRed && remarks.shift());
+    if (repair && first !== repair) remarks.unshift(repair);
+    const isBad = error || isRed || repair?.broken || all.some((each) => !each.harmless);
     const groups = {
       harmful: [harmful, `${harmful.length} more`],
       harmless: [harmless, `${harmless.length} harmless`],
@@ -109,14 +118,21 @@ export function findings(store) {
     };
     line.dataset.tone = isBad ? "bad" : repair ? "good" : first ? "note" : "calm";
     line.classList.toggle("pe-current", Boolean(error));
-    replace(lead, first ? sentence(first) : allClear(harmless.length > 0));
-    replace(toggles, Object.entries(groups).map(toggle));
+    const hasHarmless = harmless.length > 0;
+    replace(
+      lead,
+      !first && isRed
+        ? rounding(hasHarmless)
+        : sentence(first || { message: allClear(hasHarmless) }),
+    );
+    const changes = repair && store.get("changed").length > 0 && filterLink(store, "changed");
+    replace(toggles, changes, Object.entries(groups).map(toggle));
     replace(list, groups[opened]?.[0].map(sentence));
     line.hidden = Boolean(store.get("task").running) && store.get("task").name === "fix";
     fix.hidden = !can_fix;
     fix.disabled = Boolean(store.get("task").running) || store.isStale();
   }
 
-  store.watch("verdict rerun task", draw);
+  store.watch("verdict rerun task changed", draw);
   return [line, taskStatus(store, ["fix"])];
 }

@@ -1,0 +1,149 @@
+"""Running a button's job: its progress, Cancel, the questions that it asks, and how it ended."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from explorer.analysis.reruns.batch_pass import Cancelled
+from explorer.errors import InputError
+from explorer.precision.plan import Plan
+from explorer.ui.backend import Backend
+from explorer.ui.downloads import Download
+from explorer.ui.state import State
+from explorer.ui.view import View
+from explorer.ui.wording import explain
+from explorer.ui.worker import LatestOnly
+
+Tone = Literal["good", "bad", "calm", "question"]
+
+_IDS = itertools.count()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A line of the widget, which stays until it is dismissed or another takes its place."""
+
+    message: str
+    tone: Tone
+    line: str | None = None  # By default, the one that is named after the job.
+    plan: Plan | None = None  # That the job applied or wrote.
+    files: tuple[Download, ...] = ()
+    yes: str | None = None  # The button that answers a question.
+    go_on: Callable[[], None] = lambda: None  # After that answer.
+    id: int = field(default_factory=_IDS.__next__)
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan  # In force at the click.
+    report: Callable[[str], None]
+    cancelled: Callable[[], bool]
+    confirmed: frozenset[str]
+
+    def confirm(self, question: str, yes: str = "Replace") -> None:
+        """End the job with a question. After a yes it starts again, and then passes this call."""
+        if question not in self.confirmed:
+            raise _Unconfirmed(question, yes)
+
+
+Work = Callable[[Job], Outcome | None]
+
+
+class _Unconfirmed(Exception):
+    pass
+
+
+class Jobs:
+    """One runs at a time."""
+
+    def __init__(self, backend: Backend, view: View) -> None:
+        self._backend, self._view = backend, view
+        self.worker, self._cancelled = LatestOnly(), threading.Event()
+        self._outcomes: dict[str, Outcome] = {}  # By line.
+        self._showing = threading.RLock()
+
+    def start(
+        self, name: str, work: Work, *, here: bool = False, confirmed: frozenset[str] = frozenset()
+    ) -> None:
+        """Start a job on the worker, or ``here``, where the kernel's interrupt reaches it."""
+        if self._view.task:
+            raise InputError("Another job is at work. Wait for it to end, or cancel it.")
+        self._cancelled.clear()
+        job = Job(self._backend.plan, self._report, self._cancelled.is_set, confirmed)
+
+        def run() -> None:
+            outcome = None
+            try:
+                outcome = work(job)
+            except _Unconfirmed as unconfirmed:
+                question, yes = unconfirmed.args
+
+                def go_on() -> None:
+                    self.start(name, work, here=here, confirmed=confirmed | {question})
+
+                outcome = Outcome(question, "question", yes=yes, go_on=go_on)
+            except (Cancelled, KeyboardInterrupt):
+                outcome = Outcome("Cancelled.", "calm")
+            except Exception as error:  # The widget says it, and no later cell is to blame.
+                outcome = Outcome(explain(error), "bad")
+            finally:
+                if outcome:
+                    self._show(outcome.line or name, outcome)
+                self._view.task = {}
+
+        self._show(name, None)
+        self._view.task = {"name": name, "running": True}
+        if here:
+            run()
+        else:
+            self.worker.submit(lambda _: run())
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def confirm(self, outcome: int) -> None:
+        if line := self._line_of(outcome):
+            self._outcomes[line].go_on()
+
+    def dismiss(self, outcome: int) -> None:
+        if line := self._line_of(outcome):
+            self._show(line, None)
+
+    def download(self, outcome: int, file: int, piece: int) -> State:
+        """Answer with a piece of a file that a job wrote. An empty piece is the end."""
+        if not (line := self._line_of(outcome)):
+            raise InputError("That export has been replaced or dismissed, so its download ended.")
+        return {"buffers": [self._outcomes[line].files[file].piece(piece)]}
+
+    def follow_plan(self) -> None:
+        """Mark what is of an earlier plan, so that a file does not pass for the current one's."""
+        with self._showing:
+            self._view.outcomes = {
+                line: {
+                    "id": each.id,
+                    "message": each.message,
+                    "tone": each.tone,
+                    "yes": each.yes,
+                    "files": [file.path.name for file in each.files],
+                    "applied": each.plan is not None,
+                    "earlier": each.plan is not None and each.plan != self._backend.plan,
+                }
+                for line, each in self._outcomes.items()
+            }
+
+    def _line_of(self, outcome: int) -> str | None:
+        with self._showing:
+            return next((line for line, each in self._outcomes.items() if each.id == outcome), None)
+
+    def _show(self, line: str, outcome: Outcome | None) -> None:
+        with self._showing:
+            self._outcomes.pop(line, None)
+            if outcome:
+                self._outcomes[line] = outcome
+            self.follow_plan()
+
+    def _report(self, step: str) -> None:
+        if task := self._view.task:
+            self._view.task = {**task, "step": step}

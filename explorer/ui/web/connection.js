@@ -1,0 +1,96 @@
+// Messages to the kernel with their answers, and what is known of a kernel that gives none.
+
+const PATIENCE = 1000; // Milliseconds without an answer before the user is told.
+const TICK = 250;
+const FIRST_RETRY = 8; // Ticks. Each later one waits twice as long.
+
+// Calls `onChange` when `waiting` or `trouble` changes. Each of a model's views has a connection.
+export function connect(model, onChange) {
+  const prefix = `${Math.random()}:`; // Every view hears every answer.
+  const first = kernelOf(model);
+  let [sent, ticks, isGone] = [0, 0, false];
+
+  const connection = {
+    waiting: [], // The messages that have no answer yet, oldest first.
+    trouble: null, // "busy", "silent", "offline" or "gone".
+
+    // Resolves to the answer, or to `{lost: true}`.
+    ask: (action, details = {}) =>
+      new Promise((resolve) => {
+        const id = prefix + sent++;
+        connection.waiting.push({ id, action, details, resolve, since: performance.now() });
+        try {
+          model.send({ id, action, ...details });
+        } catch {
+          isGone = true; // JupyterLab refuses to send to a kernel that it knows to be dead.
+        }
+      }),
+
+    close() {
+      clearInterval(timer);
+      model.off("msg:custom", onAnswer);
+      model.off("comm_live_update", onDisconnect);
+    },
+  };
+
+  // The kernel answers in order, so any message before this one was lost.
+  function onAnswer(answer, buffers) {
+    const place = connection.waiting.findIndex(({ id }) => id === answer.id);
+    if (place < 0) return;
+    for (const { id, resolve } of connection.waiting.splice(0, place + 1))
+      resolve(id === answer.id ? { ...answer, buffers } : { lost: true });
+    connection.trouble = diagnosis();
+    onChange();
+  }
+
+  function onDisconnect() {
+    isGone = true;
+  }
+
+  function diagnosis() {
+    const kernel = kernelOf(model);
+    const hasEnded = ["dead", "restarting", "autorestarting"].includes(kernel?.status);
+    isGone ||= hasEnded || (Boolean(first) && kernel !== first);
+    if (isGone) return "gone";
+    const [oldest] = connection.waiting;
+    if (!oldest || performance.now() - oldest.since < PATIENCE) return null;
+    if (kernel && kernel.connectionStatus !== "connected") return "offline";
+    return kernel?.status === "busy" ? "busy" : "silent";
+  }
+
+  const timer = setInterval(() => {
+    const before = connection.trouble;
+    connection.trouble = diagnosis();
+    if (isGone) for (const { resolve } of connection.waiting.splice(0)) resolve({ lost: true });
+    if (connection.trouble !== before) onChange();
+    // A message or its answer may have been lost. A later answer settles it.
+    ticks = connection.trouble === "silent" ? ticks + 1 : 0;
+    if (Number.isInteger(Math.log2(ticks / FIRST_RETRY)) && ticks >= FIRST_RETRY)
+      connection.ask("sync");
+  }, TICK);
+
+  model.on("msg:custom", onAnswer);
+  model.on("comm_live_update", onDisconnect); // It never comes back to life.
+  return connection;
+}
+
+// Only JupyterLab and Notebook 7 show a widget its kernel. Once it has shut down, this is null.
+function kernelOf(model) {
+  return model.widget_manager?.kernel;
+}
+
+// If our module takes over two seconds to load, anywidget logs "Failed to initialize model" and
+// from then on drops all that the kernel sends. The class that it extends has no such limit.
+export async function keepListening(model) {
+  // The state may have moved on since the page asked for it.
+  const sync = () => model.send({ id: null, action: "sync" });
+  sync();
+  const widget = await model.widget_manager?.get_model?.(model.get("own_id"));
+  try {
+    await widget?._handle_comm_msg?.({ content: { data: {} } });
+  } catch {
+    const base = Object.getPrototypeOf(Object.getPrototypeOf(widget));
+    widget.comm?.on_msg(base._handle_comm_msg.bind(widget));
+    sync();
+  }
+}

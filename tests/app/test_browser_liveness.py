@@ -1,0 +1,96 @@
+"""In Chromium: the widget and its saved picture never show a state that the kernel has left."""
+
+import nbformat
+from playwright.sync_api import expect
+
+CELLS = [
+    "import explorer, os, time\nex = explorer.demo(device='cpu')\nex",
+    "while not os.path.exists('go'): time.sleep(0.05)",
+    "ex.wait(); print(ex._display.still())",
+    "handle = ex._display.open()._on_click\nview = ex._display.open().view\n"
+    "view.on_msg(handle, remove=True)\n"
+    "def drop(*_): view.on_msg(drop, remove=True); view.on_msg(handle)\n"
+    "view.on_msg(drop)",
+]
+SESSION = "jupyterapp.shell.currentWidget.sessionContext"
+# Throttling alone passes anywidget's limit of two seconds for loading our module only now and then.
+STALL = """{
+    const create = URL.createObjectURL;
+    URL.createObjectURL = (blob) => {
+        const until = performance.now() + (blob.type.includes("javascript") ? 2100 : 0);
+        while (performance.now() < until);
+        return create(blob);
+    };
+}"""
+# The milliseconds from a click to a notice, on the page's own clock.
+TIME_NOTICE = """(button) => new Promise((resolve) => {
+    const notice = button.closest(".pe-explorer").querySelector(".pe-notice");
+    const start = performance.now();
+    new MutationObserver(() => notice.hidden || resolve(performance.now() - start))
+        .observe(notice, { attributes: true });
+    button.click();
+})"""
+
+
+def saved_picture(nb):
+    nb.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    _, picture = nbformat.read(nb.folder / "explore.ipynb", 4).cells[0].outputs
+    return picture.data.get("image/png")
+
+
+def test_reloaded_page_on_a_slow_machine_follows_the_kernel_and_saves_the_last_plan(notebook):
+    nb = notebook(CELLS)
+    page, widget, errors = nb.page, nb.widget(), []
+    nb.run(0)
+    first = saved_picture(nb)
+    widget.choose("dtype of stem", "float16")
+    widget.settle()
+    assert saved_picture(nb) != first  # Before the new one is drawn, there is none.
+    assert nb.run(2).strip() == saved_picture(nb)
+
+    page.on("pageerror", lambda error: errors.append(error.message))
+    page.add_init_script(STALL)
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Emulation.setCPUThrottlingRate", {"rate": 2})
+    page.reload()
+    expect(widget.field("dtype of stem")).to_have_text("float16")
+    devtools.send("Emulation.setCPUThrottlingRate", {"rate": 1})
+    assert any("Failed to initialize model" in each for each in errors)
+
+    earlier = saved_picture(nb)
+    widget.choose("dtype of stage3", "bfloat16")
+    widget.settle()
+    assert nb.run(2).strip() == saved_picture(nb) != earlier
+    expect(page.locator(".pe-saved")).to_be_hidden()
+
+
+def test_unanswered_click_tells_a_busy_kernel_from_one_that_is_gone(notebook):
+    nb = notebook(CELLS)
+    page, widget = nb.page, nb.widget()
+    notice, undo = widget.root.get_by_role("alert"), widget.root.get_by_role("button", name="Undo")
+    nb.run(0)
+    widget.choose("dtype of stem", "float16")
+    widget.settle()
+
+    page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+    page.wait_for_function(f"{SESSION}.session.kernel.status === 'busy'")
+    assert undo.evaluate(TIME_NOTICE) < 2000
+    expect(notice).to_contain_text("The kernel is busy")
+    (nb.folder / "go").touch()
+    expect(notice).to_be_hidden()
+    expect(widget.card("drift")).to_have_text("0")
+
+    nb.run(3)  # The kernel drops the next message.
+    widget.choose("dtype of stem", "bfloat16")
+    expect(notice).to_contain_text("A click was lost")
+    expect(widget.field("dtype of stem")).to_have_text("float32")
+    widget.settle()
+
+    for end in ("restartKernel", "shutdown"):
+        page.evaluate(f"{SESSION}.{end}()")
+        expect(notice).to_contain_text("The kernel is gone")
+        assert widget.root.locator(":is(button, input, select):not([inert] *)").count() == 0
+        if end == "restartKernel":
+            nb.run(0)
+            expect(notice).to_be_hidden()
