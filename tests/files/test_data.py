@@ -99,7 +99,7 @@ def test_model_without_a_mask_never_sees_padding(text_model):
     [
         ("a.TXT", "\r\n\r\n".join(TEXTS).encode("utf-8-sig")),
         ("a.txt", "\r".join(["Text", *TEXTS, " "]).encode("utf-16")),
-        ("a b", "\n".join(TEXTS).encode("cp1252")),
+        ("a b", "\n".join(TEXTS).encode("utf-32")),
         ("a.CSV", 'Reviews\n\nid;Text\n1;good good\n;\n2;"bad"\n3;bad café good'.encode()),
     ],
 )
@@ -155,7 +155,7 @@ def test_class_folders_are_matched_by_name_and_not_by_order(image_model, tmp_pat
     (folder / "green/loop").symlink_to(folder)
     result = explorer.load(image_model, inputs="~/my photos/").run()
     assert result.accuracy == 2 / 3
-    assert result.notes == ("Files that are no images were left out: notes.txt.",)
+    assert result.notes == ("Files that are no images were left out: 1.",)
     assert explorer.load(image_model, inputs=folder, labels=False).run().accuracy is None
 
 

@@ -13,7 +13,7 @@ from explorer.errors import InputError, listing
 from explorer.graph import decoding
 from explorer.graph.graph import Port
 from explorer.io.data.binding import ByName, ByPosition, Given, bind_batches
-from explorer.io.data.preprocessing import Preprocessing
+from explorer.io.data.preprocessing import Preprocessing, Rows
 from explorer.io.data.random_inputs import candidates_for_weight
 from explorer.io.modules.adapter import Adapter, Call
 from explorer.io.modules.input_types import held_as, with_input_types
@@ -43,6 +43,8 @@ def bound(
     module: torch.nn.Module, given: Sequence[Given], snapshot: Snapshot
 ) -> tuple[Adapter, Batches, bool]:
     """Name and check the inputs, and say whether the decoder's are stand-ins for its answers."""
+    # A table's rows have no name, so they are the first argument.
+    given = [list(batch.values()) if isinstance(batch, Rows) else batch for batch in given]
     call = _call(module, given[0])
     batches = _named(given, call.names)
     decodes = False

@@ -21,6 +21,14 @@ def is_array_file(path: Path) -> bool:
     return is_named_so or read_bytes(path, 6).startswith(magics)
 
 
+def array_bytes(path: Path) -> int:
+    """Return about how much memory the arrays of either kind of file take."""
+    if not read_bytes(path, 2).startswith(b"PK"):
+        return path.stat().st_size
+    with open_archive(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Return the arrays of either kind of file. That of a ``.npy`` file is ``arr_0``."""
     start = read_bytes(path, 64)
@@ -70,6 +78,8 @@ def _read_npy(
                 return values.view(dtype).reshape(shape)
             stream.seek(0)
             return npy.read_array(stream, allow_pickle=False)
+    except MemoryError:
+        raise
     except Exception as error:  # Whatever zlib or the header parser raises.
         raise CorruptFileError(
             f"{subject} is truncated, or is not a .npy or .npz file of numbers: {error}."

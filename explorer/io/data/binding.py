@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from explorer.devices import device_of, is_on_gpu
+from explorer.devices.host_memory import free_bytes
 from explorer.errors import InputError, listing
 from explorer.graph.graph import Port
+from explorer.io.data import limits
+from explorer.io.data.batching import fitted
 from explorer.io.data.preprocessing import Prepared
 from explorer.io.data.size_conditions import axis_name, check_sizes
 from explorer.precision.formats import BFLOAT16, format_of
@@ -23,8 +26,15 @@ class ByName(dict[str, np.ndarray]):
     absent: Sequence[str] = ()
 
 
+@limits.within_memory("a copy of the inputs")
 def bind_batches(batches: Sequence[Given], ports: Sequence[Port]) -> list[dict[str, np.ndarray]]:
-    bound, batches = [], [part for batch in batches for part in _recut(batch, ports)]
+    """Check batches against a model's inputs, and return copies by name, in their types."""
+    if (size := limits.bytes_of(list(batches))) > limits.FEW_BYTES:
+        limits.check_bytes(size, "A copy of the inputs", free_bytes())
+    prepared = [batch for batch in batches if isinstance(batch, Prepared)]
+    if ports and len(prepared) == len(batches):
+        batches = fitted(prepared, ports)
+    bound = []
     for number, batch in enumerate(batches):
         where = f" of batch {number}" if len(batches) > 1 else ""
         arrays = _by_name(batch, ports, where)
@@ -62,32 +72,11 @@ def to_numpy(value: Any, subject: str) -> np.ndarray:
     except (ValueError, TypeError) as error:
         raise InputError(f"{subject} is not an array of numbers: {error}") from error
     if array.dtype.kind not in "biuf" and format_of(array.dtype) is None:
-        found = "text" if array.dtype.kind in "US" else type(value).__name__
+        found = "text" if array.dtype.kind in "UST" else type(value).__name__
+        if array.dtype.kind not in "UST" and (array.ndim or hasattr(value, "dtype")):
+            found = f"of dtype {array.dtype}"
         raise InputError(f"{subject} must be an array of real numbers, but is {found}.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def _recut(batch: Given, ports: Sequence[Port]) -> Sequence[Given]:
-    """Cut a batch that we made, if the model's batch size is fixed or it cannot ignore padding."""
-    if not isinstance(batch, Prepared) or not ports:
-        return [batch]
-    size, length = (*(ports[0].shape or ()), None, None)[:2]
-    mask = batch.get("attention_mask")
-    is_taken = isinstance(length, int) or any(port.name == "attention_mask" for port in ports)
-    if mask is not None and not is_taken and not mask.all():
-        return [
-            Prepared(
-                {
-                    n: x[[row]][:, real] if x.shape == mask.shape else x[[row]]
-                    for n, x in batch.items()
-                }
-            )
-            for row, real in enumerate(mask.astype(bool))
-        ]
-    if not isinstance(size, int) or size < 1:
-        return [batch]
-    starts = range(0, len(next(iter(batch.values()))), size)
-    return [Prepared({n: x[start : start + size] for n, x in batch.items()}) for start in starts]
 
 
 def _by_name(batch: Given, ports: Sequence[Port], where: str) -> dict[str, np.ndarray]:
@@ -116,7 +105,7 @@ def _by_name(batch: Given, ports: Sequence[Port], where: str) -> dict[str, np.nd
 
 
 def _taken(batch: Prepared, names: Sequence[str]) -> Given:
-    """A model with one input may call it anything. It gets the token ids, or the pixels."""
+    """A model with one input may call it anything. It gets the token ids, pixels or wave."""
     if len(names) == 1 and names[0] not in batch:
         return list(batch.values())[:1]
     return {name: x for name, x in batch.items() if name in names}

@@ -1,6 +1,6 @@
 """Going through a DataLoader or an iterator, and telling its targets from its inputs."""
 
-import itertools
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from explorer.errors import InputError
+from explorer.io.data import limits
 from explorer.io.data.binding import to_numpy
 
-MAX_BATCHES = 100_000  # An iterator may never end.
 _LABEL_KEYS = ("labels", "label")
 
 
@@ -21,10 +21,12 @@ def read_loader(
 
     It goes through once, since a loader that shuffles would part inputs from labels.
     """
-    items = [_parted(item) for item in itertools.islice(loader, MAX_BATCHES + 1)]
-    if not 0 < len(items) <= MAX_BATCHES:
-        amount = f"more than {MAX_BATCHES:,}" if items else "no"
-        raise InputError(f"The inputs gave {amount} batches.")
+    count = 0
+    with contextlib.suppress(TypeError):  # A stream has no length.
+        count = len(loader)  # type: ignore[arg-type]
+    items = [_parted(item) for item in limits.collected(map(_copied, loader), count)]
+    if not items:
+        raise InputError("The inputs gave no batches.")
     lasts = [item.last for item in items if item.last is not None]
     if len(lasts) < len(items) or not (items[0].is_named or _are_targets(lasts)):
         return [item.whole for item in items], None
@@ -51,7 +53,6 @@ class _Item:
 
 
 def _parted(item: Any) -> _Item:
-    item = _copied(item)
     if isinstance(item, Mapping):
         key = next((key for key in _LABEL_KEYS if item.get(key) is not None), None)
         if key is not None:
@@ -69,8 +70,12 @@ def _copied(value: Any) -> Any:
         return {name: _copied(x) for name, x in value.items()}
     if isinstance(value, list | tuple):
         return [_copied(x) for x in value]
-    is_array = hasattr(value, "shape")
-    return to_numpy(value, "A batch").copy() if is_array else value
+    if not hasattr(value, "shape"):
+        return value
+    array = to_numpy(value, "A batch")
+    if array.nbytes > limits.FEW_BYTES:
+        limits.check_bytes(array.nbytes, "A batch", limits.max_bytes())
+    return array.copy()
 
 
 def _are_targets(lasts: Sequence[np.ndarray]) -> bool:

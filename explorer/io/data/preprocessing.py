@@ -1,8 +1,9 @@
-"""What a model knows about turning texts, images and class names into numbers."""
+"""What a model knows about turning texts, images, sounds and class names into numbers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -10,11 +11,29 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
+Features = dict[str, np.ndarray]  # One batch, by input name.
 TextOf = Callable[[Sequence[int]], str | None]  # Of tokens. None if there is no tokenizer.
 
 
 def _no_text(_tokens: Sequence[int]) -> None:
     return None
+
+
+class TextEncoder(Protocol):
+    def __call__(self, texts: Sequence[str], length: int | None = None, /) -> Features:
+        """Pad to the longest text, or cut and pad to ``length`` tokens."""
+
+
+class AudioEncoder(Protocol):
+    @property
+    def rate(self) -> int:
+        """The samples a second that it expects."""
+
+    @property
+    def max_samples(self) -> int | None:
+        """How much of a sound it uses, if it cuts long ones."""
+
+    def __call__(self, waves: Sequence[np.ndarray], /) -> Features: ...
 
 
 @dataclass(frozen=True)
@@ -27,13 +46,25 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Each function makes one batch, by input name. The model takes the names that it knows."""
+    """Each function makes one batch. The model takes the names that it knows."""
 
-    texts: Callable[[Sequence[str]], dict[str, np.ndarray]] | None = None
-    images: Callable[[Sequence["Image"]], dict[str, np.ndarray]] | None = None  # Given RGB.
+    texts: TextEncoder | None = None
+    images: Callable[[Sequence["Image"]], Features] | None = None  # Given RGB.
+    audio: AudioEncoder | None = None  # Given one channel, at its rate.
     classes: Sequence[str] = ()  # Class names by index.
     text_of: TextOf = _no_text
+    sources: tuple[Path, ...] = ()  # The files beside a model file that all this comes from.
 
 
-class Prepared(dict[str, np.ndarray]):
-    """A batch that we made of texts or images, so it may offer inputs that the model lacks."""
+class Prepared(Features):
+    """A batch that we made, so it may be cut anew, and offer inputs that the model lacks."""
+
+    # Makes it again, for a model that takes a fixed number of tokens or of a sound's samples.
+    at_length: Callable[[int], Features] | None = None
+
+
+class Rows(Prepared):
+    """Rows of a table of numbers, as its one array."""
+
+    path: Path
+    columns: Sequence[str] = ()  # Empty if it has no header.
