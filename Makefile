@@ -9,7 +9,7 @@ NBVAL := -m pytest --nbval-lax --nbval-current-env --nbval-cell-timeout=300
 .PHONY: lab test lint test-cpu test-notebooks test-gpu test-models test-oldest bench bench-scale
 
 lab: .venv/.installed
-	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
+	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
 
 test: lint test-cpu
 	$(MAKE) --jobs 2 --output-sync test-notebooks test-gpu
@@ -68,7 +68,7 @@ bench-scale: .venv/.installed-torch
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable '.[lab]'
 	touch $@
 
 .venv/.installed-dev: .venv/.installed

@@ -1,12 +1,24 @@
-"""The package as pip installs it, away from the checkout."""
+"""The package as pip installs it, and the commands that start JupyterLab."""
 
+import contextlib
+import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
 
-from tests.support import ROOT
+import psutil
+import pytest
 
+from tests.app.lab import FOLDERS
+from tests.support import ROOT, require
+
+BIN = Path(sys.executable).parent
 SCRIPT = """
 import sys, explorer
 assert explorer.__file__.startswith(sys.argv[1]), explorer.__file__
@@ -47,3 +59,55 @@ def test_an_install_from_git_runs_the_demo_and_the_widget(tmp_path):
     assert files(source / "explorer") < files(site / "explorer")
     assert (site / "explorer/app/data/quickstart.ipynb").exists()
     run(sys.executable, "-c", SCRIPT, site, cwd=tmp_path, PYTHONPATH=str(site))
+
+
+@contextlib.contextmanager
+def serving(command, cwd, private):
+    """Yield what the server says of itself. It gets no option that a user would not type."""
+    variables = {name: str(private / name) for name in FOLDERS} | {"BROWSER": "true"}
+    with (
+        (private / "log").open("w") as log,
+        subprocess.Popen(
+            command, cwd=cwd, env=os.environ | variables, stderr=log, start_new_session=True
+        ) as process,
+    ):
+        try:
+            for _ in range(1200):
+                assert process.poll() is None, (private / "log").read_text()
+                if "Use Control-C" in (private / "log").read_text():
+                    break
+                time.sleep(0.1)
+            yield json.loads(next(private.glob("*/jpserver-*.json")).read_text())
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+
+
+def assert_serves_the_quick_start_privately(server, path):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    listening = psutil.Process(server["pid"]).net_connections()
+    assert {each.laddr.ip for each in listening if each.status == "LISTEN"} <= {"127.0.0.1", "::1"}
+    with direct.open(f"{server['url']}?token={server['token']}") as page:
+        assert f"/lab/tree/{path}" in page.url
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        direct.open(f"{server['url']}api/contents/{path}")
+    with direct.open(f"{server['url']}api/contents/{path}?token={server['token']}") as answer:
+        return json.load(answer)["content"]
+
+
+def test_make_lab_starts_for_any_user(tmp_path):
+    """CI runs as root, whom Jupyter refuses unless it is told otherwise."""
+    require(shutil.which("make"), "make is not on PATH")
+    command = ["make", "lab", "--assume-old=.venv/.installed", f"BIN={BIN}"]
+    with serving(command, ROOT, tmp_path) as server:
+        assert assert_serves_the_quick_start_privately(server, "notebooks/quickstart.ipynb")[
+            "cells"
+        ]
+
+
+def test_explorer_lab_starts_for_any_user_and_keeps_their_notebook(tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    mine = {"cells": [], "metadata": {"mine": True}, "nbformat": 4, "nbformat_minor": 5}
+    (folder / "quickstart.ipynb").write_text(json.dumps(mine))
+    with serving([BIN / "explorer", "lab"], folder, tmp_path) as server:
+        assert assert_serves_the_quick_start_privately(server, "quickstart.ipynb") == mine

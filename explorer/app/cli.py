@@ -1,17 +1,20 @@
 """The ``explorer`` command."""
 
 import argparse
+import importlib.util
+import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from explorer.app.demo import DATA
 from explorer.app.terminal.commands import add_commands
 from explorer.app.terminal.selfcheck import add_selfcheck
+from explorer.destinations import Destination, Kind
 from explorer.errors import ExplorerError
-from explorer.files import read_bytes, write_atomically
+from explorer.files import read_bytes
 
 _NOTEBOOK = "quickstart.ipynb"
+_QUICK_START = Kind("a copy of the quick start", lambda _: False)  # A copy may hold a user's work.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,10 +40,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _lab(options: list[str]) -> None:
-    if not Path(_NOTEBOOK).exists():
+    if not os.path.lexists(_NOTEBOOK):
         # A wheel has the notebook beside the demo, and a checkout in its own folder.
         folder = DATA if (DATA / _NOTEBOOK).exists() else DATA.parents[2] / "notebooks"
-        write_atomically(_NOTEBOOK, read_bytes(folder / _NOTEBOOK))
-    from jupyterlab.labapp import LabApp
+        Destination(_NOTEBOOK, _QUICK_START).write(read_bytes(folder / _NOTEBOOK))
+    # Root is the usual user in a container. The server still takes only localhost, and a token.
+    options = ["--allow-root", *options]
+    if importlib.util.find_spec("jupyterlab"):
+        from jupyterlab.labapp import LabApp
 
-    LabApp.launch_instance([f"--LabApp.default_url=/lab/tree/{_NOTEBOOK}", *options])
+        LabApp.launch_instance([f"--LabApp.default_url=/lab/tree/{_NOTEBOOK}", *options])
+    else:  # Jupyter Notebook 6 was installed already, so pip brought no JupyterLab.
+        from notebook.notebookapp import NotebookApp
+
+        NotebookApp.launch_instance([f"--NotebookApp.default_url=/notebooks/{_NOTEBOOK}", *options])

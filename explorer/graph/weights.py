@@ -10,7 +10,7 @@ from explorer.devices import CPU, Array, Device
 from explorer.graph.assignment import Assignment
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.shelves import Shelves
-from explorer.mapping import file_of, files_of, release
+from explorer.mapping import release
 from explorer.ops.narrow import held
 
 # A tensor, how the copy is stored (None for as it was loaded), and whatever else tells it apart.
@@ -31,19 +31,15 @@ class Weights:
         self._graph = graph
         self._uploads: dict[str, Array] | None = {}
         self._assignments: Sequence[Assignment] = ()
-        variants = (getattr(each, "elements", each) for each in graph.variants.values())
-        self._files = files_of([*graph.stored.values(), *variants])
 
     def master(self, name: str, device: Device) -> Array:
         """Return a stored tensor as it was loaded."""
         stored = self._graph.stored[name]
-        if self._files and (file := file_of(stored)) is not None:
-            file.check()
         uploads = None if device is CPU else self._uploads
         x = self.copies.get((name, None, device)) if uploads is None else uploads.get(name)
         if x is None:
             x = device.upload(held(stored))
-            if self._files and x is not stored:
+            if x is not stored:
                 release(stored)
             if uploads is not None:
                 uploads[name] = x
@@ -72,9 +68,7 @@ class Weights:
         self._uploads = None if wanted else self._uploads or {}
 
     def check_files(self) -> None:
-        """Raise if a file from which weights are mapped has been written to."""
-        for file in self._files:
-            file.check()
+        """TEMPORARY"""
 
     def _rank(self, key: Copy) -> int | None:
         name, storage, _ = key

@@ -1,18 +1,27 @@
 """The precision of a whole model."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from explorer.destinations import Destination, Kind
 from explorer.errors import PlanError, UnknownLayerError
-from explorer.files import PathLike, read_bytes, write_atomically
+from explorer.files import PathLike
 from explorer.precision import plan_json
 from explorer.precision.calibration import Calibration
 from explorer.precision.layer import Precision as Precision
 from explorer.precision.layer import as_precision, changed, keeps_dtype
-from explorer.precision.patterns import check_named, select_each, unknown_layer
+from explorer.precision.patterns import LayerIndex, check_named, unknown_layer
+from explorer.precision.shared_list import SharedList
 
+PLAN_FILE = Kind("a saved plan", plan_json.is_plan)
 _UNCALIBRATED = Calibration()
+
+
+class _Entry(NamedTuple):
+    precision: Precision
+    is_upcast: bool
 
 
 class Plan(Mapping[str, Precision]):
@@ -32,13 +41,21 @@ class Plan(Mapping[str, Precision]):
     ) -> None:
         if not isinstance(layers, Mapping):
             raise PlanError(f"A plan maps layer paths to dtypes, but got {type(layers).__name__}.")
-        self._layers = {path: _precision(path, value) for path, value in layers.items()}
-        self._upcasts = frozenset(upcasts)
+        precisions = {path: _precision(path, value) for path, value in layers.items()}
+        named = frozenset(upcasts)
+        # A plan that is made from this one shares the index, and the entries that it leaves alone.
+        self._index = LayerIndex(precisions)
+        self._entries = SharedList(_Entry(each, path in named) for path, each in precisions.items())
+        self._upcasts: frozenset[str] | None = named  # None until it is next asked for.
+        self._other_upcasts = named.difference(precisions)  # Beneath a container or a glob.
         self._calibration = calibration
 
     @property
     def upcasts(self) -> frozenset[str]:
         """The layers that keep the wider operators of their file, until they are set."""
+        if self._upcasts is None:
+            own = (path for path, entry in zip(self, self._entries, strict=True) if entry.is_upcast)
+            self._upcasts = self._other_upcasts.union(own)
         return self._upcasts
 
     @property
@@ -64,57 +81,82 @@ class Plan(Mapping[str, Precision]):
     def updated(self, changes: Mapping[str, object]) -> "Plan":
         """Return this plan with each entry of ``changes`` set in turn."""
         wanted = changes if isinstance(changes, Plan) else Plan(changes)
-        layers, upcasts = dict(self._layers), set(self._upcasts)
-        selections = select_each(self._layers, wanted)
-        for (pattern, precision), paths in zip(wanted.items(), selections, strict=True):
-            for path in paths:
-                layers[path] = changed(layers[path], precision)
-                as_loaded = pattern in wanted.upcasts and precision.dtype is self[path].dtype
-                if not as_loaded and not keeps_dtype(precision):
-                    upcasts.discard(path)
+        positions, entries = self._index.positions, dict[int, _Entry]()
+        for pattern, (precision, keeps_upcast) in zip(wanted, wanted._entries, strict=True):
+            for position in map(positions.__getitem__, self._index.select(pattern)):
+                before = self._entries[position]
+                current = entries.get(position, before)
+                as_loaded = keeps_upcast and precision.dtype is before.precision.dtype
+                entries[position] = _Entry(
+                    changed(current.precision, precision),
+                    current.is_upcast and (as_loaded or keeps_dtype(precision)),
+                )
         for field, named in (("upcasts", wanted.upcasts), ("ranges", wanted.calibration.ranges)):
-            if strays := sorted(named - layers.keys()):
-                raise UnknownLayerError(f'In "{field}": {unknown_layer(layers, strays[0])}')
-        source = self if wanted.calibration == _UNCALIBRATED else wanted
-        return Plan(layers, upcasts=upcasts, calibration=source.calibration)
+            if stray := sorted(path for path in named if path not in positions):
+                raise UnknownLayerError(f'In "{field}": {unknown_layer(self, stray[0])}')
+        plan = copy.copy(self)
+        entries = {place: new for place, new in entries.items() if new != self._entries[place]}
+        plan._entries = self._entries.replaced(entries)
+        if any(new.is_upcast != self._entries[place].is_upcast for place, new in entries.items()):
+            plan._upcasts = None
+        if wanted.calibration != _UNCALIBRATED:
+            plan._calibration = wanted.calibration
+        return plan
 
-    def save(self, path: PathLike) -> None:
-        """Write the plan as JSON."""
-        write_atomically(path, plan_json.to_text(plan_to_json(self)).encode())
+    def select(self, pattern: str) -> list[str]:
+        """Return the layers that a path, a container or a glob names."""
+        return self._index.select(pattern)
+
+    def differences(self, other: "Plan") -> list[str]:
+        """Return the layers whose Precision or upcast is not as in ``other``."""
+        if self._index is other._index:
+            return [self._index.paths[place] for place in self._entries.differences(other._entries)]
+        theirs = dict(zip(other, other._entries, strict=True))
+        ours = zip(self, self._entries, strict=True)
+        return [path for path, entry in ours if entry != theirs.get(path)]
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the plan as JSON. Replacing a file that is not a plan needs ``overwrite``."""
+        Destination(path, PLAN_FILE, overwrite).write(plan_json.to_file(plan_to_json(self)))
 
     @staticmethod
     def load(path: PathLike) -> "Plan":
         """Read a plan that ``save`` wrote, or a person edited."""
-        return plan_from_json(plan_json.from_text(read_bytes(path), str(path)), source=str(path))
+        return plan_from_json(plan_json.from_file(path), source=str(path))
 
     def __getitem__(self, path: str) -> Precision:
         if path not in self:
             check_named(path)
-            if any(p.startswith(path + ".") for p in self._layers):
+            if any(each.startswith(path + ".") for each in self):
                 raise UnknownLayerError(f"{path!r} is a container. Name one of its layers.")
-            raise unknown_layer(self._layers, path)
-        return self._layers[path]
+            raise unknown_layer(self, path)
+        return self._entries[self._index.positions[path]].precision
+
+    def get(self, path: str, default: Any = None) -> Any:
+        # Mapping's own would look for a near name, only to discard the error.
+        return self[path] if path in self else default  # noqa: SIM401
 
     def __contains__(self, path: object) -> bool:
-        return isinstance(path, str) and path in self._layers
+        return isinstance(path, str) and path in self._index.positions
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._layers)
+        return iter(self._index.paths)
 
     def __len__(self) -> int:
-        return len(self._layers)
+        return len(self._index.paths)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return NotImplemented
-        return (self._layers, self._upcasts, self._calibration.percentile) == (
-            other._layers,
-            other._upcasts,
-            other._calibration.percentile,
+        return (
+            len(self) == len(other)
+            and self._calibration.percentile == other._calibration.percentile
+            and self._other_upcasts == other._other_upcasts
+            and not self.differences(other)
         )
 
     def __hash__(self) -> int:
-        return hash((frozenset(self._layers.items()), self._upcasts))
+        return hash(frozenset(zip(self, self._entries, strict=True)))
 
     def __repr__(self) -> str:
         return f"<Plan: {describe(self)}>"
@@ -127,8 +169,10 @@ def describe(plan: Plan) -> str:
 
 
 def with_calibration(plan: Plan, calibration: Calibration) -> Plan:
-    same = plan.calibration == calibration
-    return plan if same else Plan(plan, upcasts=plan.upcasts, calibration=calibration)
+    if plan.calibration != calibration:
+        plan = copy.copy(plan)
+        plan._calibration = calibration
+    return plan
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:

@@ -7,10 +7,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from explorer.errors import CorruptFileError, PlanError, did_you_mean
+from explorer.files import PathLike, read_bytes
 from explorer.precision.calibration import Calibration
 from explorer.precision.layer import Precision, keeps_dtype, narrow_fields
 from explorer.precision.scaled import find_narrow, unknown_format
 
+LARGEST_FILE = 2**24  # Bytes: about 100,000 layers with their ranges.
+DEEPEST = 16  # Lists and objects within each other. A plan needs four.
 _FORMAT = "precision-explorer-plan"
 _VERSION = 1
 _KEYS = ("format", "version", "layers", "upcasts", "formats", "calibration")
@@ -77,11 +80,40 @@ def to_text(document: dict[str, Any]) -> str:
     return lines(document, "") + "\n"
 
 
-def from_text(content: bytes, source: str) -> Any:
+def to_file(document: dict[str, Any]) -> bytes:
+    content = to_text(document).encode()
+    if len(content) > LARGEST_FILE:
+        raise PlanError(f"The plan {_too_large()} Name containers or globs in place of layers.")
+    return content
+
+
+def from_file(path: PathLike) -> Any:
+    content = read_bytes(path, LARGEST_FILE + 1)
+    if len(content) > LARGEST_FILE:
+        raise CorruptFileError(f"{path} {_too_large()}")
+    too_deep = CorruptFileError(f"{path} is not a plan: it nests more than {DEEPEST} levels deep.")
     try:
-        return json.loads(content, object_pairs_hook=_refuse_repeats)
-    except (ValueError, RecursionError) as error:
-        raise CorruptFileError(f"{source} is not a plan in JSON: {error}.") from error
+        document = json.loads(content, object_pairs_hook=_refuse_repeats)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise CorruptFileError(f"{path} is not a plan in JSON: {error}.") from error
+    level = [document]
+    for _ in range(DEEPEST + 1):
+        nests = [each for each in level if isinstance(each, dict | list)]
+        level = [x for each in nests for x in (each.values() if isinstance(each, dict) else each)]
+    if nests:
+        raise too_deep
+    return document
+
+
+def is_plan(path: PathLike) -> bool:
+    document = from_file(path)
+    return isinstance(document, dict) and document.get("format") == _FORMAT
+
+
+def _too_large() -> str:
+    return f"is over {LARGEST_FILE >> 20} MiB, which is the limit for a plan's file."
 
 
 def _entry(precision: Precision) -> object:

@@ -1,23 +1,38 @@
 """One HTML file that tells a Result whole. It has no script, and loads nothing from elsewhere."""
 
 import base64
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Collection, Sequence
 from html import escape
 from pathlib import Path
 
 from explorer.analysis.result import LayerResult, Result, format_bytes
+from explorer.destinations import Kind, starting_with
 from explorer.precision import plan_json
-from explorer.precision.plan import describe, plan_to_json
+from explorer.precision.plan import plan_to_json
 from explorer.ui import plots
 from explorer.ui.appearance import format_drift, format_size
-from explorer.ui.summary import cards_of
+from explorer.ui.summary import cards_of, formats_of
 
 _STYLE = Path(__file__).with_name("report.css")
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _COLUMNS = ("Layer", "Precision", "Kind", "Shape", "Bytes", "Drift", "Own", "Largest", "Headroom")
+_ROOT = re.compile(r"(?:(?<![\w/\\.:~-])(?:file://|~|\.\.|[A-Za-z]:|\\)?)[/\\](?=[^\s/\\])")
+_FOLDERS = re.compile(r"(?:[^\s/\\]+[/\\]+(?=[^\s/\\]))*")
+
+REPORT = Kind(
+    "an earlier report",
+    starting_with(
+        rb'<!doctype html>\n<html lang="en">\n(<meta .*\n)+<title>[^<]*: precision report</title>'
+    ),
+)
 
 
-def report_of(name: str, samples: int, result: Result) -> str:
+def report_of(name: str, samples: int, result: Result, sources: Collection[Path] = ()) -> str:
+    """``sources`` are the files of the model and its data, whose folders the page must not name."""
+    folders = {str(folder) for source in sources for folder in source.parents}
+    name, *notes = (_without_folders(text, folders) for text in (name, *result.notes))
     pictures = "".join(
         f'<img alt="{title}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
         for title, png in zip(
@@ -26,7 +41,7 @@ def report_of(name: str, samples: int, result: Result) -> str:
     )
     rows = "\n".join(_row(path, layer) for path, layer in result.layers.items())
     count = f"{samples:,} sample{'s' * (samples != 1)}"
-    context = f"{describe(result.plan)}. Measured on {count}, on the {result.device}."
+    context = f"{formats_of(result)}. Measured on {count}, on the {result.device}."
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -37,7 +52,7 @@ def report_of(name: str, samples: int, result: Result) -> str:
 <h1>{escape(name)}</h1>
 <p class="quiet">{escape(context)}</p>
 <div class="cards">{_cards(result)}</div>
-{"".join(f'<p class="message">{escape(note)}</p>' for note in result.notes)}
+{"".join(f'<p class="message">{escape(note)}</p>' for note in notes)}
 <h2>Findings</h2>
 {_findings(result)}
 <div class="plots">{pictures}</div>
@@ -51,6 +66,22 @@ adds when it is fed the reference's values. Headroom is how many times its value
 <pre>{escape(plan_json.to_text(plan_to_json(result.plan)))}</pre></details>
 </html>
 """
+
+
+def _without_folders(text: str, known: Collection[str]) -> str:
+    """Cut each absolute path in a text down to its last name."""
+    kept, start = [], 0
+    while root := _ROOT.search(text, start):
+        kept.append(text[start : root.start()])
+        start = root.end()
+        # Only the disk can tell a space in a folder's name from the end of the path.
+        for slash in re.compile(r"[/\\](?=\S)").finditer(text, start):
+            folder = text[root.start() : slash.start()]
+            if folder not in known and not os.path.isdir(os.path.expanduser(folder)):
+                break
+            start = slash.end()
+        start = rest.end() if (rest := _FOLDERS.match(text, start)) else start
+    return "".join(kept) + text[start:]
 
 
 def _cards(result: Result) -> str:

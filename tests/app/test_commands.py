@@ -88,6 +88,25 @@ def test_what_a_library_prints_stays_out_of_the_json(folder, capfd, monkeypatch)
     assert {"from C", "from Python"} <= set(err.splitlines())
 
 
+def test_outputs_and_revision_go_to_load(folder, capsys, monkeypatch):
+    def load(model, checkpoint, **options):
+        seen.update(options)
+        return explorer.load(model, inputs="x.npy")
+
+    seen = {}
+    monkeypatch.setattr(commands, "load", load)
+    assert run(capsys, "check m.onnx --outputs a b --revision v2")[0] == 0
+    assert (seen["outputs"], seen["revision"]) == (["a", "b"], "v2")
+
+
+def test_an_unmeasured_drift_passes_no_check(folder, capsys):
+    np.save("zeros.npy", np.zeros((2, 40), np.float32))
+    common = "m.onnx --inputs zeros.npy --plan half.json"
+    assert run(capsys, f"check {common}")[0] == run(capsys, f"check {common} --max-drift 1")[0] == 1
+    assert run(capsys, f"export {common} --max-drift 1 -o n.safetensors")[0] == 1
+    assert not (folder / "n.safetensors").exists()
+
+
 def test_a_crash_is_not_taken_for_a_plan_over_its_budget(folder, capsys, monkeypatch):
     monkeypatch.setattr(commands, "load", lambda *_, **__: 1 / 0)
     status, _, err = run(capsys, "check m.onnx")

@@ -1,12 +1,18 @@
 import copy
+import fnmatch
 import json
 import pickle
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from explorer import ExplorerError, Plan, Precision
+from explorer.precision import patterns, plan_json
+from explorer.precision.shared_list import SharedList
 from tests.support import DATA
 
 PATHS = ["stem", "block.1.dense", "block.1.Add", "block.10.dense", "odd[0]", "head.dense"]
@@ -106,3 +112,94 @@ def test_plan_saved_by_windows_tools_opens(tmp_path, encoding):
     text = json.dumps(json.loads(HEAD + '"layers": {"é": "fp16"}}'), indent=1, ensure_ascii=False)
     (tmp_path / "plan.json").write_text(text, encoding, newline="\r\n")
     assert halved(Plan.load(tmp_path / "plan.json")) == ["é"]
+
+
+@pytest.mark.parametrize("depth", [17, 500, 10**6])
+def test_deeply_nested_plan_is_refused(tmp_path, depth):
+    nest = "[" * (depth - 2) + "]" * (depth - 2)
+    (tmp_path / "plan.json").write_text(HEAD + '"layers": {"a": ' + nest + "}}")
+    with pytest.raises(ExplorerError, match="more than 16 levels"):
+        Plan.load(tmp_path / "plan.json")
+
+
+def test_huge_plan_is_neither_read_nor_written(tmp_path, monkeypatch):
+    with (tmp_path / "plan.json").open("w") as file:
+        file.truncate(2**40)
+    with pytest.raises(ExplorerError, match="over 16 MiB"):
+        Plan.load(tmp_path / "plan.json")
+    with pytest.raises(ExplorerError, match="at most 1,000 characters"):
+        PLAN.set("*" * 1001, "float16")
+    monkeypatch.setattr(plan_json, "LARGEST_FILE", 100)
+    with pytest.raises(ExplorerError, match="the limit"):
+        PLAN.save(tmp_path / "other.json")
+
+
+def texts(*pieces):
+    return st.lists(st.sampled_from(pieces), min_size=1, max_size=5).map("".join)
+
+
+NAMES = ("a", "b", "1", "2", ".", ".", "_", "é")
+QUICK = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+
+
+@QUICK
+@given(st.lists(texts(*NAMES), unique=True), st.lists(texts(*NAMES, "*", "*", "?", "[ab]", "[!1]")))
+def test_index_selects_what_fnmatch_does(paths, globs):
+    plan = Plan(dict.fromkeys(paths, "float32"))
+    for glob in [*globs, *(f"*{path[1:]}" for path in paths), *(f"{p[:-1]}?" for p in paths)]:
+        want = [p for p in paths if any(fnmatch.fnmatchcase(p, g) for g in (glob, f"{glob}.*"))]
+        if want:
+            assert plan.select(glob) == ([glob] if glob in paths else want)
+        else:
+            with pytest.raises(ExplorerError, match="matches none"):
+                plan.select(glob)
+
+
+@pytest.mark.parametrize("length", [0, 1, 32, 33, 1024, 1025])
+def test_shared_list_behaves_as_a_list(length, rng):
+    first, want = SharedList(range(length)), list(range(length))
+    changed = first
+    for _ in range(5):
+        changes = {int(i): int(rng.integers(3)) for i in rng.permutation(length)[:9]}
+        changed = changed.replaced(changes)
+        want = [changes.get(index, item) for index, item in enumerate(want)]
+        assert list(changed) == [changed[index] for index in range(length)] == want
+        assert list(changed.differences(first)) == [i for i, x in enumerate(want) if x != i]
+    assert list(first) == list(range(length))
+
+
+def test_plans_compare_by_content_however_they_were_made():
+    loaded = Plan(PLAN, upcasts=["stem"])
+    changed = loaded.set("stem", "float32").set("head", "float16")
+    rebuilt = Plan(dict(reversed(list(changed.items()))))
+    assert (changed, hash(changed), changed.upcasts) == (rebuilt, hash(rebuilt), frozenset())
+    assert (
+        changed.differences(loaded) == rebuilt.differences(loaded)[::-1] == ["stem", "head.dense"]
+    )
+    assert loaded.upcasts == {"stem"}
+
+
+def blocks(count):
+    return Plan({f"blocks.{i}.{name}": "float32" for i in range(count) for name in ("fc", "act")})
+
+
+def test_a_pattern_for_each_block_does_not_search_every_layer(monkeypatch):
+    tried, covers = [], patterns.covers
+    monkeypatch.setattr(patterns, "covers", lambda *pair: tried.append(pair) or covers(*pair))
+    plan = blocks(500).updated({f"*.{i}.f*": "float16" for i in range(500)})
+    for i in range(500):
+        plan = plan.set(f"blocks.{i}", "int8")
+    assert (len(halved(plan)), len(tried)) == (500, 1000)
+
+
+def test_each_version_of_a_plan_takes_little_memory():
+    def bytes_for_100_versions(plan):
+        versions, paths = [Plan(plan, upcasts=plan)], list(plan)[:100]
+        tracemalloc.start()
+        for path in paths:
+            versions.append(versions[-1].set(path, "float16"))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    assert bytes_for_100_versions(blocks(2000)) < 2 * bytes_for_100_versions(blocks(50))

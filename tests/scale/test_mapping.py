@@ -1,7 +1,11 @@
-"""Weights stay in their file, and no change to that file passes unnoticed."""
+"""Weights stay on disk, where no change to their file can reach them."""
 
 import importlib.util
 import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,7 +17,7 @@ from explorer.io.checkpoints.reader import read_checkpoint
 from explorer.io.containers.safetensors import write_tensors
 from explorer.io.mxnet.params import write_params
 from tests.scale.support import batches_of, figures, residual_network
-from tests.support import f32, onnx_model, require
+from tests.support import ROOT, f32, onnx_model, require
 
 
 @pytest.fixture(autouse=True)
@@ -60,44 +64,97 @@ def test_mapped_weights_give_what_read_ones_give(saved, monkeypatch):
     assert figures(mapped.run()) == figures(read.run())
 
 
-@pytest.mark.parametrize("change", [lambda old: bytes(len(old)), lambda old: b""])
-def test_writing_into_the_file_is_an_error_wherever_weights_are_read(saved, change, tmp_path):
+@pytest.mark.parametrize("shares_blocks", [True, False])
+def test_writing_into_the_file_changes_only_what_is_loaded_later(saved, monkeypatch, shares_blocks):
+    monkeypatch.setattr(mapping, "_PIECE", 1000)
+    if not shares_blocks:
+        monkeypatch.delattr(os, "copy_file_range", raising=False)
     load, _, data = saved
-    ex, content = load(), data.read_bytes()
+    ex, other = load(), load()
+    other.set("*", "float16")
+    want = figures(other.run())
+    name, weight = next(item for item in ex._model.graph.weights.items() if is_mapped(item[1]))
+    before = data.stat()
+    data.write_bytes(data.read_bytes().replace(weight.tobytes(), bytes(weight.nbytes)))
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` may.
     ex.set("*", "float16")
-    result = ex.run()
-    rewrite(data, change(content))
-    for use in (
-        ex.run,
-        ex.fix,
-        ex.sensitivity,
-        lambda: ex.search(max_drift=0.1),
-        lambda: ex.export(tmp_path / "out.safetensors"),
-        lambda: result.layers[ex.layers[0]].own,
-        lambda: ex.set("*", inputs="int8") or ex.plan,
-    ):
-        with pytest.raises(explorer.ExplorerError, match=f"{data.name} has been written to"):
-            use()
-    rewrite(data, content)
-    again = load()
-    again.set("*", "float16")
-    assert again.run().drift == result.drift
+    assert figures(ex.run()) == want
+    assert not load()._model.graph.weights[name].any()
 
 
-def test_a_write_during_a_run_spoils_no_result(saved):
-    _, path, data = saved
-    armed = []
+TRUNCATING = """
+import os, sys, numpy as np, explorer
+from explorer import mapping
+from explorer.graph.weights import Weights
 
-    def metric(*_):
-        if armed:
-            rewrite(data, bytes(data.stat().st_size))
-        return 0
+mapping.SMALLEST_FILE, mapping.SMALLEST_ARRAY = 1, 256
+ex = explorer.load(sys.argv[1], inputs=np.ones((2, 16), "f"), device="cpu", cache_bytes=0)
+master = Weights.master
 
-    ex = explorer.load(path, inputs=np.ones((2, 16), np.float32), metric=metric, device="cpu")
-    armed.append(True)
+def master_then_truncate(*arguments):
+    weight = master(*arguments)
+    os.truncate(sys.argv[1], 0)  # Just before an operator reads it.
+    return weight
+
+Weights.master = master_then_truncate
+ex.set("*", "float16")
+print(repr(ex.run().drift))
+"""
+
+
+def test_truncation_in_the_middle_of_a_run_kills_nothing(tmp_path, rng):
+    net, path = nn.Dense(512, in_units=16), tmp_path / "m.safetensors"
+    net.initialize()
+    ex = explorer.load(net, inputs=np.ones((2, 16), np.float32), device="cpu")
+    ex.export(path)
     ex.set("*", "float16")
-    with pytest.raises(explorer.ExplorerError, match="has been written to"):
-        ex.run()
+    (copies := tmp_path / "copies").mkdir()
+    done = subprocess.run(
+        [sys.executable, "-c", TRUNCATING, path],
+        cwd=ROOT,
+        env=os.environ | {"TMPDIR": str(copies)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, path.stat().st_size) == (0, 0), done.stderr
+    assert float(done.stdout) == ex.run().drift
+    assert not list(copies.iterdir())
+
+
+def test_a_write_while_the_file_is_read_is_refused(tmp_path):
+    (path := tmp_path / "w").write_bytes(bytes(4096))
+
+    def read():
+        with mapping.open_content(path) as content:
+            content.span(0, 1024, 1)
+            rewrite(path, b"\1" * 4096)
+
+    with pytest.raises(explorer.ExplorerError, match="was written to while it was read"):
+        read()
+
+
+def test_only_what_is_read_is_copied_and_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "_PIECE", 1024)
+    copied, copy = [], mapping._copy
+    monkeypatch.setattr(mapping, "_copy", lambda *given: copied.append(given[2:]) or copy(*given))
+    (path := tmp_path / "w").write_bytes(data := bytes(range(251)) * 100)
+    spans = []
+    for offset in (3000, 3500, 3000):
+        with mapping.open_content(path) as content:
+            spans.append(content.span(offset, 1000, 1))
+        assert spans[-1].tobytes() == data[offset : offset + 1000]
+    assert copied == [(2048, 3072), (3072, 4096), (4096, 5120)]
+
+
+def test_without_room_on_disk_weights_are_read_or_refused(tmp_path, monkeypatch):
+    write_tensors(path := tmp_path / "w.safetensors", {"w": f32(range(1000))})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr(mapping.psutil, "virtual_memory", lambda: SimpleNamespace(available=2**32))
+    found = read_checkpoint(path).arrays["w"]
+    assert (is_mapped(found), found.tolist()) == (False, list(range(1000)))
+    monkeypatch.setattr(mapping.psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
+    with pytest.raises(explorer.ExplorerError, match="Set TMPDIR"):
+        read_checkpoint(path)
 
 
 def test_replacing_or_deleting_the_file_loses_nothing(saved):
@@ -173,5 +230,5 @@ def test_a_file_for_each_tensor_does_not_use_up_the_descriptors(tmp_path, rng, m
     path = tmp_path / "m.onnx"
     onnx.save(onnx_model(nodes, batch, weights), path, save_as_external_data=True, **options)
     found = explorer.load(path, inputs=batch, device="cpu")._model.graph.weights
-    assert 0 < len(mapping.files_of(found.values())) <= mapping._MOST_FILES
+    assert 0 < sum(map(is_mapped, found.values())) <= mapping._MOST_FILES
     assert all(np.array_equal(found[name], w) for name, w in weights.items())

@@ -8,23 +8,27 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.sensitivities.sensitivity import SEARCHED_FORMATS
+from explorer.app import exporting
 from explorer.app.explorer import Explorer
 from explorer.app.opening.loading import load
 from explorer.app.terminal import verdict
-from explorer.errors import ExplorerError, InputError, MissingFileError
+from explorer.destinations import Destination
+from explorer.errors import ExplorerError, InputError
+from explorer.files import PathLike, as_path
 from explorer.io.targets import TARGETS
-from explorer.precision.plan import Plan
+from explorer.precision.plan import PLAN_FILE, Plan
 from explorer.quiet import stdout_to
 
 _LIMITS = ("max_drift", "max_accuracy_drop", "max_bytes")
 _STATUS = "The status is 1 over the budget, and 2 for an error."
 _READ = ("model", "checkpoint", "inputs", "labels", "reference", "validate", "validate_labels")
+_LOADING = ("inputs", "labels", "reference", "outputs", "revision", "device")
 
 Outcome = tuple[str, int]  # What to print, and the exit status.
 Command = Callable[[argparse.Namespace], Outcome]
@@ -51,28 +55,31 @@ def add_commands(commands: Any) -> None:
     search.add_argument("--validate-labels", help="their labels")
     export = add("export", _export, "write the model in a plan's formats, if it meets the budget")
     export.add_argument("--output", "-o", required=True, help=".safetensors, .onnx or -symbol.json")
-    export.add_argument("--overwrite", action="store_true", help="even the model's own files")
 
 
 def _add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a model file, or a Hugging Face id or folder")
     parser.add_argument("checkpoint", nargs="?", help="its weights, if they are elsewhere")
-    parser.add_argument("--inputs", help="a .npy, .npz or text file, or a folder of images")
+    parser.add_argument(
+        "--inputs", help="a file of arrays or texts, or a folder of images or sounds"
+    )
     parser.add_argument("--labels", help="a .npy, text or CSV file")
     parser.add_argument("--reference", help="float32, float64 or the original model")
+    parser.add_argument("--outputs", nargs="+", metavar="NAME", help="the outputs that matter")
+    parser.add_argument("--revision", help="a branch, tag or commit of a Hugging Face id")
     parser.add_argument("--device", default="auto", help="auto, cpu or gpu")
     parser.add_argument("--plan", help="a plan's JSON file; the default is the model as it is")
     parser.add_argument("--max-drift", type=float)
     parser.add_argument("--max-accuracy-drop", type=float, help="0.01 for one point")
     parser.add_argument("--max-bytes", type=float, help="of parameters, such as 25e6")
     parser.add_argument("--report", help="also write an HTML report")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace files that are not earlier outputs"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _run(command: Command, given: argparse.Namespace) -> int:
-    _check_destination(given, "report", (*_READ, "plan", "output"))
-    for path in filter(None, (given.report, getattr(given, "output", None))):
-        _check_folder(path)
     try:
         # What a library prints must not land in the JSON.
         with stdout_to(2), contextlib.redirect_stdout(sys.stderr):
@@ -86,21 +93,36 @@ def _run(command: Command, given: argparse.Namespace) -> int:
     return status
 
 
-def _check_folder(path: str) -> None:
-    """To find out after a search would lose its plan."""
-    if not os.path.isdir(folder := os.path.dirname(os.path.realpath(path))):
-        raise MissingFileError(f"Cannot write {path}: there is no folder {folder}.")
+def _check_distinct(given: argparse.Namespace) -> None:
+    """Refuse a plan or a report at a path that the command has another use for."""
+    uses = [(name, getattr(given, name, None)) for name in _READ]
+    if given.command == "search":
+        _check_unused("output", given.output, uses)
+    uses += [(name, getattr(given, name, None)) for name in ("plan", "output")]
+    if given.command == "export":
+        uses += [("output", path) for path in exporting.export_paths(given.output)]
+    if given.report is not None:
+        _check_unused("report", given.report, uses)
 
 
-def _check_destination(given: argparse.Namespace, option: str, others: tuple[str, ...]) -> None:
-    path = getattr(given, option)
-    for name in others if path is not None else ():
-        other = getattr(given, name, None)
-        if other is not None and os.path.realpath(other) == os.path.realpath(path):
+def _check_unused(option: str, path: str, uses: list[tuple[str, Any]]) -> None:
+    for name, other in uses:
+        if other and os.path.realpath(as_path(other)) == os.path.realpath(as_path(path)):
             raise InputError(
                 f"--{option} would replace {path}, which is also given as the "
                 f"{name.replace('_', ' ')}. Choose another file."
             )
+
+
+def _check_destinations(given: argparse.Namespace, loaded: Sequence[PathLike] = ()) -> None:
+    """To be refused only after a search would lose its plan."""
+    sources = [*filter(None, (getattr(given, name, None) for name in _READ)), *loaded]
+    if given.command == "search":
+        Destination(given.output, PLAN_FILE, given.overwrite, sources).check()
+    elif given.command == "export":
+        exporting.check_export(given.output, given.overwrite, sources)
+    if given.report is not None:
+        exporting.report_destination(given.report, given.overwrite, sources).check()
 
 
 def _check(given: argparse.Namespace) -> Outcome:
@@ -109,7 +131,6 @@ def _check(given: argparse.Namespace) -> Outcome:
 
 
 def _search(given: argparse.Namespace) -> Outcome:
-    _check_destination(given, "output", _READ)
     budget = Budget(**_limits(given))
     budget.check_searchable()
     ex = _loaded(given, budget)
@@ -119,7 +140,7 @@ def _search(given: argparse.Namespace) -> Outcome:
         found = ex.search(given.formats, **_limits(given), **options)
     ex.plan = found.plan
     if found.met:
-        found.plan.save(given.output)
+        found.plan.save(given.output, overwrite=given.overwrite)
     details = {
         "within_budget": found.met,
         "runs": found.runs,
@@ -154,9 +175,13 @@ def _budget(given: argparse.Namespace) -> Budget | None:
 
 
 def _loaded(given: argparse.Namespace, budget: Budget | None) -> Explorer:
+    _check_distinct(given)
+    _check_destinations(given)
     plan = None if given.plan is None else Plan.load(given.plan)
-    options = {name: getattr(given, name) for name in ("inputs", "labels", "reference", "device")}
+    options = {name: value for name in _LOADING if (value := getattr(given, name)) is not None}
     ex = load(given.model, given.checkpoint, **options)
+    # Only now are external data, shards and the like known.
+    _check_destinations(given, ex._session.model.sources)
     if plan is not None:
         ex.plan = plan
     if budget is not None:
@@ -173,7 +198,7 @@ def _conclude(
 ) -> Outcome:
     result: Result = ex.run()
     if given.report is not None:
-        ex.report(given.report)
+        ex.report(given.report, overwrite=given.overwrite)
     document = verdict.as_json(result, budget) | (details or {})
     said = f"{verdict.as_text(result, budget)}\n{text}".rstrip()
     said = json.dumps(document, indent=2, allow_nan=False) if given.json else said

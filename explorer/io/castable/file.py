@@ -1,34 +1,38 @@
 """The castable checkpoint: a safetensors file whose metadata holds the graph and the plan."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from explorer.destinations import Destination, Kind
 from explorer.errors import (
     CorruptFileError,
     ModelError,
     PlanError,
     UnsupportedError,
 )
-from explorer.files import PathLike, as_path
+from explorer.files import as_path
 from explorer.graph.graph import Graph
 from explorer.io.castable.graph_json import graph_from_json, graph_to_json
 from explorer.io.castable.packing import Entries, Tensors, packed, unpacked
-from explorer.io.containers.safetensors import read_tensors, write_tensors
+from explorer.io.containers.safetensors import OWN_PREFIX, metadata_of, read_tensors, write_tensors
 from explorer.precision.plan import plan_from_json, plan_to_json
 
 VERSION = 1
-_PREFIX = "precision_explorer."
+CASTABLE = Kind(
+    "an earlier export",
+    lambda path: f"{OWN_PREFIX}version" in (metadata_of(path) or {}),
+    is_model=True,
+)
 
 
 @dataclass(frozen=True)
 class Castable:
     graph: Graph  # Its plan is the one that was exported.
-    drift: float | None  # As measured when it was exported.
+    drift: float  # As measured when it was exported. NaN if that is unknown.
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def castable_from(
     tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str], path: Path
 ) -> Castable | None:
     """Return the model that a file's content describes, or None if it is weights alone."""
-    version = metadata.get(f"{_PREFIX}version")
+    version = metadata.get(f"{OWN_PREFIX}version")
     if version is None:
         return None
     if version != str(VERSION):
@@ -61,15 +65,19 @@ def castable_from(
             "Upgrade precision-explorer."
         )
     try:
-        plan = plan_from_json(json.loads(metadata[f"{_PREFIX}plan"]), source=f"The plan in {path}")
-        weights, variants = unpacked(tensors, json.loads(metadata.get(f"{_PREFIX}packing", "{}")))
-        graph = graph_from_json(json.loads(metadata[f"{_PREFIX}graph"]), weights, plan)
-        drift = float(metadata.get(f"{_PREFIX}drift", "nan"))
+        plan = plan_from_json(
+            json.loads(metadata[f"{OWN_PREFIX}plan"]), source=f"The plan in {path}"
+        )
+        weights, variants = unpacked(
+            tensors, json.loads(metadata.get(f"{OWN_PREFIX}packing", "{}"))
+        )
+        graph = graph_from_json(json.loads(metadata[f"{OWN_PREFIX}graph"]), weights, plan)
+        drift = float(metadata.get(f"{OWN_PREFIX}drift", "nan"))
     except (UnsupportedError, CorruptFileError):
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, PlanError) as error:
         raise CorruptFileError(f"The model in {path} is corrupt: {error}.") from error
-    return Castable(replace(graph, variants=variants), None if math.isnan(drift) else drift)
+    return Castable(replace(graph, variants=variants), drift)
 
 
 def castable_content(graph: Graph, drift: float) -> Content:
@@ -82,10 +90,10 @@ def castable_content(graph: Graph, drift: float) -> Content:
         "packing": json.dumps(entries, separators=(",", ":")),
         "drift": repr(drift),
     }
-    return Content(tensors, entries, {_PREFIX + key: text for key, text in metadata.items()})
+    return Content(tensors, entries, {OWN_PREFIX + key: text for key, text in metadata.items()})
 
 
-def write_castable(path: PathLike, content: Content) -> None:
+def write_castable(destination: Destination, content: Content) -> None:
     # A file that would not open as a model must not replace one that does.
-    castable_from(content.tensors, content.metadata, as_path(path))
-    write_tensors(path, content.tensors, content.metadata)
+    castable_from(content.tensors, content.metadata, as_path(destination.path))
+    write_tensors(destination, content.tensors, content.metadata)

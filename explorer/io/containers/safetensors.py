@@ -9,14 +9,16 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from explorer.destinations import Destination, Kind, writing
 from explorer.errors import (
     CorruptFileError,
     FileAccessError,
     UnsupportedError,
 )
-from explorer.files import PathLike, replacing
-from explorer.mapping import detached, open_content
+from explorer.files import PathLike
+from explorer.mapping import open_content
 
+OWN_PREFIX = "precision_explorer."  # Of the metadata that an export records.
 _DTYPES = {
     "BOOL": np.dtype(bool),
     **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
@@ -44,12 +46,33 @@ def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         raise CorruptFileError(f"{path} is truncated or corrupt: {error}.") from error
 
 
+def metadata_of(path: Path) -> dict[str, str] | None:
+    """Return None for anything but a whole safetensors file."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return None
+
+
+def _is_weights_alone(path: Path) -> bool:
+    metadata = metadata_of(path)
+    return metadata is not None and not any(key.startswith(OWN_PREFIX) for key in metadata)
+
+
+WEIGHTS = Kind("a safetensors file of weights alone", _is_weights_alone)
+
+
 def write_tensors(
-    path: PathLike, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None
+    target: PathLike | Destination,
+    tensors: Mapping[str, np.ndarray],
+    metadata: dict[str, str] | None = None,
 ) -> None:
+    destination = target if isinstance(target, Destination) else Destination(target, WEIGHTS)
+    path = destination.path
     # safetensors writes memory as it lies, which would scramble a transposed array.
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    with replacing(path) as scratch:
+    with writing(destination) as (scratch,):
         try:
             safetensors.numpy.save_file(contiguous, scratch, metadata)
         except safetensors.SafetensorError as error:
@@ -58,8 +81,8 @@ def write_tensors(
             raise FileAccessError(f"{path} did not read back as written. Nothing was changed.")
 
 
-def _tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    with open_content(path) as content:
+def _tensors(path: Path, *, may_map: bool = True) -> Iterator[tuple[str, np.ndarray]]:
+    with open_content(path, may_map=may_map) as content:
         stream = content.stream
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         header.pop("__metadata__", None)
@@ -75,15 +98,11 @@ def _tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _holds(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> bool:
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            if (file.metadata() or {}) != metadata:
-                return False
-    except safetensors.SafetensorError:
+    if metadata_of(path) != metadata:
         return False
     same = {
         name
-        for name, array in _tensors(path)
-        if name in tensors and detached(array).tobytes() == tensors[name].tobytes()
+        for name, array in _tensors(path, may_map=False)
+        if name in tensors and array.tobytes() == tensors[name].tobytes()
     }
     return same == set(tensors)

@@ -1,6 +1,7 @@
 """MXNet's ``.params`` files, in every record version that it has written."""
 
 import math
+import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +10,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from explorer.destinations import Destination, Kind, starting_with, writing
 from explorer.errors import CorruptFileError, UnsupportedError
-from explorer.files import existing_file
+from explorer.files import PathLike, existing_file
 from explorer.io.containers.archives import allowed_bytes
 from explorer.mapping import Content, open_content
 
 MAGIC = struct.pack("<QQ", 0x112, 0)
+PARAMS = Kind("a .params file", starting_with(re.escape(MAGIC)))
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DENSE, _ROW_SPARSE, _CSR = 0, 1, 2
 _MAX_RANK = 32
@@ -36,9 +39,9 @@ DTYPES: dict[int, np.dtype[Any]] = {
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def read_params(path: Path) -> dict[str, np.ndarray]:
+def read_params(path: Path, *, may_map: bool = True) -> dict[str, np.ndarray]:
     """Return the arrays by name. Those of a list without names are ``arr_0``, ``arr_1``, ..."""
-    with open_content(existing_file(path)) as content:
+    with open_content(existing_file(path), may_map=may_map) as content:
         return _arrays(_Reader(path, content))
 
 
@@ -56,6 +59,14 @@ def _arrays(reader: "_Reader") -> dict[str, np.ndarray]:
         raise reader.corrupt("has two arrays with one name")
     names = names or [f"arr_{index}" for index in range(len(arrays))]
     return {name: array for name, array in zip(names, arrays, strict=True) if array is not None}
+
+
+def save_params(
+    path: PathLike, arrays: Mapping[str, np.ndarray], *, overwrite: bool, named: bool = True
+) -> None:
+    """As in Gluon, this replaces any other ``.params`` file."""
+    with writing(Destination(path, PARAMS, overwrite)) as (scratch,):
+        write_params(scratch, arrays, named=named)
 
 
 def write_params(path: Path, arrays: Mapping[str, np.ndarray], *, named: bool = True) -> None:

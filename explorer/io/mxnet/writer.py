@@ -1,28 +1,47 @@
 """Writing a symbol and its parameters as MXNet 1.9 reads them."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from explorer.destinations import Destination, Kind, writing
 from explorer.errors import CorruptFileError, FileAccessError, UnsupportedError
-from explorer.files import PathLike, as_path, replacing
-from explorer.io.mxnet.params import CODES, read_params, write_params
-from explorer.io.mxnet.symbol import INPUT_KEY, LABELLED, Symbol, SymbolNode, read_symbol
+from explorer.files import PathLike, as_path, read_bytes
+from explorer.io.mxnet.params import CODES, PARAMS, read_params, write_params
+from explorer.io.mxnet.symbol import INPUT_KEY, LABELLED, PATH_KEY, Symbol, SymbolNode, read_symbol
 
+SUFFIX = "-symbol.json"
 _VARIADIC = ("Concat", "stack", "add_n", "UpSampling", "Crop")
 _OPTIONAL_BIAS = ("FullyConnected", "Convolution", "Deconvolution")
 
 
-def export_paths(prefix: PathLike, epoch: int = 0) -> tuple[Path, Path]:
-    stem = as_path(prefix)
-    return Path(f"{stem}-symbol.json"), Path(f"{stem}-{epoch:04d}.params")
+def block_destinations(
+    prefix: PathLike, epoch: int, overwrite: bool
+) -> tuple[Destination, Destination]:
+    """Return those of ``Block.export``, which as in Gluon replaces any symbol and parameters."""
+    symbol, params = _paths(prefix, epoch)
+    any_symbol = Kind("an MXNet symbol", lambda path: {"nodes", "heads"} <= _parsed(path).keys())
+    return Destination(symbol, any_symbol, overwrite), Destination(params, PARAMS, overwrite)
+
+
+def symbol_destinations(path: Path) -> tuple[Destination, Destination]:
+    """Return those of ``Explorer.export``, for a path that ends in ``-symbol.json``."""
+    params = _paths(str(path)[: -len(SUFFIX)], 0)[1]
+    its_params = Kind(
+        "the weights of an earlier export",
+        lambda file: _is_export(path) and _are_params_of(file, path),
+        is_model=True,
+    )
+    own = Kind("an earlier export", _is_export, is_model=True)
+    return Destination(path, own), Destination(params, its_params)
 
 
 def write_export(
-    paths: tuple[Path, Path], symbol: Symbol, arrays: Mapping[str, np.ndarray]
+    destinations: Sequence[Destination], symbol: Symbol, arrays: Mapping[str, np.ndarray]
 ) -> None:
     """Write both files, and replace neither until both are whole."""
     # An input that nothing reads stays, so that the Block's callers can still pass it.
@@ -41,17 +60,56 @@ def write_export(
         if name in arrays
     }
     text = json.dumps(_document(symbol, arrays), indent=1)
-    with replacing(paths[0]) as symbol_file, replacing(paths[1]) as params_file:
+    with writing(*destinations) as (symbol_file, params_file):
         symbol_file.write_text(text)
         write_params(params_file, saved)
         if not _holds(symbol_file, text, params_file, saved):
-            raise FileAccessError(f"{paths[0]} did not read back as written. Nothing was changed.")
+            raise FileAccessError(
+                f"{destinations[0].path} did not read back as written. Nothing was changed."
+            )
+
+
+def _paths(prefix: PathLike, epoch: int) -> tuple[Path, Path]:
+    stem = as_path(prefix)
+    return Path(f"{stem}{SUFFIX}"), Path(f"{stem}-{epoch:04d}.params")
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    """Return a file's JSON object, or an empty one."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if path.is_file() and read_bytes(path, 64).lstrip().startswith(b"{"):
+            return json.loads(read_bytes(path))
+    return {}
+
+
+def _is_export(path: Path) -> bool:
+    """Whether ``symbol_from_graph`` made a symbol, and MXNet has not saved it again since.
+
+    It alone names each operator after its layer. ``Block.export`` adds the operator's type.
+    """
+    document = _parsed(path)
+    try:
+        named = [(n["name"], n.get("attrs", {}).get(PATH_KEY)) for n in document["nodes"]]
+        alike = {name.rpartition("_")[0] == layer for name, layer in named if layer}
+    except (KeyError, TypeError, AttributeError):
+        return False
+    return alike == {True} and "node_row_ptr" not in document
+
+
+def _are_params_of(params: Path, symbol: Path) -> bool:
+    declared = {
+        name: (node.attributes["__shape__"], node.attributes.get("__dtype__"))
+        for name, node in read_symbol(symbol).variables.items()
+        if "__shape__" in node.attributes
+    }
+    found = read_params(params, may_map=False).items()
+    return declared == {name.partition(":")[2]: (x.shape, CODES[x.dtype]) for name, x in found}
 
 
 def _holds(symbol: Path, text: str, params: Path, arrays: Mapping[str, np.ndarray]) -> bool:
     try:
         read_symbol(symbol)
-        found = read_params(params)
+        found = read_params(params, may_map=False)
     except CorruptFileError:
         return False
     return (

@@ -13,14 +13,17 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from explorer.errors import CorruptFileError
+from explorer.files import read_bytes
 from explorer.io.castable.file import Castable, Content, castable_from
+from explorer.io.containers.safetensors import OWN_PREFIX
 from explorer.io.onnx.tensors import CODES, DTYPES, array_of, raw_bytes
 
 SPARE_BYTES = 2**14  # A tensor that no node reads is kept in the metadata if it is this small.
-_PREFIX = "precision_explorer."
-_TENSORS, _DIGEST = f"{_PREFIX}tensors", f"{_PREFIX}digest"
+_LARGEST_MESSAGE = 2**31 - 1  # Bytes, in protobuf.
+_TENSORS, _DIGEST = f"{OWN_PREFIX}tensors", f"{OWN_PREFIX}digest"
 
 
 def write(model: onnx.ModelProto, content: Content, places: Mapping[str, dict[str, Any]]) -> None:
@@ -37,12 +40,24 @@ def write(model: onnx.ModelProto, content: Content, places: Mapping[str, dict[st
 
 def properties(model: onnx.ModelProto) -> dict[str, str]:
     """Return the metadata that is the model's own."""
-    return {e.key: e.value for e in model.metadata_props if not str(e.key).startswith(_PREFIX)}
+    return {e.key: e.value for e in model.metadata_props if not str(e.key).startswith(OWN_PREFIX)}
 
 
 def is_outdated(model: onnx.ModelProto) -> bool:
     """Whether an export has been through a tool that changed its graph and kept its metadata."""
     return any(e.key == _DIGEST and e.value != _digest(model) for e in model.metadata_props)
+
+
+def unchanged_export(path: Path) -> onnx.ModelProto | None:
+    """Return a file's model, without external data, if it is an export as we wrote it."""
+    if not path.is_file() or path.stat().st_size > _LARGEST_MESSAGE:
+        return None
+    try:
+        model = onnx.load_model_from_string(read_bytes(path))
+    except DecodeError:
+        return None
+    digests = [entry.value for entry in model.metadata_props if entry.key == _DIGEST]
+    return model if digests and digests == [_digest(model)] else None
 
 
 def read(model: onnx.ModelProto, path: Path) -> Castable | None:

@@ -13,7 +13,7 @@ from explorer.errors import InputError, ModelError, OptionError, listing
 from explorer.files import PathLike
 from explorer.graph.naming import join
 from explorer.io.checkpoints.reader import Checkpoint, read_checkpoint
-from explorer.io.mxnet.writer import export_paths, write_export
+from explorer.io.mxnet.writer import block_destinations, write_export
 from explorer.nn.blocks.casting import apply_plan, cast_parameter, pin, plan_fits
 from explorer.nn.blocks.scope import Pins, entering
 from explorer.nn.blocks.sharing import share_by_path
@@ -157,13 +157,15 @@ class Block:
         function(self)
         return self
 
-    def save_parameters(self, filename: PathLike, deduplicate: bool = False) -> None:
+    def save_parameters(
+        self, filename: PathLike, deduplicate: bool = False, *, overwrite: bool = False
+    ) -> None:
         parameters = self.collect_params()
         if deduplicate:
             firsts = {id(parameter): name for name, parameter in reversed(parameters.items())}
             for name in parameters.keys() - firsts.values():
                 del parameters[name]
-        parameters.save(filename)
+        parameters.save(filename, overwrite=overwrite)
 
     def load_parameters(
         self,
@@ -185,7 +187,12 @@ class Block:
         )
 
     def export(
-        self, path: PathLike, epoch: int = 0, remove_amp_cast: bool = True
+        self,
+        path: PathLike,
+        epoch: int = 0,
+        remove_amp_cast: bool = True,
+        *,
+        overwrite: bool = False,
     ) -> tuple[str, str]:
         """Write ``path-symbol.json`` and ``path-0000.params``, and return their names.
 
@@ -203,9 +210,9 @@ class Block:
                 stacklevel=2,
             )
         arrays = {name: tensor.asnumpy() for name, tensor in recording.variables.items()}
-        paths = export_paths(path, epoch)
-        write_export(paths, recording.symbol, arrays)
-        return str(paths[0]), str(paths[1])
+        destinations = block_destinations(path, epoch, overwrite)
+        write_export(destinations, recording.symbol, arrays)
+        return str(destinations[0].path), str(destinations[1].path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._calling((args, kwargs)) as (tensors, named):

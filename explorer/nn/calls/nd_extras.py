@@ -8,21 +8,20 @@ import numpy as np
 
 from explorer.devices import select_device
 from explorer.errors import InputError
-from explorer.files import PathLike, existing_file, replacing
+from explorer.files import PathLike, existing_file
 from explorer.io.mxnet.operators.registry import as_list
-from explorer.io.mxnet.params import read_params, write_params
+from explorer.io.mxnet.params import read_params, save_params
 from explorer.nn.state import RANDOM, STATE, seed
 from explorer.nn.tensors.context import ContextLike
 from explorer.nn.tensors.tensor import Tensor, array, as_tensor, is_array
 
 
-def save(fname: PathLike, data: Any) -> None:
+def save(fname: PathLike, data: Any, *, overwrite: bool = False) -> None:
     """Write a tensor, a list of them or a dict of them as a ``.params`` file."""
     named = isinstance(data, Mapping)
     tensors = data if named else dict(enumerate([data] if is_array(data) else as_list(data)))
     arrays = {str(name): as_tensor(x).asnumpy() for name, x in tensors.items()}
-    with replacing(fname) as scratch:
-        write_params(scratch, arrays, named=named)
+    save_params(fname, arrays, overwrite=overwrite, named=named)
 
 
 def load(fname: PathLike) -> dict[str, Tensor] | list[Tensor]:

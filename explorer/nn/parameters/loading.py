@@ -193,7 +193,7 @@ def _dtypes_of_packed(checkpoint: Checkpoint) -> dict[str, np.dtype]:
 
 
 def _in_dtype(values: np.ndarray, dtype: np.dtype, name: str) -> Tensor:
-    values = detached(values)  # A Block often saves over the file that it was loaded from.
+    values = detached(values)  # Training changes a parameter in place.
     if format_of(dtype):
         return saturating_cast(Tensor(CPU.upload(values), values.dtype), parse_format(dtype), name)
     if (values.astype(dtype) != values).any():

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from explorer.destinations import Destination
 from explorer.errors import ModelError
-from explorer.files import PathLike, as_path, replacing
+from explorer.files import PathLike, as_path
 from explorer.io.checkpoints.reader import read_checkpoint
-from explorer.io.containers.safetensors import write_tensors
-from explorer.io.mxnet.params import write_params
+from explorer.io.containers.safetensors import WEIGHTS, write_tensors
+from explorer.io.mxnet.params import save_params
 from explorer.nn.parameters.initializers import Constant
 from explorer.nn.parameters.loading import load_into
 from explorer.nn.parameters.parameter import Parameter
@@ -51,7 +52,7 @@ class ParameterDict(dict[str, Parameter]):
         for parameter in self.values():
             setattr(parameter, name, value)
 
-    def save(self, filename: PathLike, strip_prefix: str = "") -> None:
+    def save(self, filename: PathLike, strip_prefix: str = "", *, overwrite: bool = False) -> None:
         """Write a ``.params`` file, or safetensors if the name ends so.
 
         With ``strip_prefix``, names are Gluon's prefixed ones, less that prefix.
@@ -66,10 +67,9 @@ class ParameterDict(dict[str, Parameter]):
             for name, parameter in self.items()
         }
         if as_path(filename).suffix.lower() == ".safetensors":
-            write_tensors(filename, arrays)
+            write_tensors(Destination(filename, WEIGHTS, overwrite), arrays)
         else:
-            with replacing(filename) as scratch:
-                write_params(scratch, arrays)
+            save_params(filename, arrays, overwrite=overwrite)
 
     def load(
         self,

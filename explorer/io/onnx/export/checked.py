@@ -1,12 +1,13 @@
 """Writing an ONNX export, and trying it on a batch before it replaces anything."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from explorer.destinations import Destination
 from explorer.devices import CPU, Device
 from explorer.errors import ExplorerError, FileAccessError, UnsupportedError, listing
 from explorer.graph.assignment import assign
@@ -18,7 +19,7 @@ from explorer.io.onnx.export import runtime
 from explorer.io.onnx.export.distance import distance_of_one
 from explorer.io.onnx.export.lowering import Shapes
 from explorer.io.onnx.export.model import draft, nodes_of
-from explorer.io.onnx.export.saving import paths_of, saving
+from explorer.io.onnx.export.saving import needed, saving
 from explorer.io.onnx.reader import graph_from_model
 from explorer.ops.narrow import holder_of
 from explorer.precision.formats import BFLOAT16, FLOAT16, format_of
@@ -39,27 +40,23 @@ class Sample:
 
 @dataclass(frozen=True)
 class Written:
-    paths: tuple[Path, ...]
+    destinations: Sequence[Destination]
     opset: int
     loads_in_onnxruntime: bool | None
     notes: tuple[str, ...]
 
 
 def write_onnx(
-    path: Path,
-    graph: Graph,
-    content: Content,
-    sample: Sample,
-    check_paths: Callable[[tuple[Path, ...]], None],
+    destinations: Sequence[Destination], graph: Graph, content: Content, sample: Sample
 ) -> Written:
-    """``graph`` has the plan as its own. ``check_paths`` may refuse the files to be replaced."""
+    """``graph`` has the plan as its own. ``destinations`` are the model's and its data's."""
     drafted = draft(graph, sample.shapes, content)
-    paths, opset = paths_of(drafted, path), drafted.model.opset_import[0].version
-    check_paths(paths)
+    destinations, opset = needed(drafted, destinations), drafted.model.opset_import[0].version
+    path = Path(destinations[0].path)
     expected = _as_declared(graph, sample.outputs)
     reference = [sample.reference[port.name] for port in graph.outputs]
     operators = {node.op_type for node in nodes_of(drafted.model.graph.node)}
-    with saving(drafted, paths) as copy:
+    with saving(drafted, destinations) as copy:
         unchecked = _read_back(copy, path, graph, sample, expected)
         trial = runtime.try_in_runtime(copy, _feeds(graph, sample), expected, reference, operators)
     formats = assign(graph, graph.plan).formats
@@ -75,7 +72,7 @@ def write_onnx(
         if (own := format_of(port.dtype)) and own.bits < 32 and not own.holds(formats[port.tensor])
     ]:
         notes.append(f"Outputs keep the model's types, which rounds {listing(rounded)} once more.")
-    return Written(paths, opset, trial.plain.loads if trial else None, tuple(notes))
+    return Written(destinations, opset, trial.plain.loads if trial else None, tuple(notes))
 
 
 def _as_declared(graph: Graph, outputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:

@@ -1,44 +1,53 @@
 """Saving a drafted model: inline or with external data, and checked before it is in place."""
 
 import contextlib
-import os
-import tempfile
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from explorer.destinations import Destination, Kind, writing
 from explorer.errors import FileAccessError, UnsupportedError
-from explorer.files import replacing
 from explorer.io.onnx.export.model import Draft
-from explorer.io.onnx.tensors import array_of, raw_bytes
+from explorer.io.onnx.record import unchanged_export
+from explorer.io.onnx.tensors import array_of, data_files, raw_bytes
 
 LARGEST_INLINE_FILE = 2**31 - 2**20  # Bytes. Protobuf's limit, less room for the length fields.
 _PAGE = 4096  # Runtimes map external tensors into memory if they start on a page.
 
 
-def paths_of(draft: Draft, path: Path) -> tuple[Path, ...]:
-    """Return the model's path, and that of its external data if it is too large without."""
+def onnx_destinations(path: Path) -> tuple[Destination, Destination]:
+    """Return the model's, and that of its external data."""
+
+    def is_its_data(data: Path) -> bool:
+        model = unchanged_export(path)
+        return model is not None and data.resolve() in data_files(model, path)
+
+    own = Kind("an earlier export", lambda file: unchanged_export(file) is not None, is_model=True)
+    its_data = Kind("the data of an earlier export", is_its_data, is_model=True)
+    return Destination(path, own), Destination(Path(f"{path}.data"), its_data)
+
+
+def needed(draft: Draft, destinations: Sequence[Destination]) -> Sequence[Destination]:
+    """Return the model's destination, and that of its data only if it is too large without."""
     size = draft.model.ByteSize() + sum(content.size for content in draft.contents.values())
-    return (path,) if size <= LARGEST_INLINE_FILE else (path, Path(f"{path}.data"))
+    return destinations[:1] if size <= LARGEST_INLINE_FILE else destinations
 
 
 @contextlib.contextmanager
-def saving(draft: Draft, paths: tuple[Path, ...]) -> Iterator[Path]:
-    """Yield a checked copy of the model, which replaces ``paths`` only if the block succeeds."""
-    with contextlib.ExitStack() as stack:
-        scratches = [stack.enter_context(replacing(path)) for path in paths]
+def saving(draft: Draft, destinations: Sequence[Destination]) -> Iterator[Path]:
+    """Yield a checked copy of the model, which is put in place only if the block succeeds."""
+    paths = [Path(each.path) for each in destinations]
+    with writing(*destinations) as scratches:
         # The model finds its data by name, so both are tried under their final names.
-        folder = stack.enter_context(
-            tempfile.TemporaryDirectory(".partial", ".", scratches[0].parent)
-        )
-        copies = [Path(folder, path.name) for path in paths]
+        copies = [scratches[0].with_name(path.name) for path in paths]
         _write(draft, *copies)
         _check(draft, copies[0], paths[0])
         yield copies[0]
         for copy, scratch in zip(copies, scratches, strict=True):
-            os.replace(copy, scratch)
+            shutil.move(copy, scratch)
 
 
 def _write(draft: Draft, path: Path, data: Path | None = None) -> None:
