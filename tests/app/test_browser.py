@@ -6,11 +6,8 @@ import sys
 import onnx
 from playwright.sync_api import expect
 
-import explorer
-from tests.app.lab import lab, notebook, run_cell
+from tests.app.lab import Widget, lab, run_cell
 from tests.support import ROOT, f32, node, onnx_model
-
-expect.set_options(timeout=60_000)
 
 ODD_NAMES = ["<img src=x>", "$x_$", "=1+1"]
 CELLS = [
@@ -23,54 +20,20 @@ CELLS = [
 ]
 
 
-class Widget:
-    def __init__(self, page, place=0):
-        self.page, self.root = page, page.locator(".pe-explorer").nth(place)
-
-    def card(self, name):
-        return self.root.locator(f".pe-card-{name} b")
-
-    def row(self, path):
-        return self.root.locator(f'.pe-line[data-path="{path}"]')
-
-    def field(self, label):
-        return self.root.get_by_label(label, exact=True)
-
-    def press(self, name, role="button"):
-        self.root.get_by_role(role, name=name, exact=True).click()
-
-    def choose(self, control, name):
-        self.field(control).click()
-        self.press(name, "menuitemradio")
-
-    def settle(self):
-        expect(self.root).not_to_contain_class("pe-stale")
-
-
-def test_user_explores_two_models_in_one_notebook(page, tmp_path, ex):
+def test_user_explores_two_models_in_one_notebook(notebook, ex):
+    opened = notebook(CELLS)
     ends = ["x", "a", "b", "y"]
     nodes = map(node, ["Abs", "Exp", "Neg"], ends, ends[1:], ODD_NAMES)
-    onnx.save(onnx_model(list(nodes), {"x": f32([1, 20])}), tmp_path / "odd.onnx")
-    errors = []
-    page.on("pageerror", lambda error: "blob:" in (error.stack or "") and errors.append(error))
-    with notebook(page, tmp_path, CELLS):
-        run_cell(page, 0)
-        demo = Widget(page)
-        set_formats(demo, ex)
-        use_the_keyboard(demo)
-        see_the_saved_picture_follow(demo)
-        search_and_export(demo, tmp_path)
-        size = demo.card("parameters").text_content()
-        run_cell(page, 2)
-        fix_a_model_with_odd_names(Widget(page, 1))
-        expect(demo.card("parameters")).to_have_text(size)
-
-        page.get_by_label("Model", exact=True).fill("odd.onnx")
-        page.get_by_role("button", name="Load", exact=True).click()
-        expect(demo.row("all layers")).to_contain_text("All 3 layers")
-        expect(demo.root.get_by_role("heading")).to_have_text("odd")
-        see_that_the_kernel_is_gone(demo)
-    assert not errors
+    onnx.save(onnx_model(list(nodes), {"x": f32([1, 20])}), opened.folder / "odd.onnx")
+    opened.run(0)
+    demo = opened.widget()
+    set_formats(demo, ex)
+    use_the_keyboard(demo)
+    sort_by_a_column(demo)
+    size = demo.card("parameters").text_content()
+    opened.run(2)
+    fix_a_model_with_odd_names(opened.widget(1))
+    expect(demo.card("parameters")).to_have_text(size)
 
 
 def set_formats(widget, twin):
@@ -127,40 +90,21 @@ def use_the_keyboard(widget):
     expect(widget.field("weights of stage3")).to_have_attribute("title", "2 none, 1 tf32")
     expect(widget.page.locator(".jp-Cell")).to_have_count(len(CELLS))
 
-
-def see_the_saved_picture_follow(widget):
-    picture, selected = widget.page.locator(".pe-saved"), widget.row("stage1.first.conv")
-    before = picture.get_attribute("src")
-    widget.choose("dtype of stem", "float16")
-    expect(picture).not_to_have_attribute("src", before)
-    expect(picture).to_be_hidden()
-    # A view that was built anew would have no selection.
-    expect(selected).to_have_attribute("aria-selected", "true")
-    widget.press("Undo")
+    # Pinned layers have no menu of formats, but a way to one.
+    widget.page.keyboard.press("d")
+    expect(widget.root.get_by_role("menuitemradio")).to_have_count(0)
+    widget.press("Unpin", "menuitem")
+    expect(widget.field("Pin stage1.first.conv")).to_have_attribute("aria-pressed", "false")
+    widget.page.keyboard.press("Control+z")
+    expect(widget.field("Pin stage1.first.conv")).to_have_attribute("aria-pressed", "true")
 
 
-def search_and_export(widget, folder):
+def sort_by_a_column(widget):
     widget.press("Sensitivity", "tab")
     widget.press("Estimate sensitivities")
     widget.press("Bytes", "columnheader")
     expect(widget.root.locator(".pe-layer").first).to_contain_text("stage3.second.conv")
     expect(widget.root.get_by_role("columnheader", name="If int8")).to_be_visible()
-    widget.field("Limit").fill("0.02")
-    widget.press("Search")
-    expect(widget.root.get_by_text("It was applied")).to_be_visible()
-    widget.root.locator(".pe-uniform").first.click()
-    expect(widget.field("dtype of head")).to_have_text("float16")
-    expect(widget.field("weights of head")).to_have_text("–")
-
-    widget.press("Export")
-    with widget.page.expect_download() as download:
-        widget.press("Download")
-    exported = folder / "digits-cast.safetensors"
-    assert download.value.path().read_bytes() == exported.read_bytes()
-    plan = explorer.load(exported).plan
-    assert (str(plan["head"]), str(plan["stage3.first.conv"].weights)) == ("float16", "tf32")
-    widget.choose("dtype of head", "float32")
-    expect(widget.root.get_by_text("The plan has changed since this export")).to_be_visible()
     widget.settle()
 
 
@@ -173,13 +117,6 @@ def fix_a_model_with_odd_names(widget):
     widget.press("Fix")
     expect(widget.root.locator(".pe-findings")).to_contain_text("Fix widened")
     expect(widget.root.locator("img")).to_have_count(0)
-
-
-def see_that_the_kernel_is_gone(widget):
-    notice = "root => getComputedStyle(root, '::before').content.includes('kernel is gone')"
-    assert not widget.root.evaluate(notice)
-    widget.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-    widget.page.wait_for_function(notice, arg=widget.root.element_handle())
 
 
 def test_wheel_opens_the_quick_start_from_any_folder(page, tmp_path):

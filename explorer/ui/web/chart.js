@@ -36,13 +36,12 @@ export function rule(x1, y1, x2, y2, className = "pe-grid") {
   return svg("line", { x1, y1, x2, y2, class: className });
 }
 
-// Returns a logarithmic scale, with its grid lines and labels.
-export function logAxis(values, { left, right, top, bottom }) {
-  const [low, high] = decades(values);
+// Returns a logarithmic scale between two powers of ten, with its grid lines and labels.
+export function logAxis([low, high], { left, right, top, bottom }) {
   const ofPower = linearScale(low, high, bottom, top);
   const step = Math.ceil((high - low) / Math.max(Math.floor((bottom - top) / 18), 1));
   const shapes = [];
-  for (let power = high; power >= low; power -= step) {
+  for (let power = Math.floor(high); power >= low; power -= step) {
     shapes.push(
       rule(left, ofPower(power), right, ofPower(power)),
       caption(left - 4, ofPower(power) + 3, `1e${power}`, "end"),
@@ -85,30 +84,30 @@ export function layerAxis(store, { left, right, top, bottom }) {
   return { x, step, shapes, layerAt };
 }
 
-// Returns a clear rectangle over a plot, which shows `describe(x, y)` and passes clicks on.
-export function pointerArea({ left, right, top, bottom }, describe, choose) {
+// Returns a clear rectangle behind `shapes`. Anywhere in it, the pointer shows the lines of
+// `describe(x, y)`, if there are any, and a click calls `choose(x, y)`.
+export function pointerArea({ left, right, top, bottom }, describe, choose, ...shapes) {
   const position = (event) => {
     const box = event.target.ownerSVGElement.getBoundingClientRect();
     return [event.clientX - box.left, event.clientY - box.top];
   };
-  return svg("rect", {
-    x: left,
-    y: top,
-    width: Math.max(right - left, 0),
-    height: Math.max(bottom - top, 0),
-    class: "pe-pointer",
+  const [width, height] = [Math.max(right - left, 0), Math.max(bottom - top, 0)];
+  const handlers = {
     onpointermove: (event) => showTip(event, describe(...position(event))),
+    onpointerleave: (event) => showTip(event, null),
     onclick: (event) => choose(...position(event)),
-  });
+  };
+  const ground = svg("rect", { x: left, y: top, width, height, class: "pe-pointer" });
+  return svg("g", handlers, ground, shapes);
 }
 
-export function showTip(event, lines) {
+function showTip(event, lines) {
   const plot = event.target.closest(".pe-chart");
+  if (!lines) return plot?.querySelector(".pe-tip")?.remove();
   const tip = plot.querySelector(".pe-tip") ?? plot.appendChild(html(".pe-tip"));
   const box = plot.getBoundingClientRect();
   const [x, y] = [event.clientX - box.left, event.clientY - box.top];
-  plot.onpointerleave = () => tip.remove();
-  event.target.onpointerleave = plot.onpointerleave;
+  plot.onpointerleave = () => tip.remove(); // The area may be drawn anew beneath the pointer.
   replace(
     tip,
     lines.map((line) => line && html("div", line)),

@@ -3,7 +3,7 @@
 import { shortName } from "./formats.js";
 import {
   formatBytes,
-  formatDrift,
+  formatErrors,
   formatHeadroom,
   formatShape,
   formatSize,
@@ -40,7 +40,7 @@ const COLUMNS = [
     width: 62,
     need: 1,
     combine: largest,
-    text: formatDrift,
+    isError: true,
     hint: "The relative error of what the layer reads",
   },
   {
@@ -49,16 +49,17 @@ const COLUMNS = [
     width: 50,
     need: 4,
     combine: largest,
-    text: formatDrift,
+    isError: true,
     hint: "The relative error that the layer adds itself, when it is fed the reference's values",
+    isDue: (store) => !store.isCurrent("own") || !store.get("own").own,
   },
   {
     name: "drift",
     title: "Drift",
     width: 54,
-    need: 9,
+    need: Infinity,
     combine: largest,
-    text: formatDrift,
+    isError: true,
     hint: "The relative error of the layer's output, with what it inherits. A container shows its worst layer's",
   },
   {
@@ -80,6 +81,7 @@ const COLUMNS = [
     hint: "How many times larger the layer's values could be, in this run and in the reference. Below 1, they do not fit",
     text: formatHeadroom,
     tone: (value) => (value < 1 ? "bad" : value >= 1e6 ? "quiet" : ""),
+    isUrgent: (store) => store.get("figures").headroom.some((value) => value < 1),
   },
   {
     name: "clipped",
@@ -96,23 +98,53 @@ const COLUMNS = [
     width: 64,
     need: 8,
     combine: together,
-    text: formatDrift,
+    isError: true,
     hint: "Sensitivity: the output's drift if only this had that format. Choose the format in the heat map",
-    tone: (value) => (value === Infinity ? "bad" : value ? "" : "quiet"),
     isWanted: (store) => Boolean(store.probed),
   },
 ];
 
-const ESSENTIAL = 7; // From this need on, a column may cut the layers' names short.
+const ESSENTIAL = 7; // From this need on, a column may cut the longest names short.
+const URGENT = 9;
+const UNMEASURED_WIDTH = 72; // That the word takes.
 
-// Of the `room`, the other columns leave `forNames`.
+// Of the `room`, the other columns leave `forNames`. Drift and the sorted column need none.
 export function fittingColumns(store, room, forNames, sorted) {
-  const wanted = COLUMNS.filter((column) => column.isWanted?.(store) ?? true);
-  const need = (column) => (column === sorted ? Infinity : column.need);
-  const fitting = [...wanted]
-    .sort((a, b) => need(b) - need(a))
-    .filter((column) => (room -= column.width) >= (need(column) >= ESSENTIAL ? 0 : forNames));
-  return wanted.filter((column) => column === sorted || fitting.includes(column));
+  const sensitivity = store.get("sensitivity")[store.probed];
+  const values = { ...store.get("figures"), own: store.get("own").own, sensitivity };
+  const fitted = (column) => {
+    const isWordy = column.isError && values[column.name]?.includes("NaN");
+    const need = column.isUrgent?.(store) ? URGENT : column.need;
+    return {
+      ...column,
+      width: isWordy ? UNMEASURED_WIDTH : column.width,
+      need: column.name === sorted?.name ? Infinity : need,
+    };
+  };
+  const fits = ({ width, need }) => {
+    if (room - width < forNames / (need >= ESSENTIAL ? 2 : 1) && need < Infinity) return false;
+    room -= width;
+    return true;
+  };
+  const wanted = COLUMNS.filter((column) => column.isWanted?.(store) ?? true).map(fitted);
+  const fitting = [...wanted].sort((a, b) => b.need - a.need || 0).filter(fits);
+  return wanted.filter((column) => fitting.includes(column));
+}
+
+// Returns a cell's value, text and tone. `layer` is null for a container.
+export function figureOf(store, column, members, layer) {
+  if (!members.length || column.isDue?.(store)) return { text: "", tone: "quiet" };
+  const values = members.map(store.column(column.name));
+  const value = column.combine(values);
+  if (!column.isError)
+    return { value, text: column.text(value, layer), tone: column.tone?.(value) ?? toneOf(value) };
+  const isUnmeasured = value < Infinity ? values.some(Number.isNaN) : Number.isNaN(value);
+  const text = formatErrors(values, column.combine);
+  return { value, text, tone: isUnmeasured ? "unmeasured" : toneOf(value) };
+}
+
+function toneOf(value) {
+  return value === Infinity ? "bad" : value ? "" : "quiet";
 }
 
 export function columnTitle(store, column) {

@@ -143,8 +143,8 @@ export function layerDetail(store) {
     replace(
       heading,
       layer && [
-        html("b", { title: layer.path }, html("bdi", layer.path)),
-        html("span.pe-kind", html("span", layer.kind)),
+        html("b", layer.path),
+        html("span.pe-quiet", layer.kind),
         html("span.pe-quiet", { title: "The shape of its output" }, formatShape(layer.shape)),
       ],
     );
@@ -154,7 +154,7 @@ export function layerDetail(store) {
         fact("Inherited", formatDrift(figure("inherited")), "The relative error of what it reads"),
         fact(
           "Own",
-          formatDrift(figure("own")),
+          store.isCurrent("own") ? formatDrift(figure("own")) : "…",
           "What it adds itself, when it is fed the reference's values",
         ),
         fact("Drift", formatDrift(figure("drift")), "The relative error of its output"),

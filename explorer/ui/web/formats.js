@@ -2,7 +2,7 @@
 
 import { button, html, svg } from "./dom.js";
 import { openMenu } from "./menu.js";
-import { counted, formatDrift, together } from "./numbers.js";
+import { counted, formatErrors, together } from "./numbers.js";
 
 export const FIELDS = ["dtype", "weights", "inputs"];
 export const MIXED = "mixed";
@@ -76,7 +76,7 @@ function customFormat(field, current, choose) {
   for (const each of fields)
     each.addEventListener(
       "keydown",
-      (event) => event.key === "Enter" && (event.preventDefault(), submit()),
+      (event) => event.key === "Enter" && !event.shiftKey && (event.preventDefault(), submit()),
     );
   const words = isDtype
     ? ["exponent", fields[0], "mantissa", fields[1]]
@@ -84,25 +84,38 @@ function customFormat(field, current, choose) {
   return html(".pe-menu-custom", words, button("Set", submit));
 }
 
-// Of several layers, the pinned ones are left alone.
+function pinnedNotice(store, members, close) {
+  const pinned = members.filter((place) => store.get("pinned").includes(place));
+  const onclick = () => {
+    store.togglePins(pinned);
+    close();
+  };
+  const heading = pinned.length > 1 ? "These layers are pinned" : "This layer is pinned";
+  return [
+    html(".pe-menu-heading", heading),
+    html("button.pe-menu-item", { role: "menuitem", onclick }, "Unpin"),
+  ];
+}
+
+// Pinned layers are left alone.
 export function chooseFormat(store, anchor, members, field) {
   const pinned = new Set(store.get("pinned"));
-  const free = members.filter((place) => !pinned.has(place));
-  const places = free.some((place) => store.layers[place][field]) ? free : members;
+  const places = members.filter((place) => !pinned.has(place));
   const affected = places.filter((place) => store.layers[place][field]);
+  const spared = members.filter((place) => pinned.has(place) && store.layers[place][field]).length;
+  if (!affected.length) return openMenu(anchor, (close) => pinnedNotice(store, members, close));
   const current = sharedFormat(store, places, field);
   const inUse = store.get("plan")[field].filter(Boolean);
   const offered = new Set([
     ...(field === "dtype" ? store.dtypes : [null, ...store.narrow]),
     ...inUse,
   ]);
-  const spared = members.length - places.length;
 
   function estimate(format) {
     const known = store.get("sensitivity");
     const drifts = known[`${format} ${field}`] ?? (field !== "inputs" && known[format]);
-    const text =
-      drifts && `≈ ${formatDrift(together(affected.map((place) => Number(drifts[place]))))}`;
+    const errors = drifts && affected.map((place) => Number(drifts[place]));
+    const text = errors && formatErrors(errors, together, "≈ ");
     return text && html("span.pe-quiet", { title: "The estimated drift from this alone" }, text);
   }
 

@@ -1,102 +1,196 @@
-// Memory against drift, for the plans that a search or the user has run.
+// Memory against drift, for the plans that a search or the user has run: a plot, and a list.
 
-import { caption, chart, linearScale, logAxis, rule, showTip } from "./chart.js";
+import { caption, chart, decades, logAxis, pointerArea, rule } from "./chart.js";
 import { html, replace, svg } from "./dom.js";
-import { markerPath, shortName } from "./formats.js";
-import { formatBytes, formatDrift, largest } from "./numbers.js";
+import { marker, markerPath, shortName } from "./formats.js";
+import { formatBytes, formatDrift } from "./numbers.js";
 
 const SOURCES = {
-  tried: "Your try",
-  frontier: "Found by the search",
   uniform: "One format throughout",
+  frontier: "Found by the search",
+  tried: "Your try",
 };
+const POINT_GAP = 8; // Between two sizes, in pixels, if there is room.
+const REACH = 14; // How far from a point a click may be.
 
-function byteTicks(most) {
-  const unit = 10 ** Math.floor(Math.log10(most / 2));
-  const step = unit * [1, 2, 5, 10].find((factor) => most / (unit * factor) <= 5);
-  return Array.from({ length: Math.floor(most / step) + 1 }, (_, count) => count * step);
+// Returns the plans from the smallest. One that is both uniform and on the frontier counts once.
+function knownPlans(store) {
+  const sources = store.get("frontier");
+  const isTwin = (a, b) => a.bytes === b.bytes && a.drift === b.drift && a.plan === b.plan;
+  const isUniform = (point) => sources.uniform.some((other) => isTwin(point, other));
+  const listed = { ...sources, frontier: sources.frontier.filter((point) => !isUniform(point)) };
+  return Object.keys(SOURCES)
+    .flatMap((source) =>
+      listed[source].map((point) => ({ ...point, source, drift: Number(point.drift) })),
+    )
+    .sort((a, b) => a.bytes - b.bytes || a.drift - b.drift || 0);
 }
 
-function frontierShapes(store, width, height) {
-  const sources = store.get("frontier");
-  const points = Object.keys(SOURCES).flatMap((source) =>
-    sources[source].map((point) => ({ ...point, source, drift: Number(point.drift) })),
-  );
-  const box = { left: 52, right: width - 16, top: 8, bottom: height - 16 };
-  const most = 1.05 * (largest(points.map((point) => point.bytes)) || 10);
-  const x = linearScale(0, most, box.left, box.right);
-  // A logarithmic axis has no place for 0 or infinity, so each gets a line of its own.
-  const hasBroken = points.some((point) => !Number.isFinite(point.drift));
-  const [ofDrift, grid] = logAxis(
-    points.map((point) => point.drift),
-    { ...box, top: box.top + (hasBroken ? 16 : 0), bottom: box.bottom - 20 },
-  );
-  const y = (drift) =>
-    drift === 0 ? box.bottom - 4 : Number.isFinite(drift) ? ofDrift(drift) : box.top;
+function describePlan({ source, bytes, drift, plan }) {
+  return [SOURCES[source], `${formatBytes(bytes)}, drift ${formatDrift(drift)}`, plan];
+}
 
-  function shape(point) {
-    const [cx, cy] = [x(point.bytes), y(point.drift)];
-    const lines = [
-      SOURCES[point.source],
-      `${formatBytes(point.bytes)}, drift ${formatDrift(point.drift)}`,
-      point.plan,
-    ];
-    const apply = () => store.edit("apply", { key: point.key });
-    const attributes = {
-      class: `pe-point pe-${point.source}`,
-      role: "button",
-      tabindex: 0,
-      "aria-label": lines.join(". "),
-      "aria-current": point.current,
-      onclick: apply,
-      onkeydown: (event) => event.key === "Enter" && apply(),
-      onpointermove: (event) => showTip(event, lines),
-    };
-    const isUniform = point.source === "uniform";
+// A search's plans crowd around its budget. So the axis is logarithmic from the smallest size to
+// the largest, with a gap added after each size, and its labels are the points' own.
+function sizeAxis(points, { left, right, bottom }) {
+  const sizes = [...new Set(points.map((point) => point.bytes))];
+  const gap = Math.min(POINT_GAP, (0.8 * (right - left)) / sizes.length);
+  const rest = right - left - gap * (sizes.length - 1);
+  const power = (size) => Math.log1p(size) - Math.log1p(sizes[0]);
+  const x = (size) =>
+    left + gap * sizes.indexOf(size) + rest * (power(size) / power(sizes.at(-1)) || 0);
+  let free = -Infinity;
+  const labels = sizes.map((size) => {
+    if (x(size) < free) return null;
+    free = x(size) + 48;
     return [
-      isUniform && caption(cx + 9, cy - 3, shortName(point.label)),
-      point.current && svg("circle", { cx, cy, r: 8.5, class: "pe-ring" }),
-      isUniform
-        ? svg("path", {
-            ...attributes,
-            d: markerPath(point.look, cx, cy, 6),
-            fill: point.look.colour,
-          })
-        : svg("circle", { ...attributes, cx, cy, r: 3.5 }),
+      rule(x(size), bottom, x(size), bottom + 3),
+      caption(x(size), bottom + 13, formatBytes(size), "middle"),
     ];
+  });
+  return [x, labels];
+}
+
+// A logarithmic axis has no place for 0, infinity or the unmeasured, so each gets a line of its own.
+function driftAxis(points, box) {
+  const drifts = points.map((point) => point.drift);
+  const lines = new Map([[0, [box.bottom, "0"]]]);
+  let top = box.top;
+  for (const [value, ...label] of [
+    [NaN, "?", "pe-unknown"],
+    [Infinity, "∞", "pe-alarm"],
+  ])
+    if (drifts.includes(value)) lines.set(value, [(top += 14) - 14, ...label]);
+  // With a single decade, a large drift would lie beside 0.
+  const [low, high] = decades(drifts);
+  const [ofDrift, grid] = logAxis([Math.min(low, high - 3), high], {
+    ...box,
+    top,
+    bottom: box.bottom - 14,
+  });
+  const shapes = [
+    drifts.some((drift) => !lines.has(drift)) && grid,
+    [...lines.values()].map(([y, text, className]) => [
+      rule(box.left, y, box.right, y),
+      caption(box.left - 4, y + 4, text, "end", className),
+    ]),
+  ];
+  return [(drift) => lines.get(drift)?.[0] ?? ofDrift(drift), shapes];
+}
+
+function pointShapes(point, cx, cy, isAtRight) {
+  const attributes = { class: `pe-point pe-${point.source}`, "data-key": point.key };
+  const ring = point.current && svg("circle", { cx, cy, r: 6.5, class: "pe-ring" });
+  if (point.source !== "uniform") return [ring, svg("circle", { ...attributes, cx, cy, r: 3 })];
+  const [offset, anchor] = isAtRight ? [-7, "end"] : [7, "start"];
+  return [
+    ring,
+    caption(cx + offset, cy - 5, shortName(point.label), anchor),
+    svg("path", { ...attributes, d: markerPath(point.look, cx, cy, 5), fill: point.look.colour }),
+  ];
+}
+
+// `on` has aim(point or nothing) and apply(point).
+function frontierShapes(store, on, width, height) {
+  const points = knownPlans(store);
+  const box = { left: 36, right: width - 2, top: 8, bottom: height - 16 };
+  const [x, sizeLabels] = sizeAxis(points, { ...box, left: box.left + 12, right: box.right - 22 });
+  const [y, grid] = driftAxis(points, box);
+
+  function nearest(atX, atY) {
+    const distance = (point) => Math.hypot(x(point.bytes) - atX, y(point.drift) - atY);
+    const near = points.filter((point) => distance(point) <= REACH);
+    return near.sort((a, b) => distance(a) - distance(b))[0];
   }
 
-  const line = points
-    .filter((point) => point.source === "frontier")
-    .map((point) => `${x(point.bytes)},${y(point.drift)}`);
-  return [
-    points.some((point) => point.drift !== 0)
-      ? grid
-      : caption(width / 2, height / 2 - 12, "Each plan that you try appears here", "middle"),
-    rule(box.left, y(0), box.right, y(0)),
-    caption(box.left - 4, y(0) + 3, "0", "end"),
-    hasBroken && caption(box.left - 4, box.top + 3, "∞", "end", "pe-alarm"),
-    byteTicks(most).map(
-      (bytes) => bytes > 0 && caption(x(bytes), height - 3, formatBytes(bytes), "middle"),
-    ),
+  const describe = (...at) => {
+    const point = nearest(...at);
+    on.aim(point);
+    return point && describePlan(point);
+  };
+  const choose = (...at) => nearest(...at) && on.apply(nearest(...at));
+  const line = store
+    .get("frontier")
+    .frontier.map((each) => `${x(each.bytes)},${y(Number(each.drift))}`);
+  const area = pointerArea(
+    { left: 0, right: width, top: 0, bottom: height },
+    describe,
+    choose,
     svg("polyline", { points: line.join(" "), class: "pe-curve" }),
-    points.map(shape),
-  ];
+    points.map((each) =>
+      pointShapes(each, x(each.bytes), y(each.drift), x(each.bytes) > width - 60),
+    ),
+  );
+  const isBare = points.every((point) => point.drift === 0);
+  const invitation = caption(
+    width / 2,
+    height / 2 - 6,
+    "Each plan that you try appears here",
+    "middle",
+  );
+  return [isBare && invitation, grid, sizeLabels, area];
+}
+
+function planLine(store, point, on) {
+  const share = ([format, count]) => html("span", marker(store.look(format)), String(count));
+  const attributes = {
+    "data-key": point.key,
+    "aria-label": describePlan(point).join(". "),
+    "aria-current": String(point.current),
+    title: `${SOURCES[point.source]}: ${point.plan}`,
+    onclick: () => on.apply(point),
+    onpointerenter: () => on.aim(point),
+  };
+  return html(
+    "button",
+    attributes,
+    point.source === "uniform"
+      ? marker(point.look)
+      : html("span", point.source === "tried" ? "○" : "●"),
+    html("span.pe-size", formatBytes(point.bytes)),
+    html(Number.isNaN(point.drift) ? "span.pe-unknown" : "span", formatDrift(point.drift)),
+    html("span.pe-legend", point.label || point.formats.map(share)),
+  );
 }
 
 export function frontier(store) {
+  const on = {
+    apply: (point) => store.edit("apply", { key: point.key }),
+    aim(point) {
+      for (const part of [plot, list])
+        for (const each of part.querySelectorAll("[data-key]"))
+          each.classList.toggle("pe-aimed", each.dataset.key === point?.key);
+    },
+  };
   const legend = html(".pe-legend");
+  const list = html(".pe-points", { role: "group", "aria-label": "Plans by size" });
+  const plot = chart(store, "pe-tradeoff", "frontier", (...size) =>
+    frontierShapes(store, on, ...size),
+  );
+  for (const part of [plot, list]) part.addEventListener("pointerleave", () => on.aim());
+
+  function showCurrent() {
+    const line = list.querySelector("[aria-current=true]");
+    if (!line) return;
+    const lowest = line.offsetTop + line.offsetHeight - list.clientHeight;
+    list.scrollTop = Math.min(Math.max(list.scrollTop, lowest), line.offsetTop);
+  }
+
   store.watch("frontier", () => {
-    const searched = store.get("frontier").frontier.length > 0;
+    const points = knownPlans(store);
     replace(
       legend,
-      html("span.pe-grow", "Drift against size: click to apply"),
+      html("span.pe-grow", "Drift by size: click to apply"),
       html("span", "○ tried"),
-      searched && html("span", "● searched"),
+      store.get("frontier").frontier.length > 0 && html("span", "● found"),
+      points.some((point) => Number.isNaN(point.drift)) && html("span.pe-unknown", "? unmeasured"),
     );
+    const focused = list.querySelector(":focus")?.dataset.key;
+    const lines = points.map((point) => planLine(store, point, on));
+    replace(list, lines);
+    lines.find((line) => line.dataset.key === focused)?.focus({ preventScroll: true });
+    showCurrent();
   });
-  return [
-    chart(store, "pe-tradeoff", "frontier", (...size) => frontierShapes(store, ...size)),
-    legend,
-  ];
+  store.onResize(list, showCurrent);
+  return [legend, plot, list];
 }

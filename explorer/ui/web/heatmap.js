@@ -46,13 +46,10 @@ function heatShapes(store, width, height) {
         width: axis.step,
         height: Math.max(pitch - 4, 1),
       };
-      if (drift === Infinity)
-        return svg("rect", {
-          ...cell,
-          width: Math.max(axis.step, 2),
-          height: pitch / 3,
-          class: "pe-alarm",
-        });
+      const flag = { ...cell, width: Math.max(axis.step, 2), height: pitch / 3 };
+      if (drift === Infinity) return svg("rect", { ...flag, class: "pe-alarm" });
+      if (Number.isNaN(drift))
+        return svg("rect", { ...flag, y: y + pitch / 3, class: "pe-unknown" });
       return (
         drift > 0 &&
         svg("rect", {
@@ -111,25 +108,24 @@ export function heatmap(store) {
     "See how much each layer would cost in each format, before you try it.",
     first,
   );
-  const scale = html(".pe-legend.pe-grow");
+  const scale = html(".pe-legend.pe-scale");
   const plot = chart(
     store,
     "pe-heatmap",
     "sensitivity probed selected",
     (...size) => store.probed && heatShapes(store, ...size),
   );
-  const foot = html(".pe-row", scale, more);
+  const foot = html(".pe-row.pe-wrap", scale, more);
   store.watch("sensitivity task plan", () => {
     const [low, high] = shadedRange(store);
-    const hasMisfits = Object.values(store.get("sensitivity")).some((drifts) =>
-      drifts.includes("Infinity"),
-    );
+    const drifts = Object.values(store.get("sensitivity")).flat();
     replace(
       scale,
       `Output drift 1e${low}`,
       html("span.pe-ramp"),
       `1e${high}`,
-      hasMisfits && html("span.pe-alarm", "▀ does not fit"),
+      drifts.includes("Infinity") && html("span.pe-alarm", "▀ does not fit"),
+      drifts.includes("NaN") && html("span.pe-unknown", "▬ unmeasured"),
     );
     invitation.hidden = Boolean(store.probed);
     plot.hidden = foot.hidden = !store.probed;

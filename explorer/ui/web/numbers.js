@@ -8,6 +8,7 @@ function special(value) {
 const threeDigits = (value) => String(Number(value.toPrecision(3)));
 
 export function formatDrift(value) {
+  if (Number.isNaN(value)) return "unmeasured";
   return (
     special(value) || (value >= 0.1 && value < 99.5 ? value.toPrecision(2) : value.toExponential(1))
   );
@@ -54,6 +55,14 @@ export function smallest(values) {
 
 export function total(values) {
   return combined(values, (a, b) => a + b);
+}
+
+// Of several layers' errors. If some are unmeasured, the others give only a lower bound.
+export function formatErrors(values, combine, prefix = "") {
+  const value = combine(values);
+  if (!Number.isFinite(value)) return formatDrift(value);
+  if (!values.some(Number.isNaN)) return prefix + formatDrift(value);
+  return value ? `≥ ${formatDrift(value)}` : formatDrift(NaN);
 }
 
 // Of errors that are independent.

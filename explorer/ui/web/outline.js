@@ -2,23 +2,16 @@
 
 const OPEN_ROWS = 24; // If no more than these result, the first of the repeated blocks is open.
 
-// Text with * or ? is a glob on the whole path; other text is looked for in the path and kind.
-export function matcher(query) {
-  const text = query.trim().toLowerCase();
-  if (!/[*?]/.test(text))
-    return (layer) => `${layer.path} ${layer.kind}`.toLowerCase().includes(text);
-  const source = text
-    .replace(/[.+^${}()|[\]\\]/g, "\\$&")
-    .replace(/\*+/g, ".*")
-    .replace(/\?/g, ".");
-  const glob = new RegExp(`^${source}(\\..*)?$`);
-  return (layer) => glob.test(layer.path.toLowerCase());
+function isFiltered(store) {
+  return store.matching.size < store.layers.length;
 }
 
 export function createOutline(store) {
   const leaves = store.rows.filter((row) => !row.is_group);
   const folded = new Set(store.rows.filter((row) => row.repeated));
-  const isFiltered = () => store.matching.size < store.layers.length;
+  const foldedInFilter = new Set(); // A new filter shows all that it matches.
+  const folds = () => (isFiltered(store) ? foldedInFilter : folded);
+  store.listen("filtered", () => foldedInFilter.clear());
 
   function tree() {
     let foldedAt = Infinity;
@@ -45,19 +38,25 @@ export function createOutline(store) {
     order: null,
     rows: () => (outline.order ? sorted() : tree()),
     members: (row) => row.members.filter((place) => store.matching.has(place)),
-    isFolded: (row) => folded.has(row) && !isFiltered(),
-    fold: (row, isFolded) => folded[isFolded ? "add" : "delete"](row),
+    isFolded: (row) => folds().has(row),
+    fold: (row, isFolded) => folds()[isFolded ? "add" : "delete"](row),
+
+    // Returns the rows of the containers that a row lies in, outermost first.
+    containersOf(row) {
+      const holds = (group) => group.depth < row.depth && group.members.includes(row.members[0]);
+      return outline.order ? [] : store.rows.filter(holds);
+    },
 
     // A column sorts with the worst first, then the other way, and then gives way to the tree.
     sortBy(column) {
       const usual = Boolean(column.ascending);
-      if (outline.order?.column !== column) outline.order = { column, ascending: usual };
+      if (outline.order?.column.name !== column.name) outline.order = { column, ascending: usual };
       else outline.order = outline.order.ascending === usual ? { column, ascending: !usual } : null;
     },
 
     // Opens the containers above a layer, and returns its row.
     unfoldTo(place) {
-      for (const row of folded) if (row.members.includes(place)) folded.delete(row);
+      for (const row of folds()) if (row.members.includes(place)) folds().delete(row);
       return leaves.find((row) => row.members[0] === place);
     },
   };
@@ -67,8 +66,13 @@ export function createOutline(store) {
   return outline;
 }
 
-// Returns the layers that have, in any repeated block, the place of one of the selected.
+// Returns what "In every block" starts from: the selection, or else what a filter matches.
+export function repeatable(store) {
+  return [...(store.selected.size || !isFiltered(store) ? store.selected : store.matching)];
+}
+
+// Returns the layers that have the place of one of those in any repeated block, whatever the filter.
 export function inEveryBlock(store) {
-  const roles = new Set([...store.selected].map((place) => store.layers[place].role));
-  return [...store.matching].filter((place) => roles.has(store.layers[place].role));
+  const roles = new Set(repeatable(store).map((place) => store.layers[place].role));
+  return store.everyLayer.filter((place) => roles.has(store.layers[place].role));
 }

@@ -1,11 +1,16 @@
 // One row of the table. It is updated in place, so that a result which arrives loses no click.
 
+import { figureOf } from "./columns.js";
 import { html, replace, replaceIfChanged, svg } from "./dom.js";
 import { FIELDS, MIXED, formatsAmong, marker, shortName } from "./formats.js";
 import { counted, formatShape, total } from "./numbers.js";
 
 export const INDENT = 12;
 const PIN = "M4 1h4v1l-.6.4v2.4L9.5 7v1h-3v3l-.5 1-.5-1V8h-3V7l2.1-2.2V2.4L4 2z";
+const UNMEASURED_HINTS = {
+  layer: "Nothing could be compared: no sample reached it, or the reference is all zero or NaN",
+  container: "Nothing could be compared in some of its layers",
+};
 
 function describeLayer({ path, kind, shape }) {
   return `${path}\n${kind}, with an output of shape ${formatShape(shape)}`;
@@ -55,7 +60,7 @@ export function createRow(store, row, on) {
     "button.pe-pin",
     {
       "aria-label": `Pin ${row.path}`,
-      title: "Pin: Search, and changes to several layers, leave it as it is",
+      title: "Pin: it keeps its formats until it is unpinned (P)",
     },
     on.pin,
     svg("svg", { viewBox: "0 0 12 12" }, svg("path", { d: PIN })),
@@ -85,10 +90,10 @@ export function createRow(store, row, on) {
   );
 
   function figure(column, members) {
-    const value = column.combine(members.map(store.column(column.name)));
-    const text = column.text(value, layer);
-    const cell = html(`.pe-figure.pe-${column.name}`, { role: "gridcell", title: text }, text);
-    cell.dataset.tone = column.tone?.(value) ?? (value === Infinity ? "bad" : value ? "" : "quiet");
+    const { value, text, tone } = figureOf(store, column, members, layer);
+    const title = tone === "unmeasured" ? UNMEASURED_HINTS[layer ? "layer" : "container"] : text;
+    const cell = html(`.pe-figure.pe-${column.name}`, { role: "gridcell", title }, text);
+    cell.dataset.tone = tone;
     cell.style.width = `${column.width}px`;
     // A bar from 1e-8, about float32's own rounding, to 1.
     if (column.name === "drift" && value)
@@ -100,7 +105,12 @@ export function createRow(store, row, on) {
 
   function drawFigures(members, columns) {
     const traits = ["figures", "own", "sensitivity"].map(store.get);
-    const sources = [...traits, store.probed, store.matching, columns.map((c) => c.name).join()];
+    const sources = [
+      ...traits,
+      store.probed,
+      store.matching,
+      columns.map((c) => c.name + c.width).join(),
+    ];
     if (sources.every((source, slot) => source === drawnFrom[slot])) return;
     drawnFrom = sources;
     replaceIfChanged(
