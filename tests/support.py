@@ -48,6 +48,13 @@ def drift_of(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
+def score_drift_of(got, want):
+    """The drift of scores on the last axis: the worse of as they are and less their mean."""
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    centred = (x - x.mean(-1, keepdims=True) for x in (got, want))
+    return max(drift_of(got, want), drift_of(*centred))
+
+
 def node(op, inputs, outputs, name=None, **attributes):
     """An ONNX node whose inputs and outputs are names with spaces between. `_` is none."""
     inputs = [name.strip("_") for name in inputs.split()]
@@ -92,6 +99,23 @@ def f32(values):
 def only(outputs):
     (value,) = outputs.values()
     return value
+
+
+def self_attention(x="x", y="y", mask="attention_mask", keys=None):
+    """Attention over `(batch, positions, features)` with a residual. The mask's zeros hide keys."""
+    keys = keys or x
+    return [
+        constant(f"{y}.axis", [1], np.int64),
+        constant(f"{y}.lowest", -1e9),
+        node("Unsqueeze", f"{mask} {y}.axis", f"{y}.flags"),
+        node("Cast", f"{y}.flags", f"{y}.shown", to=onnx.TensorProto.BOOL),
+        node("Transpose", keys, f"{y}.keys", perm=[0, 2, 1]),
+        node("MatMul", f"{x} {y}.keys", f"{y}.scores", f"{y}_scores"),
+        node("Where", f"{y}.shown {y}.scores {y}.lowest", f"{y}.masked", f"{y}_mask"),
+        node("Softmax", f"{y}.masked", f"{y}.shares", f"{y}_softmax"),
+        node("MatMul", f"{y}.shares {keys}", f"{y}.mixed", f"{y}_mix"),
+        node("Add", f"{x} {y}.mixed", y, f"{y}_residual"),
+    ]
 
 
 def rms_norm(x="x", y="y", epsilon=1e-5, scope="/norm/"):

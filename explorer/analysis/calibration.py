@@ -49,7 +49,8 @@ class Calibrator:
         fingerprint = f"{exported or self._fingerprint} at {given.percentile}"
         kept = given.ranges if given.fingerprint == fingerprint else {}
         ranges = {
-            path: kept[path]
+            # Zeros say nothing of a range, though a saved plan may have one from them.
+            path: tuple(found or None for found in kept[path])
             if len(kept.get(path, ())) == counts[path]
             else self._ranges(given.percentile)[path]
             for path in fixed
@@ -78,14 +79,13 @@ class Calibrator:
             )
         if unseen := [path for path, found in plan.calibration.ranges.items() if None in found]:
             notes.append(
-                f"No batch reached {listing(unseen, 3)}, so those inputs have no scale and are "
-                "not quantised. Add data that does."
+                f"No batch reached {listing(unseen, 3)} with anything but zeros, so those inputs "
+                "have no scale and are not quantised. Add data that does."
             )
         return notes
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        self._executor.weights.check_files()
         digest = hashlib.sha256()
         for name, array in sorted(self._graph.weights.items()):
             digest.update(f"{name} {array.dtype.name} {array.shape}".encode(errors="replace"))
@@ -117,7 +117,7 @@ class Calibrator:
             for slot in slots:
                 found = seen.get((index, slot))
                 ranges[str(graph.nodes[index].layer)].append(
-                    found.at(percentile) if found else None
+                    (found.at(percentile) or None) if found else None
                 )
         return {path: tuple(found) for path, found in ranges.items()}
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from explorer.analysis.figures.output_kinds import Description, Kind, describe
-from explorer.analysis.figures.outputs import compare
+from explorer.analysis.figures.drift import Layout, drift_of
+from explorer.analysis.figures.output_kinds import Description, Kind
 from explorer.analysis.figures.samples import samples_in
+from explorer.analysis.reruns.runner import Outputs
 from explorer.analysis.reruns.station import Cancel, Case
 from explorer.analysis.study import Study
 from explorer.errors import InputError
-from explorer.graph.graph import Graph
-from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.io.data.preprocessing import Vocabulary
 from explorer.precision.plan import Plan
 
@@ -49,7 +48,7 @@ def changes_of(
     measured = study.run(study.reference_plan).measured
     name = measured.get("accuracy") or measured.get("kl_divergence") or measured.get("cosine")
     starts = tuple(itertools.accumulate(map(samples_in, study.batches), initial=0))
-    judge = _Judge(name or study.graph.outputs[0].name, vocabulary, count, starts)
+    judge = _Judge(name or study.comparison.ports[0].name, vocabulary, count, starts)
     changes = itertools.chain.from_iterable(study.judged(plan, judge, cancelled))
     return sorted(changes, key=lambda each: (not each.differs, -each.drift))[:count]
 
@@ -61,19 +60,17 @@ class _Judge:
     count: int
     starts: tuple[int, ...]  # The number of each batch's first sample.
 
-    def __call__(
-        self, graph: Graph, case: Case, outputs: list[np.ndarray], expected: list[np.ndarray]
-    ) -> list[Change]:
-        place, port = next((i, p) for i, p in enumerate(graph.outputs) if p.name == self.output)
-        y, reference = outputs[place], expected[place]
-        real = case.padding.real_positions(case.feeds, port, reference)
-        description = describe(graph, port, reference, real is not None)
-        floor = MASK_FLOOR if port.tensor in roles_of(graph).masks else None
+    def __call__(self, outputs: Outputs) -> list[Change]:
+        case, layout = outputs.case, outputs.layouts[self.output]
+        y, reference = outputs.run[self.output], outputs.reference[self.output]
         if y.shape != reference.shape:  # A shape that depends on the data has changed.
-            y = np.full(reference.shape, np.nan)
+            y = np.full(reference.shape, np.nan, np.result_type(reference, np.float32))
         if reference.shape[:1] != (samples_in(case.feeds),):  # The batch counts as one sample.
-            y, reference, real = y[None], reference[None], None
-            description = replace(description, kind=Kind.OTHER)
+            y, reference = y[None], reference[None]
+            pieces = None if layout.pieces is None else layout.pieces[None]
+            plain = replace(layout.description, kind=Kind.OTHER)
+            layout = Layout(plain, None, layout.floor, pieces)
+        description, real = layout.description, layout.real
 
         def pair(sample: int) -> tuple[np.ndarray, np.ndarray]:
             place = sample if real is None else (sample, real[sample])
@@ -85,14 +82,14 @@ class _Judge:
         ranked = []
         for sample in range(len(y)):
             ours, theirs = map(np.atleast_1d, pair(sample))
-            found = compare(ours, theirs, None, floor)
-            drift = found.changed_share if theirs.dtype.kind in "biu" else found.drift
+            parts = layout.of_sample(sample).compare(y[sample, None], reference[sample, None])
+            drift = drift_of(parts, theirs.dtype.kind not in "biu")
             differs = _has_classes(description) and not np.array_equal(
                 _top(ours, description), _top(theirs, description)
             )
             if nearest:
                 differs = nearest[0][sample][0] != nearest[1][sample][0]
-            if drift:
+            if drift > 0:
                 ranked.append((differs, drift, sample))
         changes = []
         for differs, drift, sample in sorted(ranked, key=lambda r: (-r[0], -r[1]))[: self.count]:

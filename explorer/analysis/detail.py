@@ -1,7 +1,7 @@
 """One layer from close by: the magnitudes of its values, and the channels that err most."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,7 +78,8 @@ def detail_of(study: Study, plan: Plan, path: str, cancelled: Cancel) -> Detail:
                 activations.add(x if keep is None else x[keep])
                 if name == output and x.ndim:
                     (y,) = dict(tensors(ours, batch, {name})).values()
-                    errors.add(y, x, axis, _counted(x, keep, study.padding.masks(feeds)))
+                    real = study.comparison.padding.real_positions(feeds, name, x.shape)
+                    errors.add(y, x, axis, _counted(x, keep, real))
         return activations, errors
 
     with study.replaying(plan) as (reference, ours):
@@ -95,11 +96,11 @@ def _on_host(study: Study, x: Array) -> np.ndarray:
     return np.asarray(study.device.download(study.device.widen(x)))
 
 
-def _counted(x: np.ndarray, keep: np.ndarray | None, masks: Sequence[np.ndarray]) -> np.ndarray:
+def _counted(x: np.ndarray, keep: np.ndarray | None, real: np.ndarray | None) -> np.ndarray:
     """Leave out what the drift leaves out: masks, padding and values that are not finite."""
     counted = np.isfinite(x) if keep is None else np.isfinite(x) & keep
-    if x.ndim > 2 and (fitting := [mask for mask in masks if mask.shape == x.shape[:2]]):
-        counted[~fitting[-1]] = False
+    if real is not None:
+        counted[~real] = False
     return counted
 
 

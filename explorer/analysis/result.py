@@ -1,5 +1,6 @@
 """What a run found."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,8 @@ from explorer.analysis.faults.findings import Finding
 from explorer.analysis.figures import layer_table
 from explorer.analysis.figures.inference import Inference
 from explorer.analysis.figures.memory import Memory
-from explorer.files import PathLike, write_atomically
+from explorer.destinations import Destination
+from explorer.files import PathLike
 from explorer.precision.formats import FloatFormat
 from explorer.precision.layer import Precision
 from explorer.precision.plan import Plan
@@ -32,7 +34,7 @@ class LayerResult:
     overflows: int  # Values that became infinite here.
     clipped: int  # Values that its formats for weights and inputs clipped.
     nans: int  # NaNs in its outputs, inherited or not.
-    # False in a branch that no batch took in both this run and the reference. The drift is NaN.
+    # False if no sample got there in both this run and the reference. The drift is then NaN.
     measured: bool = True
     _own: Callable[[], float] = field(repr=False, compare=False)
 
@@ -48,7 +50,9 @@ class LayerResult:
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result:
     plan: Plan
-    drift: float  # Of the worst float output, over all batches.
+    drift: float  # Of the worst float output, over all batches. NaN if it is unmeasured.
+    output_drifts: Mapping[str, float]  # Of each output that it takes account of.
+    unmeasured: tuple[str, ...]  # Layers that the plan changes, though no sample shows the effect.
     outputs: dict[str, np.ndarray]  # For the first batch, with 16-bit values as float32.
     reference: dict[str, np.ndarray]
     agreement: float | None  # How often the top class is the reference's; None without classes.
@@ -78,17 +82,26 @@ class Result:
         """Return the layers as a pandas DataFrame, indexed by path."""
         return layer_table.as_dataframe(self.layers)
 
-    def to_csv(self, path: PathLike) -> None:
-        """Write the layers as CSV. An apostrophe goes before a name that would be a formula."""
-        write_atomically(path, layer_table.as_csv(self.layers).encode("utf-8-sig", "replace"))
+    def to_csv(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the layers as CSV. An apostrophe goes before a name that would be a formula.
+
+        Replacing a file that is not an earlier table of layers needs ``overwrite``.
+        """
+        destination = Destination(path, layer_table.LAYER_TABLE, overwrite)
+        destination.check()  # Measuring the layers' own errors takes a while.
+        destination.write(layer_table.as_csv(self.layers).encode("utf-8-sig", "replace"))
 
     def __repr__(self) -> str:
         agreement = "" if self.agreement is None else f", top-1 agreement {self.agreement:.1%}"
         share = self.memory.parameters / (self.reference_memory.parameters or 1)
         return (
-            f"<Result: drift {self.drift:.2g}{agreement}, parameters "
+            f"<Result: drift {format_drift(self.drift)}{agreement}, parameters "
             f"{format_bytes(self.memory.parameters)} ({share:.0%} of the reference)>"
         )
+
+
+def format_drift(drift: float, digits: int = 2) -> str:
+    return "unmeasured" if math.isnan(drift) else f"{drift:.{digits}g}"
 
 
 def format_bytes(count: float) -> str:

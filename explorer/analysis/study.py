@@ -14,14 +14,17 @@ import numpy as np
 from explorer.analysis.calibration import Calibrator
 from explorer.analysis.faults.examiner import Examiner
 from explorer.analysis.faults.near_overflow import near_overflow
+from explorer.analysis.faults.output_findings import mismatch_findings
+from explorer.analysis.figures.comparison import Comparison
+from explorer.analysis.figures.drift import WHOLE, worst
 from explorer.analysis.figures.inference import inference_of
 from explorer.analysis.figures.liveness import Liveness
 from explorer.analysis.figures.memory import Memory, parameter_bytes
 from explorer.analysis.figures.metrics import Metric
-from explorer.analysis.figures.outputs import OutputJudge, OutputTally, drifts_of
-from explorer.analysis.figures.padding import Padding
-from explorer.analysis.figures.parts import PartJudge, Parts
+from explorer.analysis.figures.outputs import OutputJudge, OutputTally
+from explorer.analysis.figures.padding import find_padding
 from explorer.analysis.figures.samples import samples_in
+from explorer.analysis.figures.subsets import SubsetJudge, Subsets
 from explorer.analysis.reruns.batch_pass import Batch
 from explorer.analysis.reruns.cache import CACHE_SHARE
 from explorer.analysis.reruns.garbage import rare_full_collections
@@ -31,7 +34,7 @@ from explorer.analysis.reruns.runner import Judge, PassJob, Run, Runner, Tally
 from explorer.analysis.reruns.station import Case, Site, Station
 from explorer.analysis.result import Result
 from explorer.devices import Device
-from explorer.graph.graph import Graph
+from explorer.graph.graph import Graph, Port
 from explorer.mapping import release_heap
 from explorer.precision.calibration import Calibration
 from explorer.precision.plan import Plan
@@ -48,6 +51,7 @@ class Study:
         graph: Graph,
         batches: Sequence[Batch],
         *,
+        outputs: Sequence[Port],
         labels: Sequence[np.ndarray] | None,
         device: Device,
         reference_graph: Graph,
@@ -58,13 +62,14 @@ class Study:
         assumed_classes: int | None = None,
         from_pytorch: bool = False,
     ) -> None:
-        self.graph, self.device = graph, device
+        self.graph, self.device, self._ports = graph, device, outputs
         self.reference_plan, self._metric, self._from_pytorch = reference_plan, metric, from_pytorch
         if cache_bytes is None:
             cache_bytes = int(device.free_bytes() * CACHE_SHARE)
         self.station = station = Station(
             graph, reference_graph, reference_plan, device, cache_bytes
         )
+        self.original_plan = reference_graph.plan  # The dtypes in which the reference came.
         self.executor, self._reference = station.executor, station.reference
         self.calibrator = Calibrator(self.executor, batches, reference_plan, station.cache)
         self._lock, self._thread = threading.RLock(), threading.local()
@@ -95,12 +100,11 @@ class Study:
             tuple(notes),
             sum(map(samples_in, batches)),
         )
-        self.padding = self.station.cache.retrying(lambda: Padding(self._reference, batches))
+        padding = self.station.cache.retrying(lambda: find_padding(self._reference, batches))
+        self.comparison = comparison = Comparison(self.graph, self._ports, padding)
         self._cache = self.station.cache.section()
         self.cases = [
-            Case(
-                number, feeds, None if labels is None else labels[number], self.padding, self._cache
-            )
+            Case(number, feeds, None if labels is None else labels[number], comparison, self._cache)
             for number, feeds in enumerate(batches)
         ]
         self._runner = Runner(self.station, self.cases)
@@ -134,7 +138,6 @@ class Study:
 
     @rare_full_collections()
     def run(self, plan: Plan, cancelled: Callable[[], bool] = lambda: False) -> Result:
-        self.station.check_files()
         plan = self.calibrator.calibrated(plan)
         key, cache = (plan, plan.calibration), self.station.cache
         with self._lock:
@@ -162,27 +165,27 @@ class Study:
             self._results.clear()
             self._runner.forget_plans()
 
-    def drifts_of_parts(
-        self, plan: Plan, parts: Parts, cancelled: Callable[[], bool] = lambda: False
+    def drifts_of_subsets(
+        self, plan: Plan, subsets: Subsets, cancelled: Callable[[], bool] = lambda: False
     ) -> dict[str, float]:
-        """Run a plan for its drift alone, on each part of the samples."""
-        (drifts,) = self.sweep([plan], parts, cancelled)
+        """Run a plan for its drift alone, on each subset of the samples."""
+        (drifts,) = self.sweep([plan], subsets, cancelled)
         return drifts
 
     def sweep(
         self,
         plans: Iterable[Plan],
-        parts: Parts,
+        subsets: Subsets,
         cancelled: Callable[[], bool],
         progress: Callable[[int], None] = lambda _done: None,
     ) -> list[dict[str, float]]:
         """The same for several plans, which a cluster runs side by side."""
-        judge, found = PartJudge(parts), []
+        judge, found = SubsetJudge(subsets), []
         jobs = (PassJob(self.calibrator.calibrated(plan), judge) for plan in plans)
         with self._lock:
             tallies = (run.tally for run in self.site.map(jobs, self.cases, cancelled))
             while of_plan := list(itertools.islice(tallies, len(self.cases))):
-                found.append(judge.drifts(self.graph, of_plan))
+                found.append(judge.drifts(self.comparison, of_plan))
                 progress(len(found))
         return found
 
@@ -202,8 +205,7 @@ class Study:
         """Give access to the reference's tensors and to a plan's. Runs wait meanwhile."""
         plan = self.calibrator.calibrated(plan)
         with self._lock:
-            self.station.check_files()
-            source = self.batches, self.padding, self._cache
+            source = self.batches, self.comparison, self._cache
             yield Replay(self._reference, *source), Replay(self.station.program_of(plan), *source)
 
     def _measure(self, program: Program, cancelled: Callable[[], bool]) -> Result:
@@ -211,18 +213,25 @@ class Study:
         graph, runner, tally = program.graph, self._runner, OutputTally()
         run = runner.run(program, self._judge, tally.add, self.site, cancelled)
         if self._baseline is None:
-            self.examiner = self._examiner(run)
+            self.examiner = self._examiner(run, tally)
             self._notes += tuple(_reference_notes(tally))
-        drifts = drifts_of(graph, tally.statistics)
+        drifts = self.comparison.drifts(tally.statistics)
         findings, layers = self.examiner.examine(program, run.statistics, drifts, cancelled)
+        findings += mismatch_findings(graph, self._ports, tally.mismatches)
+        findings.sort(key=lambda each: each.harmless)
+        coverage = self.examiner.coverage
+        unmeasured = coverage.narrowed(program.plan, (self.reference_plan, self.original_plan))
         seconds = time.perf_counter() - started
 
         baseline = self._baseline
         memory = self._memory(program)
         warning = near_overflow(layers, findings)
+        notes = *self._notes, *coverage.notes(unmeasured), *self.calibrator.notes(program.plan)
         result = Result(
             plan=program.plan,
-            drift=max(drifts.values()),
+            drift=coverage.drift(worst(drifts.values()), unmeasured),
+            output_drifts=MappingProxyType(drifts),
+            unmeasured=unmeasured,
             outputs=tally.outputs,
             reference=tally.reference,
             agreement=tally.agreement.value,
@@ -237,7 +246,7 @@ class Study:
             memory=memory,
             reference_memory=baseline.memory if baseline else memory,
             findings=tuple(findings),
-            notes=(*filter(None, [warning]), *self._notes, *self.calibrator.notes(program.plan)),
+            notes=(*filter(None, [warning]), *notes),
             seconds=seconds,
             recomputed=run.recomputed,
             device=run.device,
@@ -255,11 +264,12 @@ class Study:
         peak = self._liveness[graph].peak(program.assignment)
         return Memory(parameter_bytes(graph, program.assignment), peak)
 
-    def _examiner(self, reference_run: Run) -> Examiner:
+    def _examiner(self, reference_run: Run, tally: OutputTally) -> Examiner:
         return Examiner(
             self.graph,
-            Replay(self._reference, self.batches, self.padding, self._cache),
+            Replay(self._reference, self.batches, self.comparison, self._cache),
             reference_run.statistics,
+            tally.statistics,
             self._runner.first_shapes,
             self._lock,
             from_pytorch=self._from_pytorch,
@@ -270,6 +280,6 @@ def _reference_notes(tally: OutputTally) -> list[str]:
     return [
         f"The reference's output {name!r} has {count:,.0f} values that are NaN or infinite. "
         "They are left out of the drift."
-        for name, found in tally.statistics.items()
-        if (count := found.nans + found.infinities)
+        for name, parts in tally.statistics.items()
+        if (count := parts[WHOLE].nans + parts[WHOLE].infinities)
     ]

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from explorer.analysis.faults.fix import checked_headroom
+from explorer.analysis.figures.memory import parameter_bytes
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.choices import Choices
 from explorer.analysis.search.found import Found
 from explorer.analysis.search.ledger import Ledger, Report
 from explorer.analysis.search.searcher import Searcher
-from explorer.analysis.sensitivities.sensitivity import named_formats
+from explorer.analysis.sensitivities.sensitivity import Formats, named_formats
 from explorer.analysis.study import Study
 from explorer.errors import InputError, PlanError, listing
+from explorer.graph.assignment import assign
 from explorer.io.targets import can_hold
 from explorer.precision.formats import FLOAT32, FLOAT64
 from explorer.precision.layer import Precision
@@ -33,6 +35,14 @@ class Request:
     headroom: float = 2
 
 
+def least_bytes(study: Study, plan: Plan, request: Request) -> int:
+    """Return the parameter bytes of the smallest plan that a search may choose."""
+    choices = _choices(study, plan, request, _formats(study, request), None)
+    sizes = ([option.bytes for option in group.options] for group in choices.groups)
+    smallest = choices.plan([each.index(min(each)) for each in sizes])
+    return parameter_bytes(study.graph, assign(study.graph, smallest))
+
+
 def search(
     study: Study,
     plan: Plan,
@@ -43,20 +53,8 @@ def search(
 ) -> Found:
     """Pinned layers keep what they have in ``plan``."""
     request.budget.check_searchable()
-    formats, headroom = named_formats(request.formats), checked_headroom(request.headroom)
-    held = {precision.dtype for precision in study.reference_plan.values()}
-    if held == {FLOAT64} and any(each.dtype is FLOAT32 for each in study.graph.plan.values()):
-        formats = named_formats(FLOAT32) | formats  # No layer must grow to stay as it is.
-    patterns = () if request.pinned is None else request.pinned
-    patterns = (
-        patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
-    )
-    pinned = {path for pattern in patterns for path in select_layers(plan, pattern)}
+    formats = _formats(study, request)
     request.budget.check_measurable(study.run(study.reference_plan), "labels= to load")
-
-    def allowed(path: str, precision: Precision) -> bool:
-        return request.target is None or can_hold(request.target, study.graph, path, precision)
-
     validation = None
     if request.validate is not None:
         report("the reference on the validation data")
@@ -69,6 +67,32 @@ def search(
         raise InputError(
             "validate_labels were given without validate, the inputs of which they are."
         )
+    choices = _choices(study, plan, request, formats, validation)
+    ledger = Ledger(study, validation, choices, request.budget, cancelled, report)
+    return Searcher(ledger, formats).search()
+
+
+def _formats(study: Study, request: Request) -> Formats:
+    formats = named_formats(request.formats)
+    held = {precision.dtype for precision in study.reference_plan.values()}
+    if held == {FLOAT64} and any(each.dtype is FLOAT32 for each in study.graph.plan.values()):
+        return named_formats(FLOAT32) | formats  # No layer must grow to stay as it is.
+    return formats
+
+
+def _choices(
+    study: Study, plan: Plan, request: Request, formats: Formats, validation: Study | None
+) -> Choices:
+    patterns = () if request.pinned is None else request.pinned
+    patterns = (
+        patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    )
+    pinned = {path for pattern in patterns for path in select_layers(plan, pattern)}
+
+    def allowed(path: str, precision: Precision) -> bool:
+        return request.target is None or can_hold(request.target, study.graph, path, precision)
+
+    headroom = checked_headroom(request.headroom)
     choices = Choices(study, formats, plan, pinned, headroom, allowed, validation)
     if beyond := [path for path in plan if not allowed(path, choices.base[path])]:
         remedy = "Change or unpin them" if pinned.issuperset(beyond) else "Choose another target"
@@ -76,5 +100,4 @@ def search(
             f"The target {request.target!r} cannot hold {listing(beyond, 3)} in "
             f"{choices.base[beyond[0]]}. {remedy}."
         )
-    ledger = Ledger(study, validation, choices, request.budget, cancelled, report)
-    return Searcher(ledger, formats).search()
+    return choices

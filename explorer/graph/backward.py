@@ -1,6 +1,6 @@
 """Gradients through a graph's activations, for several seeds in one sweep."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from explorer.devices import Array, device_of
@@ -28,13 +28,14 @@ class Backward:
         values: dict[str, Array],
         seeds: Mapping[str, Sequence[Array]],
         sources: Container[str],
+        outputs: Iterable[str],
     ) -> None:
         """Gradients go back as far as the tensors in ``sources``, and never into a weight."""
         self._executor, self._graph, self._values = executor, executor.graph, values
         self.gradients: dict[str, Gradients] = {name: list(each) for name, each in seeds.items()}
         # Tensors that reach an output through something without a gradient, which misses that path.
         self.blocked: set[str] = set()
-        self.used = {port.tensor for port in self._graph.outputs}  # Those that reach one at all.
+        self.used = set(outputs)  # The tensors that reach one of them at all.
         self._wanted: set[str] = set()
         self._floats = roles_of(self._graph).floats
         for node in self._graph.nodes:

@@ -92,6 +92,11 @@ class Graph:
         return {**self.weights, **self.constants}
 
     @functools.cached_property
+    def producers(self) -> dict[str, int]:
+        """The position of the node that makes each computed tensor."""
+        return {name: index for index, node in enumerate(self.nodes) for name in node.outputs}
+
+    @functools.cached_property
     def layers(self) -> dict[str, list[int]]:
         """The positions of each layer's nodes, with layers in order of execution."""
         layers: dict[str, list[int]] = {}

@@ -1,6 +1,6 @@
 """The statistics of one batch, gathered on the device and copied to the host once."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping
 
 from explorer.devices import Array, Device
 from explorer.devices.base import Probe
@@ -19,9 +19,9 @@ _NOTHING = Statistics()
 
 class Measurements:
     def __init__(
-        self, device: Device, capacity: int, known: Container[Tag], masks: Sequence[Array]
+        self, device: Device, capacity: int, known: Container[Tag], masks: Mapping[str, Array]
     ) -> None:
-        """``masks`` are ``(batch, sequence)`` flags on the device, false on padding."""
+        """``masks`` has flags for the first two axes of some tensors, false on padding."""
         self._device = device
         self._table = device.statistics_table(capacity)
         self._rows: list[Tag] = []  # A node in a loop takes new rows in each iteration.
@@ -48,9 +48,9 @@ class Measurements:
         if like.shape != reference.shape:
             row[COLUMNS["broken"]] = 1
             return Probe(row, floor=floor)
-        # Only (batch, sequence, features): attention scores can match a mask by coincidence.
-        fitting = [mask for mask in self._masks if like.shape[:-1] == mask.shape]
-        return Probe(row, reference, floor, fitting[-1] if fitting else None)
+        keep = self._masks.get(tag) if isinstance(tag, str) else None
+        fits = keep is not None and keep.shape == like.shape[:2]
+        return Probe(row, reference, floor, keep if fits else None)
 
     def count_changes(self, tag: Tag, y: Array, reference: Array) -> None:
         """Measure integers or booleans, which either equal the reference or do not."""

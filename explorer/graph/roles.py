@@ -14,6 +14,8 @@ MASK_FLOOR = -5e3  # A mask with a score added to it still lies below this.
 _CARRY_MASKS = frozenset(
     ("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Clip", "Where", "Cast", "ScatterND")
 )
+_RANKINGS = frozenset(("TopK", "NonMaxSuppression", "BoxNms", "MultiBoxDetection", "Unique"))
+_MASK_STEPS = 8  # How many Casts and reshapes may lie between a mask and its use.
 _LARGEST_SIZES = 8  # A float vector longer than this is no shape or list of Resize scales.
 
 
@@ -56,6 +58,37 @@ class Roles:
             if fed_back <= learned:
                 return learned
             learned |= fed_back
+
+    @functools.cached_property
+    def varying(self) -> set[str]:
+        """What depends on the inputs' values, and not just on their shapes."""
+        varying = {port.tensor for port in self._graph.inputs}
+        for node in self._graph.nodes:
+            if varying.intersection(node.value_inputs()) or (
+                node.operator.indices and varying.intersection(node.inputs) and node.layer
+            ):
+                varying.update(node.outputs)
+        return varying
+
+    @functools.cached_property
+    def before_products(self) -> set[str]:
+        """Tensors whose values reach a matrix product or a convolution."""
+        found: set[str] = set()
+        for node in reversed(self._graph.nodes):
+            if node.operator.product or not found.isdisjoint(node.outputs):
+                found.update(node.value_inputs())
+        return found
+
+    @functools.cached_property
+    def ranked(self) -> dict[str, bool]:
+        """Tensors whose order can follow a ranking, each with whether no product lies between."""
+        ranked: dict[str, bool] = {}
+        for node in self._graph.nodes:
+            arriving = [ranked[name] for name in node.inputs if name in ranked]
+            if arriving or node.op in _RANKINGS:
+                is_direct = node.op in _RANKINGS or (any(arriving) and not node.operator.product)
+                ranked |= dict.fromkeys(node.outputs, is_direct)
+        return ranked
 
     @functools.cached_property
     def codes(self) -> set[str]:
@@ -102,7 +135,7 @@ class Roles:
         static = self._graph.stored.keys() - self.parameters - self.codes
         for node in self._graph.nodes:
             shapes = node.operator.shapes
-            if not node.operator.opens and all(
+            if not (node.operator.opens or node.operator.draws) and all(
                 not name or name in static or slot in shapes
                 for slot, name in enumerate(node.inputs)
             ):
@@ -117,16 +150,20 @@ class Roles:
             operator = node.operator
             # Repeating or cutting stored values to a size known only at run time adds none.
             any_size = operator.moves or node.op == "ConstantOfShape"
-            if node.op != "LoopState" and all(
-                not name or name in stored or (any_size and slot in operator.sizes)
-                for slot, name in enumerate(node.inputs)
+            if (
+                node.op != "LoopState"
+                and not operator.draws
+                and all(
+                    not name or name in stored or (any_size and slot in operator.sizes)
+                    for slot, name in enumerate(node.inputs)
+                )
             ):
                 stored.update(node.outputs)
         return stored
 
     @functools.cached_property
     def masks(self) -> set[str]:
-        """Floats on the way from an attention mask's constant to a Softmax."""
+        """Floats in which a constant hides scores, on their way to a Softmax or to an output."""
         nodes = self._graph.nodes
         before_softmax: set[str] = set()
         for node in reversed(nodes):
@@ -140,7 +177,51 @@ class Roles:
             fills = node.op == "ConstantOfShape" and _is_mask(node.attributes.get("value", 0))
             if fills or (_carries(node) and masks.intersection(node.value_inputs())):
                 masks.update(before_softmax.intersection(node.outputs))
-        return masks
+        return masks | self.bans
+
+    @functools.cached_property
+    def bans(self) -> set[str]:
+        """Floats on the way from a constant that bans some scores to an output.
+
+        A constant that is added to all values, or that scales them, bans none.
+        """
+        graph, stored = self._graph, self._graph.stored
+        before_output = self.floats.intersection(port.tensor for port in graph.outputs)
+        for node in reversed(graph.nodes):
+            if not before_output.isdisjoint(node.outputs):
+                before_output.update(self.floats.intersection(_passed_on(node)))
+        low = {name for name in before_output & stored.keys() if _is_mask(stored[name])}
+        bans = {name for name in low if (stored[name] > _MASK_CONSTANT).any()}
+        for node in graph.nodes:
+            passed = set(_passed_on(node))
+            if node.op == "ConstantOfShape" and _is_mask(node.attributes.get("value", 0)):
+                low.update(node.outputs)
+            elif passed & bans or (passed & low and self._selects(node, low)):
+                bans.update(before_output.intersection(node.outputs))
+            elif passed and passed <= low:
+                low.update(node.outputs)
+        for node in reversed(graph.nodes):
+            if not bans.isdisjoint(node.outputs):
+                bans |= low.intersection(_passed_on(node))
+        return bans
+
+    def _selects(self, node: Node, low: set[str]) -> bool:
+        """Whether a node puts a very low constant in the places that a mask chooses."""
+        if node.op != "Mul":
+            return node.op in ("Where", "ScatterND", "ScatterElements")
+        (factor,) = set(node.inputs) - low or {""}
+        for _ in range(_MASK_STEPS):  # As in `(1 - mask.float()) * -1e9`.
+            if factor in self._graph.stored:
+                return set(np.unique(self._graph.stored[factor]).tolist()) == {0, 1}
+            if factor not in self._graph.producers:
+                return factor in self.dtypes and factor not in self.floats
+            maker = self._graph.nodes[self._graph.producers[factor]]
+            if factor not in self.floats or (maker.op == "Sub" and factor not in self.learned):
+                return True
+            if not (maker.operator.moves or maker.operator.converts):
+                return False
+            factor = maker.inputs[0]
+        return False
 
     @functools.cached_property
     def exits(self) -> set[str]:
@@ -191,6 +272,16 @@ def roles_of(graph: Graph) -> Roles:
 
 def _carries(node: Node) -> bool:
     return node.operator.moves or node.op in _CARRY_MASKS
+
+
+def _passed_on(node: Node) -> list[str]:
+    """Return the inputs whose very low values stay very low in a node's output."""
+    if node.op in ("Gemm", "Conv"):
+        return list(node.inputs[2:])
+    if node.op in ("Sub", "Div"):
+        return list(node.inputs[:1])
+    passes = _carries(node) or node.op in ("LogSoftmax", "ScatterElements")
+    return node.value_inputs() if passes and node.op not in ("Max", "Clip") else []
 
 
 def _is_mask(values: Any) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from explorer.errors import PlanError
 
-# For each activation that enters a layer's products, in order. None if no batch reached it.
+# For each activation that enters a layer's products, in order. None if it saw nothing but zeros.
 Ranges = Mapping[str, tuple[float | None, ...]]
 
 

@@ -10,7 +10,7 @@ import explorer
 from explorer.analysis.changes import changes_of
 from explorer.io.data.preprocessing import Vocabulary
 from tests.app.support import click, shown
-from tests.support import body, f32, node, only
+from tests.support import body, f32, node, only, score_drift_of, self_attention
 
 
 def histogram(*arrays):
@@ -66,7 +66,7 @@ def test_changes_put_other_answers_first_with_pictures_and_labels(ex):
     assert 0 < len(flipped) < 20
     assert {each.sample for each in changes[: len(flipped)]} == set(flipped)
     assert [each.differs for each in changes] == [k < len(flipped) for k in range(20)]
-    drifts = np.linalg.norm(y - reference, axis=1) / np.linalg.norm(reference, axis=1)
+    drifts = list(map(score_drift_of, y, reference))
     others = np.sort(np.delete(drifts, flipped))[::-1][: 20 - len(flipped)]
     assert [each.drift for each in changes[len(flipped) :]] == pytest.approx(others, rel=1e-4)
 
@@ -86,8 +86,8 @@ def test_changes_of_a_language_model_are_tokens_without_padding(explore):
         {"input_ids": np.array([ids]), "attention_mask": np.array([[1, 1, 0]])}
         for ids in ([0, 1, 2], [1, 2, 0])
     ]
-    nodes = [node("Gather", "w input_ids", "logits", "embed")]
-    ex = explore(nodes, batches, {"w": table}, outputs="logits")
+    nodes = [node("Gather", "w input_ids", "logits", "embed"), *self_attention("logits")]
+    ex = explore(nodes, batches, {"w": table}, outputs="logits y")
     ex.set("*", "bfloat16")
     words = Vocabulary(text_of=lambda ids: " ".join(f"w{each}" for each in ids))
     (change,) = changes_of(ex._study, ex.plan, words, 8, lambda: False)
@@ -103,9 +103,9 @@ def test_changes_of_an_embedding_are_its_nearest_sample_and_leave_out_padding(ex
         "input_ids": np.array([[0, 3], [1, 3], [2, 3]]),
         "attention_mask": np.array([[1, 0]] * 3),
     }
-    nodes = [node("Gather", "w input_ids", "hidden", "embed")]
+    nodes = [node("Gather", "w input_ids", "hidden", "embed"), *self_attention("hidden")]
     exact = {**batch, "input_ids": np.array([[1, 3], [2, 3], [1, 3]])}
-    ex = explore(nodes, [exact, batch], {"w": table}, outputs="hidden")
+    ex = explore(nodes, [exact, batch], {"w": table}, outputs="hidden y")
     ex.set("*", "bfloat16")
 
     def cosine(a, b):
@@ -134,11 +134,12 @@ def test_nearest_samples_are_numbered_through_large_batches_and_a_broken_one_has
 
 def test_values_that_moved_most_have_their_indices_in_the_padded_output(explore):
     batch = {"input_ids": np.array([[0, 1]]), "attention_mask": np.array([[0, 1]])}
-    nodes = [node("Gather", "w input_ids", "hidden", "embed")]
-    ex = explore(nodes, batch, {"w": f32([[77.7, 1, 1], [1, 1, 1.003]])}, outputs="hidden")
+    nodes = [node("Gather", "w input_ids", "hidden", "embed"), *self_attention("hidden")]
+    ex = explore(nodes, batch, {"w": f32([[0.777, 1, 1], [1, 1, 1.003]])})
     ex.set("*", "bfloat16")
     (change,) = ex.changes()
-    assert (change.before[0], change.after[0]) == ("[1, 2] = 1.003", "[1, 2] = 1")
+    # The one real position attends to itself, which doubles it.
+    assert (change.before[0], change.after[0]) == ("[1, 2] = 2.006", "[1, 2] = 2")
 
 
 def test_class_names_come_from_the_config_beside_the_model(explore, tmp_path):
@@ -155,7 +156,8 @@ def test_changes_and_detail_take_an_output_of_any_shape(explore, rng, shape):
     ex = explore([node("Exp", "x", "y", "exp")], {"x": np.asarray(f32(rng.normal(size=shape)))})
     ex.set("*", "bfloat16")
     drifts = [each.drift for each in ex.changes()] or [0]
-    assert min(drifts) * 0.999 <= ex.run().drift <= max(drifts) * 1.001
+    drift = ex.run().drift
+    assert math.isnan(drift) if 0 in shape else min(drifts) * 0.999 <= drift <= max(drifts) * 1.001
     counts = ex.detail("exp").activations.counts
     assert sum(counts.values()) == 2 * math.prod(shape)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.support import body, constant, drift_of, f32, node, only, rms_norm
+from tests.support import body, constant, drift_of, f32, node, only, rms_norm, self_attention
 
 
 def run(ex, dtype="float16", **narrow):
@@ -74,7 +74,9 @@ def test_many_harmless_overflows_are_all_cleared(explore):
 
 def test_overflow_at_a_padded_position_alone_is_harmless(explore):
     inputs = {"x": f32([[[1, 2], [300, 1]]]), "attention_mask": np.array([[1, 0]])}
-    result = run(explore([node("Mul", "x x", "y")], inputs))
+    ex = explore([*self_attention("x", "h"), node("Mul", "h h", "y")], inputs)
+    ex.set("Mul", "float16")
+    result = ex.run()
     assert (result.drift, verdicts(result)) == (0, [("overflow", "Mul", True)])
 
 

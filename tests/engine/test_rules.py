@@ -296,8 +296,11 @@ def test_drift_is_over_all_batches_and_of_the_worst_output(explore):
 
 
 def test_values_that_the_reference_lacks_too_are_noted_and_no_finding(explore):
-    result = cast_to(explore([node("Log", "x", "y")], {"x": f32([0, -1, 1])}), "float16")
-    assert (result.drift, result.findings) == (0, ())
+    result = cast_to(explore([node("Log", "x", "y")], {"x": f32([0, -1, 2])}), "float16")
+    assert result.drift == pytest.approx(
+        abs(float(np.float16(math.log(2))) / math.log(2) - 1), 1e-3
+    )
+    assert not result.findings
     assert "2 values that are NaN or infinite" in result.notes[0]
 
 

@@ -29,7 +29,7 @@ def chain(rng, widths):
 def assert_close(ex, formats, tolerance):
     estimated, exact = ex.sensitivity(formats), ex.sensitivity(formats, exact=True)
     assert list(estimated) == list(exact)
-    assert estimated == pytest.approx(exact, rel=tolerance, abs=1e-9)
+    assert estimated == pytest.approx(exact, rel=tolerance, abs=1e-9, nan_ok=True)
     return exact
 
 
@@ -103,6 +103,7 @@ def test_what_has_no_gradient_is_run(explore, rng):
     inputs = {"c": np.array(True), "x": f32(rng.normal(size=(6, 2)))}
     exact = assert_close(explore(nodes, inputs, {"w": f32(rng.normal(size=(2, 2)))}), FORMATS, 1e-3)
     assert exact["before", "int4"] > 0
+    assert [key for key, drift in exact.items() if math.isnan(drift)] == [("other", "bfloat16")]
 
 
 def test_a_model_of_decisions_alone_is_run(explore, rng):

@@ -8,7 +8,7 @@ from scipy.stats import entropy
 
 from explorer import ExplorerError
 from explorer.ui.summary import cards_of
-from tests.support import f32, node, only
+from tests.support import f32, node, only, self_attention
 
 DENSE = [node("MatMul", "x w", "y")]
 
@@ -65,7 +65,8 @@ def padded(rng):
 
 def test_language_models_logits_leave_padding_out(explore, rng, weights):
     inputs, real = padded(rng)
-    result = narrowed(explore(DENSE, inputs, weights))
+    nodes = [*self_attention("x", "h"), node("MatMul", "h w", "y")]
+    result = narrowed(explore(nodes, inputs, weights))
     y, reference = (softmax(each[real], 1) for each in pair(result))
     assert result.kl_divergence == pytest.approx(entropy(reference, y, axis=1).mean(), rel=1e-6)
     assert cards(result) == {"agreement", "kl"}
@@ -74,8 +75,8 @@ def test_language_models_logits_leave_padding_out(explore, rng, weights):
 @pytest.mark.parametrize(
     "nodes",
     [
-        [node("LayerNormalization", "x gain", "y")],
-        [node("MatMul", "x square", "h"), node("Add", "h x", "y")],
+        [*self_attention("x", "a"), node("LayerNormalization", "a gain", "y")],
+        [*self_attention("x", "a"), node("MatMul", "a square", "h"), node("Add", "h a", "y")],
     ],
     ids=["normalised", "residual"],
 )
@@ -107,7 +108,7 @@ def test_scores_and_embedding_are_each_found_among_several_outputs(explore, rng,
     assert result.measured == {"agreement": "y", "kl_divergence": "y", "cosine": "pooled"}
     assert cards(result) == {"agreement", "kl", "cosine"}
     alone = explore(nodes[:1], inputs, outputs="pooled").run()
-    assert (alone.agreement, alone.cosine, cards(alone)) == (1, 1, {"cosine"})
+    assert (alone.agreement, alone.cosine, cards(alone)) == (None, 1, {"cosine"})
 
 
 def test_labels_are_scored_on_the_head_and_not_on_features_before_it(explore, rng):

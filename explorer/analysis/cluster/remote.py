@@ -12,12 +12,12 @@ from typing import Any
 import distributed
 import numpy as np
 
-from explorer.analysis.figures.padding import Padding
+from explorer.analysis.figures.comparison import Comparison
 from explorer.analysis.reruns.batch_pass import Batch
 from explorer.analysis.reruns.cache import CACHE_SHARE
 from explorer.analysis.reruns.station import Case, Job, Station
 from explorer.devices import CPU, select_device
-from explorer.graph.graph import Graph, Port
+from explorer.graph.graph import Graph
 from explorer.precision.plan import Plan
 
 _LOCK = threading.Lock()  # A station takes one batch at a time, and so does its device.
@@ -59,13 +59,12 @@ class CaseParcel(Parcel):
     number: int
     feeds: Batch
     labels: np.ndarray | None
-    real: dict[Port, int]  # What the client's Padding found.
+    comparison: Comparison
 
     def case(self, station: Station) -> Case:
         if self.built is None or self.built.cache.whole is not station.cache:
-            padding = Padding.known(station.reference, self.real)
             self.built = Case(
-                self.number, self.feeds, self.labels, padding, station.cache.section()
+                self.number, self.feeds, self.labels, self.comparison, station.cache.section()
             )
         return self.built
 

@@ -135,7 +135,7 @@ class ClusterSite:
             if worker.model is None:
                 worker.model = self._send_model(worker)
             if case not in worker.cases:
-                parcel = remote.CaseParcel(case.number, case.feeds, case.labels, case.padding.real)
+                parcel = remote.CaseParcel(case.number, case.feeds, case.labels, case.comparison)
                 worker.cases[case] = self._send(parcel, worker)
             if task.job not in worker.jobs:
                 worker.jobs[task.job] = self._send(remote.JobParcel(task.job.pickled), worker)
@@ -153,10 +153,7 @@ class ClusterSite:
         self._check_installation(worker.address)
         station, reference = self._station, self._station.reference
         model = station.executor.graph, reference.graph, reference.plan
-        station.check_files()
-        future = self._send(remote.ModelParcel(*model, *self._settings), worker)
-        station.check_files()
-        return future
+        return self._send(remote.ModelParcel(*model, *self._settings), worker)
 
     def _check_installation(self, address: str) -> None:
         # A nested function is pickled whole, so a worker can call it without this package.

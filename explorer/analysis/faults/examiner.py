@@ -13,6 +13,8 @@ from explorer.analysis.faults.incidents import Fault, Incidents
 from explorer.analysis.faults.lineage import Lineage
 from explorer.analysis.faults.ranges import Ranges
 from explorer.analysis.faults.trials import Trials
+from explorer.analysis.figures.coverage import Coverage
+from explorer.analysis.figures.drift import Parts
 from explorer.analysis.figures.memory import bytes_by_layer
 from explorer.analysis.figures.own_errors import OwnErrors
 from explorer.analysis.reruns.batch_pass import Shapes
@@ -30,20 +32,25 @@ _NOTHING = Statistics()
 
 
 class Examiner:
-    """Knows the reference, whose statistics are ``expected``. ``lock`` is that of the runs."""
+    """Knows the reference, whose statistics are ``expected`` and ``outputs``.
+
+    ``lock`` is that of the runs.
+    """
 
     def __init__(
         self,
         graph: Graph,
         replay: Replay,
         expected: Mapping[Tag, Statistics],
+        outputs: Mapping[str, Parts],
         shapes: Shapes,
         lock: threading.RLock,
         *,
         from_pytorch: bool,
     ) -> None:
         self.ranges = Ranges(graph, replay.batches, expected)
-        self.lineage = Lineage(graph)
+        self.outputs, self.lineage = outputs, Lineage(graph)
+        self.coverage = Coverage(graph, replay.comparison, outputs, expected, self.ranges, shapes)
         self.trials = Trials(replay, lock)
         self.reference = replay.reference
         dtypes = {precision.dtype for precision in self.reference.plan.values()}
@@ -61,11 +68,12 @@ class Examiner:
         """``drifts`` are those of the model's outputs, by name."""
         graph = program.graph
         incidents = Incidents(program, found, self._expected, self.ranges)
+        by_tensor = {p.tensor: drifts[p.name] for p in graph.outputs if drifts.get(p.name, -1) >= 0}
         inquiry = Inquiry(
             program,
             self.reference,
             found,
-            {port.tensor: drifts[port.name] for port in graph.outputs if port.name in drifts},
+            by_tensor,
             incidents,
             ranges=self.ranges,
             lineage=self.lineage,
@@ -87,7 +95,7 @@ class Examiner:
         clipped: Counter[str | None] = Counter()
         for clip in clips:
             clipped[graph.nodes[clip.node].layer] += int(clip.found.overflows)
-        return findings, self._layer_results(program, found, overflows, clipped)
+        return findings, self._layer_results(program, found, by_tensor, overflows, clipped)
 
     def _headroom(self, program: Program, path: str, absmax: float) -> float:
         """By the reference's values, and by the run's own where they are larger."""
@@ -101,12 +109,15 @@ class Examiner:
         self,
         program: Program,
         statistics: Mapping[Tag, Statistics],
+        outputs: Mapping[str, float],
         overflows: Counter[str | None],
         clipped: Counter[str | None],
     ) -> dict[str, LayerResult]:
         graph, roles, shapes = program.graph, roles_of(program.graph), self._shapes
         sizes = bytes_by_layer(graph, program.assignment)
         own_errors = functools.cache(functools.partial(self.own_errors.of, program))
+        # A layer that gives an output shows that output's drift, with its parts.
+        final = {_unmoved(graph, tensor): drift for tensor, drift in outputs.items()}
         results = {}
         for path, indices in graph.layers.items():
             nodes = [graph.nodes[index] for index in indices]
@@ -114,13 +125,13 @@ class Examiner:
             exits = [name for name in found if name in roles.exits] or [nodes[-1].outputs[0]]
             fmt = program.assignment.formats.get(exits[-1])
             bits = fmt.bits if fmt else 8 * roles.dtypes[exits[-1]].itemsize
-            measured = any(
+            measured = path not in self.coverage.unreached and any(
                 graph.nodes[index].within is None or (index, COMPARED) in statistics
                 for index in indices
             )
-            ran = measured or any(name in statistics for name in found)
+            ran = any(name in statistics for name in found) or measured
             absmax = _absmax(list(found.values())) if ran else math.nan
-            drift = max(self.lineage.drift(name, statistics) for name in exits)
+            drift = max(max(self.lineage.drift(n, statistics), final.get(n, 0)) for n in exits)
             results[path] = LayerResult(
                 kind=_kind([node.op for node in nodes]),
                 dtype=program.plan[path].dtype,
@@ -137,9 +148,19 @@ class Examiner:
                 overflows=overflows[path],
                 clipped=clipped[path],
                 nans=int(sum(found[name].nans for name in exits)),
-                _own=_entry(own_errors, path),
+                _own=_entry(own_errors, path) if measured else lambda: math.nan,
             )
         return results
+
+
+def _unmoved(graph: Graph, tensor: str) -> str:
+    """Return the tensor that another is just a view of."""
+    while (index := graph.producers.get(tensor)) is not None:
+        node = graph.nodes[index]
+        if node.layer is not None or not (node.operator.views or node.op == "Transpose"):
+            break
+        tensor = node.inputs[0]
+    return tensor
 
 
 def _entry(table: Callable[[], Mapping[str, float]], path: str) -> Callable[[], float]:

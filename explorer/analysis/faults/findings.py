@@ -26,10 +26,10 @@ _EAGER = "; eager PyTorch may upcast inside this layer, but an exported graph wi
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str  # "overflow", "underflow", "saturated", "nan" or "clipped"
+    kind: str  # "overflow", "underflow", "saturated", "nan", "clipped", "shape" or "order"
     layer: str
     message: str
-    count: int  # How many values it concerns.
+    count: int  # How many values it concerns, or for an output how many batches.
     harmless: bool = False  # On these inputs it reaches no output.
     others: tuple[str, ...] = ()  # Further layers that read the same mask or harmless constant.
     incident: Incident | None = field(default=None, repr=False)
@@ -85,6 +85,11 @@ def _predicate(graph: Graph, incident: Incident, harmless: bool, target: FloatFo
     lowest = f"{-fmt.max:.6g}, the lowest {fmt}"
 
     match incident.fault:
+        case Fault.MASK if name in roles.bans and harmless:
+            return (
+                f"reads a ban of {-value:.6g} on some scores, which saturates at {lowest}, and "
+                "still bans them, so nothing need change"
+            )
         case Fault.MASK:
             fact = f"reads an attention mask of {-value:.6g}, which saturates at {lowest},"
             if harmless:

@@ -4,15 +4,16 @@ import copy
 import math
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 from explorer.analysis.faults.harm import BROKEN
 from explorer.analysis.faults.incidents import Fault, Incident
+from explorer.analysis.faults.output_findings import OUTPUT_KINDS
 from explorer.analysis.faults.ranges import wider
 from explorer.analysis.faults.streams import streams_of
 from explorer.analysis.faults.trials import Site, roundoff
-from explorer.analysis.result import Result, format_bytes
+from explorer.analysis.result import Result, format_bytes, format_drift
 from explorer.analysis.study import Study
 from explorer.errors import InputError, listing
 from explorer.graph.assignment import assign
@@ -60,11 +61,15 @@ def checked_headroom(headroom: float) -> float:
 
 
 def fix(
-    study: Study, plan: Plan, headroom: float = 2, cancelled: Callable[[], bool] = lambda: False
+    study: Study,
+    plan: Plan,
+    headroom: float = 2,
+    cancelled: Callable[[], bool] = lambda: False,
+    pinned: Collection[str] = (),
 ) -> Repair:
     """Widen what the ranges rule out, and then whatever each run still shows to do harm."""
     headroom = checked_headroom(headroom)
-    mender = _Mender(study, plan, headroom, cancelled)
+    mender = _Mender(study, plan, headroom, cancelled, pinned)
     mender.widen(mender.by_ranges())
     misfit_count = len(mender.widened)
     mender.widen(mender.by_streams())
@@ -82,6 +87,9 @@ def fix(
     trouble = _trouble(result)
     caution = _FEW_INPUTS if mender.widened and study.samples < _ENOUGH_SAMPLES else ""
     changes = _changes(plan, result, mender.widened, in_streams, headroom, runs)
+    if mender.withheld:
+        changes += f" It would widen the pinned {listing(mender.withheld, 3)} too, if unpinned."
+        trouble = trouble and "The result is still broken."
     message = f"{changes} {trouble or caution}".strip()
     return Repair(
         result=replace(result, notes=(message, *result.notes)),
@@ -102,8 +110,15 @@ def culprits(
 
 class _Mender:
     def __init__(
-        self, study: Study, plan: Plan, headroom: float, cancelled: Callable[[], bool]
+        self,
+        study: Study,
+        plan: Plan,
+        headroom: float,
+        cancelled: Callable[[], bool],
+        pinned: Collection[str] = (),
     ) -> None:
+        self._pinned = set(pinned)
+        self.withheld: dict[str, None] = {}  # Pinned layers that it would have widened.
         self.plan, self._changed = plan, frozenset[str]()
         self._graph, self._examiner = study.graph, study.examiner
         self._headroom, self._cancelled = headroom, cancelled
@@ -118,7 +133,9 @@ class _Mender:
         for path, fmt in wanted:
             limit, dtype = self._examiner.reference.plan[path].dtype, self.plan[path].dtype
             fmt = fmt if limit.holds(fmt) else limit
-            if not dtype.holds(fmt):
+            if not dtype.holds(fmt) and path in self._pinned:
+                self.withheld = self.withheld | {path: None}
+            elif not dtype.holds(fmt):
                 dtypes[path] = widest((fmt, dtypes.get(path, dtype)))
         self._changed = self._changed.union(dtypes)
         self.plan = self.plan.updated(
@@ -231,7 +248,7 @@ class _Mender:
 def _changes(
     before: Plan, result: Result, widened: list[str], in_streams: int, headroom: float, runs: int
 ) -> str:
-    outcome = f"After {runs} run{'s' * (runs > 1)}, the drift is {result.drift:.2g}"
+    outcome = f"After {runs} run{'s' * (runs > 1)}, the drift is {format_drift(result.drift)}"
     if not widened:
         return f"Fix found no layer to widen for a headroom of {headroom:g}. {outcome}."
     steps = Counter((before[path].dtype, result.plan[path].dtype) for path in widened)
@@ -255,8 +272,12 @@ def _trouble(result: Result) -> str:
         if not harmful:
             return ""
     if harmful:
-        first = harmful[0]
+        first = next((each for each in harmful if each.kind != "clipped"), harmful[0])
+        if first.kind in OUTPUT_KINDS:
+            return f"No value is out of range, so Fix can do no more. {first.message}"
         return f"The result is still broken: see the {first.kind} finding of {first.layer}."
+    if math.isnan(result.drift):
+        return "No value is out of range, but the outputs leave nothing to compare."
     measured = {path: layer.own for path, layer in result.layers.items() if layer.measured}
     worst = max(measured, key=measured.__getitem__, default=None)
     if worst is None or not measured[worst]:

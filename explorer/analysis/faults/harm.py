@@ -58,7 +58,7 @@ class Inquiry:
         self._found, self._drifts, self._incidents = found, drifts, incidents
         self._ranges, self._lineage = ranges, lineage
         self._effect = functools.partial(trials.effect, cancelled=cancelled)
-        self._roles, self._drift = roles_of(program.graph), max(drifts.values())
+        self._roles, self._drift = roles_of(program.graph), max(drifts.values(), default=0)
 
     def verdicts(self) -> dict[Incident, bool]:
         """Return each cause in order of execution, with whether it is harmless."""

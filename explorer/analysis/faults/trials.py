@@ -89,12 +89,12 @@ class _Trial:
         self._sites: dict[int, list[Site]] = {}
         for site in sites:
             self._sites.setdefault(site.node, []).append(site)
-        self._ports = {port.tensor: port for port in graph.outputs} if at is None else {}
+        self._ports = {port.tensor: port for port in replay.comparison.ports} if at is None else {}
         self._targets = set(self._ports) or {
             name for unit in graph.units if at in unit.nodes for name in unit.outputs
         }
         self._needs, self._last_reader = self._schedule()
-        self._norms: dict[str, tuple[float, float]] = {}  # Of the error and of the reference.
+        self._norms: dict[object, tuple[float, float]] = {}  # Of the error and of the reference.
         self._worst, self._count, self._smallest = 0.0, 0, math.inf
 
     def run(self, cancelled: Callable[[], bool]) -> Effect:
@@ -144,7 +144,9 @@ class _Trial:
                 name = site.tensor(self._graph)
                 x = values[name] if name in values else reference.executor.master(name)
                 values[name] = on_each(partial(self._limited, site), x)
-        outputs = reference.executor.run_node(reference.assignment, index, values, verify=True)
+        outputs = reference.executor.run_node(
+            reference.assignment, index, values, verify=True, moment=moment
+        )
         for site in sites:
             if not site.reads:
                 outputs[site.position] = self._limited(site, outputs[site.position])
@@ -169,16 +171,23 @@ class _Trial:
         return xp.where(outside, device.widen(rounded).astype(x.dtype), x)
 
     def _compare(self, batch: int, name: str, y: np.ndarray, expected: np.ndarray) -> None:
-        from scipy.linalg import norm  # Unlike NumPy's, it cannot overflow.
-
         if y.shape != expected.shape:
             self._norms[name], self._worst = (math.inf, 1), math.inf
-            return
-        if (keep := self._real_positions(batch, name, expected)) is not None:
-            y, expected = y[keep], expected[keep]
-        floor = MASK_FLOOR if name in roles_of(self._graph).masks else -math.inf
-        counted = np.isfinite(expected) & (expected > floor)
-        y, expected = y[counted], expected[counted]
+        elif name in self._ports:
+            layout = self._replay.layouts(batch)[self._ports[name].name]
+            for part, pair in layout.parts(y, expected).items():
+                self._add((name, part), *pair)
+        else:
+            floor = MASK_FLOOR if name in roles_of(self._graph).masks else -math.inf
+            counted = np.isfinite(expected) & (expected > floor)
+            padding, feeds = self._replay.comparison.padding, self._replay.batches[batch]
+            if (real := padding.real_positions(feeds, name, y.shape)) is not None:
+                counted[~real] = False
+            self._add(name, y[counted], expected[counted])
+
+    def _add(self, name: object, y: np.ndarray, expected: np.ndarray) -> None:
+        from scipy.linalg import norm  # Unlike NumPy's, it cannot overflow.
+
         chunks = [slice(start, start + _CHUNK) for start in range(0, expected.size, _CHUNK)]
         size, error = math.hypot(*(norm(expected[c].astype(np.float64)) for c in chunks)), 0.0
         for chunk in chunks:
@@ -190,12 +199,6 @@ class _Trial:
             error = math.hypot(error, norm(errors) if np.isfinite(errors).all() else math.inf)
         before = self._norms.get(name, (0, 0))
         self._norms[name] = math.hypot(before[0], error), math.hypot(before[1], size)
-
-    def _real_positions(self, batch: int, name: str, y: np.ndarray) -> np.ndarray | None:
-        padding, feeds = self._replay.padding, self._replay.batches[batch]
-        if name in self._ports:
-            return padding.real_positions(feeds, self._ports[name], y)
-        return next((m for m in reversed(padding.masks(feeds)) if m.shape == y.shape[:-1]), None)
 
 
 def _on_host(x: Array) -> np.ndarray:

@@ -5,6 +5,7 @@ import io
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from explorer.destinations import Kind, starting_with
 from explorer.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 _FIGURES = ("bytes", "output_bytes", "drift", "inherited", "own", "absmax", "headroom")
 _COUNTS = ("overflows", "clipped", "nans")
 COLUMNS = ("layer", "kind", "dtype", "weights", "inputs", "shape", *_FIGURES, *_COUNTS)
+_HEADER = f"\ufeff{','.join(COLUMNS)}\r\n".encode()
+LAYER_TABLE = Kind("an earlier table of layers", starting_with(_HEADER))
 _FORMULA_STARTS = tuple("=+-@")
 
 

@@ -11,15 +11,16 @@ from explorer.graph.roles import roles_of
 from explorer.precision.formats import format_of
 
 _SCORE_NAME = re.compile(r"logit|score", re.IGNORECASE)
-_EMBEDDING_NAME = re.compile(r"hidden|embed|pooler|present|past_key", re.IGNORECASE)
+_EMBEDDING_NAME = re.compile(r"hidden|embed|feature|pooler|present|past_key", re.IGNORECASE)
 # What may stand between a classifier and the output, if its other operands are stored.
 _AFTER_CLASSIFIER = frozenset(
     "Add Sub Mul Div Cast Resize Upsample BatchNormalization "
-    "QuantizeLinear DequantizeLinear".split()
+    "QuantizeLinear DequantizeLinear ReduceMean ReduceMax GlobalAveragePool GlobalMaxPool".split()
 )
 # No model gives its logits through these.
 _SQUASHING = frozenset(
-    "LayerNormalization RMSNormalization LpNormalization Tanh Sigmoid Div".split()
+    "LayerNormalization RMSNormalization LpNormalization Tanh Sigmoid Div "
+    "Abs Exp Pow Softplus Sqrt".split()
 )
 _SUM_TOLERANCE = 1e-3
 
@@ -43,28 +44,17 @@ def describe(graph: Graph, port: Port, reference: np.ndarray, is_masked: bool) -
     axis = _class_axis(graph, port, reference, is_masked)
     kind = _kind_of(graph, port, reference, axis)
     is_shape = port.tensor in roles_of(graph).static
-    rank = is_shape, kind is Kind.EMBEDDING, _feeds_a_head(graph, port)
+    rank = is_shape, kind is Kind.EMBEDDING, port.tensor in roles_of(graph).before_products
     return Description(kind, axis, rank, _last_operator(graph, port.tensor)[0] == "Sigmoid")
 
 
 def _class_axis(graph: Graph, port: Port, y: np.ndarray, is_masked: bool) -> int:
     """Unless the graph says, images have their classes on axis 1, and sequences on the last."""
-    last = next((node for node in graph.nodes if port.tensor in node.outputs), None)
+    last = graph.nodes[graph.producers[port.tensor]] if port.tensor in graph.producers else None
     if last and last.op in ("Softmax", "LogSoftmax") and last.opset >= 13 and y.ndim:
         return last.attributes.get("axis", -1) % y.ndim
     is_image = y.ndim > 3 or (y.ndim == 3 and y.shape[2] == 1 and not is_masked)
     return 1 if is_image or (last and last.op.startswith("Conv")) else y.ndim - 1
-
-
-def _feeds_a_head(graph: Graph, port: Port) -> bool:
-    """Whether it is features, from which a later product makes another output."""
-    reached = {port.tensor}
-    for node in graph.nodes:
-        if reached.intersection(node.value_inputs()):
-            if node.operator.product:
-                return True
-            reached.update(node.outputs)
-    return False
 
 
 def _kind_of(graph: Graph, port: Port, reference: np.ndarray, axis: int) -> Kind:
@@ -76,7 +66,7 @@ def _kind_of(graph: Graph, port: Port, reference: np.ndarray, axis: int) -> Kind
         sums = sums[~np.isnan(sums)]
         if sums.size and not (reference < 0).any() and (abs(sums - 1) < _SUM_TOLERANCE).all():
             return Kind.PROBABILITIES
-    if _SCORE_NAME.search(port.name):
+    if _SCORE_NAME.search(port.name) or port.tensor in roles_of(graph).bans:
         return Kind.LOGITS
     if _EMBEDDING_NAME.search(port.name):
         return Kind.EMBEDDING
@@ -88,18 +78,15 @@ def _kind_of(graph: Graph, port: Port, reference: np.ndarray, axis: int) -> Kind
 
 def _last_operator(graph: Graph, tensor: str) -> tuple[str, bool]:
     """Return what shaped an output, and whether that is a product with a weight."""
-    varying = {port.tensor for port in graph.inputs}
-    for node in graph.nodes:
-        if varying.intersection(node.value_inputs()) or (
-            node.operator.indices and varying.intersection(node.inputs) and node.layer
-        ):
-            varying.update(node.outputs)
-    producers = {name: node for node in graph.nodes for name in node.outputs}
-    while last := producers.get(tensor):
+    varying = roles_of(graph).varying
+    while tensor in graph.producers:
+        last = graph.nodes[graph.producers[tensor]]
         operands = last.value_inputs()
         computed = [name for name in operands if name in varying]
         if last.operator.product:
             return last.op, not varying.issuperset(operands[:2])
+        if last.op == "Mul" and len(set(operands)) == 1:
+            return "Pow", False
         if len(computed) != 1 or not (last.operator.moves or last.op in _AFTER_CLASSIFIER):
             return last.op, False
         tensor = computed[0]

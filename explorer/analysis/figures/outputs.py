@@ -1,10 +1,11 @@
 """Comparing a run's outputs with the reference's and with labels, one batch at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from explorer.analysis.figures.drift import Parts, add_to
 from explorer.analysis.figures.metrics import (
     Mean,
     Metric,
@@ -14,15 +15,13 @@ from explorer.analysis.figures.metrics import (
     top_classes,
     vectors,
 )
-from explorer.analysis.figures.output_kinds import Description, Kind, describe
+from explorer.analysis.figures.output_kinds import Description, Kind
+from explorer.analysis.figures.reordering import Mismatch, rows_moved
 from explorer.analysis.figures.samples import samples_in
-from explorer.analysis.reruns.station import Case
-from explorer.devices import CPU
-from explorer.devices.base import Probe
-from explorer.devices.statistics import Statistics
+from explorer.analysis.reruns.runner import Outputs
 from explorer.errors import InputError
-from explorer.graph.graph import Graph
-from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.graph.graph import Port
+from explorer.graph.roles import roles_of
 from explorer.precision.formats import format_of
 
 _NO_CLASS = -1  # The prediction from scores that include NaN.
@@ -55,7 +54,8 @@ class OutputTally:
     def __init__(self) -> None:
         self.outputs: dict[str, np.ndarray] = {}
         self.reference: dict[str, np.ndarray] = {}
-        self.statistics: dict[str, Statistics] = {}
+        self.statistics: dict[str, Parts] = {}
+        self.mismatches: dict[str, Mismatch] = {}
         self.agreement, self.accuracy = Mean(), Mean()
         self.kl_divergence, self.cosine, self.metric = Mean(), Mean(), Mean()
         self.measured: dict[str, str] = {}  # The output that each of them is of.
@@ -64,40 +64,31 @@ class OutputTally:
         self.outputs |= other.outputs
         self.reference |= other.reference
         self.measured |= other.measured
-        for name, found in other.statistics.items():
-            self.statistics[name] = self.statistics.get(name, Statistics()) + found
+        add_to(self.statistics, other.statistics)
+        for name, new in other.mismatches.items():
+            old = self.mismatches.setdefault(name, replace(new, batches=0))
+            shown = new if old.moved and not new.moved else old  # Another length says more.
+            self.mismatches[name] = replace(shown, batches=old.batches + new.batches)
         for name in ("agreement", "accuracy", "kl_divergence", "cosine", "metric"):
             getattr(self, name).merge(getattr(other, name))
 
 
 class OutputJudge:
-    """The first batch that it is given decides what kind each output is."""
-
     def __init__(self, metric: Metric | None, assumed_classes: int | None) -> None:
         self._metric, self._assumed_classes = metric, assumed_classes
-        self._descriptions: list[Description] = []
 
-    def __call__(
-        self, graph: Graph, case: Case, outputs: list[np.ndarray], expected: list[np.ndarray]
-    ) -> OutputTally:
-        tally, ports, labels = OutputTally(), graph.outputs, case.labels
-        names = [port.name for port in ports]
-        named = [dict(zip(names, each, strict=True)) for each in (outputs, expected)]
+    def __call__(self, outputs: Outputs) -> OutputTally:
+        tally, case, labels = OutputTally(), outputs.case, outputs.case.labels
         if case.number == 0:
-            tally.outputs, tally.reference = map(dict, named)
-        real = [
-            case.padding.real_positions(case.feeds, port, y)
-            for port, y in zip(ports, expected, strict=True)
-        ]
-        for port, y, reference, keep in zip(ports, outputs, expected, real, strict=True):
-            floor = MASK_FLOOR if port.tensor in roles_of(graph).masks else None
-            tally.statistics[port.name] = compare(y, reference, keep, floor)
-
-        self._descriptions = self._descriptions or [
-            describe(graph, port, reference, keep is not None)
-            for port, reference, keep in zip(ports, expected, real, strict=True)
-        ]
-        found = map(_Output, names, self._descriptions, outputs, expected, real)
+            tally.outputs, tally.reference = dict(outputs.run), dict(outputs.reference)
+        found = []
+        for port in case.comparison.ports:
+            name, layout = port.name, outputs.layouts[port.name]
+            y, reference = outputs.run[name], outputs.reference[name]
+            tally.statistics[name] = layout.compare(y, reference)
+            if mismatch := _mismatch(outputs, port):
+                tally.mismatches[name] = mismatch
+            found.append(_Output(name, layout.description, y, reference, layout.real))
         ranked = sorted(found, key=lambda each: each.description.rank)
         if labels is not None and labels.dtype.kind == "i":
             self._add_accuracy(tally, labels, ranked)
@@ -107,14 +98,18 @@ class OutputJudge:
         self._add_kl_divergence(tally, ranked)
         self._add_cosine(tally, ranked)
         if self._metric is not None:
-            value = own_metric(self._metric, named[0], named[1], labels)
+            value = own_metric(self._metric, dict(outputs.run), dict(outputs.reference), labels)
             tally.metric.add(np.full(samples_in(case.feeds), value))
         return tally
 
     def _add_agreement(self, tally: OutputTally, ranked: list[_Output]) -> None:
         for each in ranked:
-            is_hidden_state = each.kind is Kind.EMBEDDING and each.reference.ndim > 2
-            if not is_hidden_state and (choices := _choices(each)):
+            has_classes = (
+                each.kind is not Kind.EMBEDDING
+                or each.name == tally.measured.get("accuracy")
+                or (each.description.is_sigmoid and each.reference.ndim == 2)
+            )
+            if has_classes and (choices := _choices(each)):
                 predicted, reference, counted, _ = choices
                 tally.measured["agreement"] = each.name
                 tally.agreement.add((predicted == reference)[counted])
@@ -174,24 +169,13 @@ class OutputJudge:
 _Choices = tuple[np.ndarray, np.ndarray, np.ndarray, int | None]
 
 
-def drifts_of(graph: Graph, statistics: dict[str, Statistics]) -> dict[str, float]:
-    """Each float output's drift. A model with none gets the share of values that changed."""
-    if floats := [port.name for port in graph.outputs if port.tensor in roles_of(graph).floats]:
-        return {name: statistics[name].drift for name in floats}
-    return {name: found.changed_share for name, found in statistics.items()}
-
-
-def compare(
-    y: np.ndarray, reference: np.ndarray, keep: np.ndarray | None, floor: float | None
-) -> Statistics:
+def _mismatch(outputs: Outputs, port: Port) -> Mismatch | None:
+    y, reference = outputs.run[port.name], outputs.reference[port.name]
     if y.shape != reference.shape:
-        return Statistics(broken=1)
-    if fmt := format_of(y.dtype):
-        row = CPU.statistics_table(1)[0]
-        CPU.round(y, fmt, probe=Probe(row, reference, floor, keep))
-        return Statistics.from_row(row.tolist())
-    changed = y != reference if keep is None else (y != reference)[keep]
-    return Statistics(squared_error=int(changed.sum()), squared_reference=changed.size, scale=1)
+        return Mismatch(y.shape, reference.shape)
+    is_direct = roles_of(outputs.graph).ranked.get(port.tensor)
+    moved = 0 if is_direct is None else rows_moved(y, reference, single_values=is_direct)
+    return Mismatch(y.shape, reference.shape, moved) if moved else None
 
 
 def _choices(output: _Output) -> _Choices | None:

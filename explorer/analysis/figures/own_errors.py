@@ -80,7 +80,7 @@ class _IsolatedPass:
         found: dict[Tag, Statistics] = {}
         device = self._program.executor.device
         for batch, feeds in enumerate(self._replay.batches if self._jobs else ()):
-            masks = [device.upload(mask) for mask in self._replay.padding.masks(feeds)]
+            masks = self._replay.comparison.padding.on_device(feeds, device)
             shared = Measurements(device, _ROWS, _EVERYTHING, masks)
             own: dict[tuple[str, str], Array] = {}  # By layer and tensor.
             for position, expected in self._replay.walk(batch, self._needs):

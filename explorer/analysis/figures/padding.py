@@ -1,116 +1,196 @@
-"""Finding the attention masks among a model's inputs, to leave padding out of the figures."""
+"""Finding out by experiment which positions of which tensors are padding.
 
-import re
-from collections.abc import Sequence
+The model is run twice, with different data at one position. If a mask keeps that difference from
+the other positions' attention, and a tensor differs at that position alone, then the tensor's
+second axis is the mask's. Names and equal lengths are no evidence.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from explorer.analysis.reruns.batch_pass import Batch
 from explorer.analysis.reruns.program import Program
+from explorer.devices import Array, Device
 from explorer.errors import ExplorerError
-from explorer.graph.graph import Graph, Port
-from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.graph.graph import Graph, Node
+from explorer.graph.regions import Event
+from explorer.graph.roles import roles_of
+from explorer.ops.narrow import held
+from explorer.precision.formats import format_of
 
-# For a mask that feeds no Softmax. By these names, 1 marks a real position everywhere.
-_CONVENTIONAL = re.compile(r"(^|[_.])(attention|attn|input)_mask|^mask$", re.IGNORECASE)
+_STEP = 0.05  # The size of the test data. It is small, so that no Softmax saturates.
+_LEAK = 0.1  # Of a change, so much may reach other positions, as through a shared dynamic scale.
 
 
+@dataclass(frozen=True)
+class Mask:
+    name: str  # Of an input with zeros and ones, of shape (batch, positions).
+    real: int  # Its value at a position that is not padding.
+
+
+@dataclass(frozen=True)
 class Padding:
-    def __init__(self, reference: Program, batches: Sequence[Batch]) -> None:
-        self._reference = reference
-        self._unmoved: dict[Port, set[str]] = {}  # The outputs that ignore a mask's length.
-        self.real: dict[Port, int] = {}  # Each mask, and its value at a real position.
-        for port in reference.graph.inputs:
-            if batches and all(_holds_flags(batch[port.name]) for batch in batches):
-                real = _value_that_attends(reference, port, batches[0])
-                if real is None and _CONVENTIONAL.search(port.name):
-                    real = 1
-                if real is not None:
-                    self.real[port] = real
+    masks: Mapping[str, Mask] = field(default_factory=dict)  # By the tensor that each applies to.
 
-    @classmethod
-    def known(cls, reference: Program, real: dict[Port, int]) -> "Padding":
-        """Return the padding of data whose masks have been found on another machine."""
-        padding = cls(reference, ())
-        padding.real = real
-        return padding
+    def on_device(self, batch: Batch, device: Device) -> dict[str, Array]:
+        """Return the flags of each tensor that has padding, which are false there."""
+        flags = {m: device.upload(batch[m.name] == m.real) for m in set(self.masks.values())}
+        return {tensor: flags[mask] for tensor, mask in self.masks.items()}
 
-    def masks(self, batch: Batch) -> list[np.ndarray]:
-        return [batch[port.name] == real for port, real in self.real.items()]
-
-    def real_positions(self, batch: Batch, output: Port, y: np.ndarray) -> np.ndarray | None:
-        """Return flags for the leading axes of an output, if they are those of a mask."""
-        fitting = {
-            port: mask
-            for port, mask in zip(self.real, self.masks(batch), strict=True)
-            if y.shape[:2] == mask.shape
-        }
-        length = _second_axis(output)
-        declared = [
-            m for p, m in fitting.items() if isinstance(length, str) and _second_axis(p) == length
-        ]
-        likely = declared or [m for p, m in fitting.items() if self._follows(output, y, p, batch)]
-        # A decoder's mask follows the encoder's, and its positions are the output's.
-        return likely[-1] if likely else None
-
-    def _follows(self, output: Port, y: np.ndarray, mask: Port, batch: Batch) -> bool:
-        """An axis of classes, or an embedding's, can have the sequence's length by chance."""
-        if y.ndim == 2:  # Only a declared axis says that its values are positions, not features.
-            return False
-        if _is_fixed(mask) or _is_fixed(output):
-            return _is_fixed(mask)
-        if mask not in self._unmoved:
-            self._unmoved[mask] = _outputs_that_ignore_length(self._reference, mask, batch)
-        return output.name not in self._unmoved[mask]
+    def real_positions(
+        self, batch: Batch, tensor: str, shape: tuple[int, ...]
+    ) -> np.ndarray | None:
+        """Return flags for a tensor's first two axes, or None if it has no padding."""
+        mask = self.masks.get(tensor)
+        if mask is None or batch[mask.name].shape != shape[:2]:
+            return None
+        return batch[mask.name] == mask.real
 
 
-def _outputs_that_ignore_length(reference: Program, mask: Port, batch: Batch) -> set[str]:
-    """Try one sample at another length, and return the outputs whose axis 1 keeps the old one."""
-    size, length = shape = batch[mask.name].shape
-    positions = np.arange(length - 1) if length > 1 else np.zeros(2, int)
-    feeds = {}
+def find_padding(reference: Program, batches: Sequence[Batch]) -> Padding:
+    masks: dict[str, Mask] = {}
     for port in reference.graph.inputs:
-        x = batch[port.name]
-        x = x[:, positions] if x.shape[:2] == shape and not _is_fixed(port) else x
-        feeds[port.tensor] = x[:1] if x.shape[:1] == (size,) else x
-    ports = reference.graph.outputs
-    try:
-        outputs = reference.executor.run(reference.assignment, feeds, [p.tensor for p in ports])
-    except ExplorerError:  # The model takes just this shape, so it cannot be told.
-        return set()
-    return {port.name for port, y in zip(ports, outputs, strict=True) if y.shape[1:2] == (length,)}
+        if not all(_holds_flags(batch[port.name]) for batch in batches):
+            continue
+        padded = [batch for batch in batches if batch[port.name].min() < batch[port.name].max()]
+        attention = _first_attention(reference.graph, port.tensor) if padded else set()
+        if attention:
+            # A causal mask shows only from three positions on.
+            batch = min(padded, key=lambda b: (b[port.name].shape[1] < 3, b[port.name].shape[1]))
+            masks |= _padded_tensors(reference, batch, port.name, attention)
+    return Padding(masks)
 
 
-def _is_fixed(port: Port) -> bool:
-    return isinstance(_second_axis(port), int)
+def _padded_tensors(
+    reference: Program, batch: Batch, name: str, attention: set[int]
+) -> dict[str, Mask]:
+    size = len(batch[name])
+    longest = int(batch[name].sum(1).argmax())
+    sample = {n: x[longest, None] if x.shape[:1] == (size,) else x for n, x in batch.items()}
+    for feeds in (sample, batch):
+        try:
+            return _Experiment(reference, feeds, name, attention).padded_tensors()
+        except ExplorerError:  # The model may take just one size of batch.
+            continue
+    return {}
 
 
-def _second_axis(port: Port) -> int | str | None:
-    return port.shape[1] if port.shape is not None and len(port.shape) > 1 else None
+class _Experiment:
+    def __init__(self, reference: Program, batch: Batch, name: str, attention: set[int]) -> None:
+        self._reference, self._name, self._attention = reference, name, attention
+        self._shape = batch[name].shape
+        self._sequences = [n for n, x in batch.items() if n != name and x.shape[:2] == self._shape]
+        self._batch, rng = dict(batch), np.random.default_rng(0)
+        for each in self._sequences:
+            if format_of((x := batch[each]).dtype):
+                self._batch[each] = rng.uniform(_STEP, 2 * _STEP, x.shape).astype(x.dtype)
+
+    def padded_tensors(self) -> dict[str, Mask]:
+        # Conventions differ on which value hides. Under a causal mask, no other position attends
+        # to the last.
+        last = self._shape[1] - 1
+        for real, at in itertools.product((1, 0), (last, last - 1)[:last]):
+            shown = self._batch | {self._name: np.full_like(self._batch[self._name], real)}
+            hidden = shown | {self._name: shown[self._name].copy()}
+            hidden[self._name][:, at:] = 1 - real
+            changes: dict[str, np.ndarray] = {}
+            for name, x in self._changes(at):
+                reached = partial(self._rows_reached, changes={name: x})
+                if name not in changes and reached(hidden) < reached(shown):
+                    changes[name] = x
+            if changes:
+                return dict.fromkeys(self._local(hidden, changes, at), Mask(self._name, real))
+        return {}
+
+    def _changes(self, at: int) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each input that could be the sequence, with other data at a position."""
+        for name in self._sequences:
+            x = self._batch[name]
+            if format_of(x.dtype):
+                # Up and down in turn, since norms and Softmax ignore a shift.
+                other = x + np.resize([_STEP / 2, -_STEP / 2], x.shape).astype(x.dtype)
+            else:  # Only the numbers that occur are sure to be valid.
+                other = np.where(x == x.min(), x.max(), x.min())
+            changed = x.copy()
+            changed[:, at] = other[:, at]
+            if not np.array_equal(changed, x):
+                yield name, changed
+            if x.shape[1:2] == x.shape[2:3]:  # It may have a value for each pair of positions.
+                changed = changed.copy()
+                changed[:, :, at] = other[:, :, at]
+                yield name, changed
+
+    def _rows_reached(self, batch: Batch, changes: Batch) -> int:
+        """Return for how many queries the changes alter the first attention."""
+        for index, node, pairs in self._compared(batch, changes):
+            if index in self._attention:
+                axis = node.attributes.get("axis", -1) if node.opset >= 13 else -1
+                return int((self._distance(*pairs[0]) > 0).any(axis).sum())
+        return 0
+
+    def _local(self, batch: Batch, changes: Batch, at: int) -> set[str]:
+        """Return the tensors that the changes alter only at their own position."""
+        found = set[str]()
+        for _, node, pairs in self._compared(batch, changes):
+            for name, (a, b) in zip(node.outputs, pairs, strict=True):
+                if not hasattr(a, "dtype") or a.shape[:2] != self._shape or a.shape != b.shape:
+                    continue
+                moved = self._distance(a, b).reshape(*self._shape, -1).max((0, 2), initial=0)
+                elsewhere = np.delete(moved, at).max()
+                # A choice, such as a top class, need not change with its input.
+                chooses = node.operator.decides or node.operator.converts or node.op == "Identity"
+                if elsewhere < _LEAK * moved[at] or (
+                    chooses and not elsewhere and found.intersection(node.inputs)
+                ):
+                    found.add(name)
+        return found
+
+    def _compared(
+        self, batch: Batch, changes: Batch
+    ) -> Iterator[tuple[int, Node, list[tuple[Array, Array]]]]:
+        """Run with and without the changes, for as long as both take the same path."""
+        for (moment, ours), (other, theirs) in zip(
+            self._events(batch), self._events({**batch, **changes}), strict=False
+        ):
+            if moment != other:
+                return
+            node = self._reference.graph.nodes[moment[-1]]
+            yield moment[-1], node, list(zip(ours, theirs, strict=True))
+
+    def _events(self, batch: Batch) -> Iterator[Event]:
+        graph, executor = self._reference.graph, self._reference.executor
+        values = {p.tensor: executor.device.upload(held(batch[p.name])) for p in graph.inputs}
+        last_reader = {name: unit for unit in graph.units for name in unit.inputs}
+        for unit in graph.units:
+            own = {name: values[name] for name in unit.inputs if name in values}
+            yield from executor.events(self._reference.assignment, unit, own, verify=True)
+            values |= {name: own[name] for name in unit.outputs if name in last_reader}
+            for name in unit.inputs:
+                if last_reader[name] is unit:
+                    values.pop(name, None)
+
+    def _distance(self, a: Array, b: Array) -> np.ndarray:
+        a, b = (np.asarray(self._reference.executor.device.download(x), float) for x in (a, b))
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(abs(a - b), nan=0) if a.shape == b.shape else np.ones(a.shape)
 
 
 def _holds_flags(x: np.ndarray) -> bool:
     return x.ndim == 2 and x.size > 0 and bool(((x == 0) | (x == 1)).all())
 
 
-def _value_that_attends(reference: Program, port: Port, batch: Batch) -> int | None:
-    """Try the model with all zeros and all ones, since conventions differ on which one hides."""
-    masked = _first_mask_from(reference.graph, port.tensor)
-    if masked is None:
-        return None
-    hidden = []
-    for value in (0, 1):
-        feeds = {**batch, port.name: np.full_like(batch[port.name], value)}
-        (scores,) = reference.executor.run(reference.assignment, feeds, [masked])
-        hidden.append(int((reference.executor.device.download(scores) <= MASK_FLOOR).sum()))
-    return None if hidden[0] == hidden[1] else int(hidden[1] < hidden[0])
-
-
-def _first_mask_from(graph: Graph, tensor: str) -> str | None:
-    roles, reached = roles_of(graph), {tensor}
-    for node in graph.nodes:
-        if reached.intersection(node.value_inputs()):
-            if node.outputs[0] in roles.masks and node.within is None:
-                return node.outputs[0]
-            reached |= set(node.outputs) - roles.learned
-    return None
+def _first_attention(graph: Graph, tensor: str) -> set[int]:
+    """Return the nodes in which a mask can hide scores: those that it reaches past no weight."""
+    learned, reached, found = roles_of(graph).learned, {tensor}, set()
+    for index, node in enumerate(graph.nodes):
+        shapes = node.operator.shapes
+        slots = [s for s, name in enumerate(node.inputs) if name in reached and s not in shapes]
+        if slots and (node.op == "Softmax" or (node.op == "Attention" and max(slots) > 2)):
+            found.add(index)
+        elif slots and not (node.operator.product and learned.intersection(node.inputs)):
+            reached.update(node.outputs)
+    return found

@@ -24,12 +24,3 @@ def held_out(batches: Sequence[Batch]) -> list[np.ndarray]:
 def separable(flags: np.ndarray, outputs: Iterable[np.ndarray]) -> bool:
     """Whether a batch's outputs can be split by flags for its samples."""
     return len(flags) == 1 or any(y.shape[:1] == flags.shape for y in outputs)
-
-
-def counted(
-    shape: tuple[int, ...], real: np.ndarray | None, samples: np.ndarray | None
-) -> np.ndarray | None:
-    """Return flags for an output's leading axes: its real positions, in the chosen samples."""
-    if samples is None or shape[:1] != samples.shape:
-        return real
-    return samples if real is None else real & samples[:, None]

@@ -142,15 +142,15 @@ class BatchPass:
             for name, y in zip(program.graph.nodes[moment[-1]].outputs, outputs, strict=True):
                 self.shapes[name] = max(y.shape, self.shapes.get(name, y.shape), key=math.prod)
 
-    def outputs(self, program: Program) -> list[np.ndarray]:
+    def outputs(self, program: Program) -> dict[str, np.ndarray]:
         """Return read-only copies, so that nothing a user does to them reaches the cache."""
-        outputs = []
+        outputs = {}
         for port in program.graph.outputs:
             stored = port.tensor in program.graph.stored
             key = program.keys[port.tensor]
             y = program.executor.master(port.tensor) if stored else self._values[key]
-            outputs.append(np.array(program.executor.device.download(y)))
-            outputs[-1].flags.writeable = False
+            outputs[port.name] = np.array(program.executor.device.download(y))
+            outputs[port.name].flags.writeable = False
         return outputs
 
     def _schedule(self, wanted: Sequence[Program]) -> None:

@@ -4,7 +4,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from explorer.analysis.figures.padding import Padding
+from explorer.analysis.figures.comparison import Comparison
+from explorer.analysis.figures.drift import Layout
 from explorer.analysis.reruns.batch_pass import Batch
 from explorer.analysis.reruns.cache import ActivationCache, Outcome
 from explorer.analysis.reruns.program import Program
@@ -15,9 +16,13 @@ from explorer.ops.narrow import held
 
 class Replay:
     def __init__(
-        self, reference: Program, batches: Sequence[Batch], padding: Padding, cache: ActivationCache
+        self,
+        reference: Program,
+        batches: Sequence[Batch],
+        comparison: Comparison,
+        cache: ActivationCache,
     ) -> None:
-        self.reference, self.batches, self.padding = reference, batches, padding
+        self.reference, self.batches, self.comparison = reference, batches, comparison
         # A Result leads here, and one that is kept must not keep the activations.
         self._cache = weakref.ref(cache)
 
@@ -25,6 +30,9 @@ class Replay:
         """Do some work, again with less cached if memory runs out."""
         cache = self._cache()
         return cache.whole.retrying(work) if cache else work()
+
+    def layouts(self, batch: int) -> dict[str, Layout]:
+        return self.comparison.layouts(self.reference, batch, self.batches[batch], self._cache())
 
     def walk(
         self, batch: int, needs: Mapping[int, Collection[str]]

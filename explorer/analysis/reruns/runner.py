@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from explorer.analysis.figures.drift import Layout
 from explorer.analysis.reruns.batch_pass import BatchPass, Shapes
 from explorer.analysis.reruns.program import Program
 from explorer.analysis.reruns.station import Cancel, Case, Site, Station
@@ -18,8 +19,20 @@ from explorer.graph.measurements import COMPARED, NARROWED, Measurements, Tag
 from explorer.precision.plan import Plan
 
 Tally = TypeVar("Tally")
-# From one batch's outputs and the reference's, to figures that can be summed over batches.
-Judge = Callable[[Graph, Case, list[np.ndarray], list[np.ndarray]], Tally]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One batch's outputs, by name."""
+
+    graph: Graph
+    case: Case
+    run: Mapping[str, np.ndarray]
+    reference: Mapping[str, np.ndarray]
+    layouts: Mapping[str, Layout]  # Of those that are judged.
+
+
+Judge = Callable[[Outputs], Tally]  # It gives figures that can be summed over batches.
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,7 @@ class PassJob(Generic[Tally]):
             for step in map(steps.__getitem__, self._unknown)
         )
         if case.masks is None:
-            case.masks = [device.upload(mask) for mask in case.padding.masks(case.feeds)]
+            case.masks = case.comparison.padding.on_device(case.feeds, device)
         known = {*self._known, *self._of_weights}
         measurements = Measurements(device, capacity, known, case.masks)
         wanted = [program] if case.expected is not None else [program, reference]
@@ -71,8 +84,9 @@ class PassJob(Generic[Tally]):
             case.expected = expected
         statistics, nodes = measurements.collect(), program.graph.nodes
         self._of_weights |= {tag: x for tag, x in statistics.items() if _is_of_a_weight(tag)}
+        layouts = case.layouts(reference, expected)
         return BatchRun(
-            self._judge(program.graph, case, outputs, expected),
+            self._judge(Outputs(program.graph, case, outputs, expected, layouts)),
             statistics | self._of_weights,
             {
                 nodes[i].layer
@@ -128,7 +142,7 @@ class Runner:
         of_weights = self._of_weights.setdefault(id(program.graph), {})
         is_reference = program is station.reference
         job = PassJob(None if is_reference else program.plan, judge, unknown, set(of_weights))
-        # A judge learns from the first batch what kind each output is.
+        # The first batch decides what kind each output is.
         here = 0 if self.first_shapes else 1
         found: dict[Tag, Statistics] = dict(of_weights)
         recomputed, devices = set[str | None](), set[str]()

@@ -1,12 +1,13 @@
 """A model on one device, where batches are run. A worker of a cluster has one of its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import numpy as np
 
-from explorer.analysis.figures.padding import Padding
+from explorer.analysis.figures.comparison import Comparison
+from explorer.analysis.figures.drift import Layout
 from explorer.analysis.reruns.batch_pass import Batch
 from explorer.analysis.reruns.cache import ActivationCache, Cache
 from explorer.analysis.reruns.checkpoints import LEVELS, checkpoints
@@ -30,11 +31,17 @@ class Case:
     number: int
     feeds: Batch
     labels: np.ndarray | None
-    padding: Padding
+    comparison: Comparison
     cache: ActivationCache
-    masks: list[Array] | None = field(default=None, init=False)  # On the device.
+    masks: dict[str, Array] | None = field(default=None, init=False)  # On the device.
     # The reference's outputs, for the first batch alone.
-    expected: list[np.ndarray] | None = field(default=None, init=False)
+    expected: dict[str, np.ndarray] | None = field(default=None, init=False)
+
+    def layouts(
+        self, reference: Program, outputs: Mapping[str, np.ndarray] | None = None
+    ) -> dict[str, Layout]:
+        """``outputs`` are the reference's, if they are at hand."""
+        return self.comparison.layouts(reference, self.number, self.feeds, self.cache, outputs)
 
 
 class Job(Protocol[Outcome]):
@@ -75,13 +82,7 @@ class Station:
         return (self.do(job, case, cancelled) for job in jobs for case in cases)
 
     def do(self, job: Job[Outcome], case: Case, cancelled: Cancel) -> Outcome:
-        outcome = self.cache.retrying(lambda: job(self, case, cancelled))
-        self.check_files()
-        return outcome
-
-    def check_files(self) -> None:
-        for executor in self._executors:
-            executor.weights.check_files()
+        return self.cache.retrying(lambda: job(self, case, cancelled))
 
     def program_of(self, plan: Plan) -> Program:
         known = (each for each in (*self.recent, self.reference) if self._runs(each, plan))

@@ -4,6 +4,7 @@ import math
 import numbers
 from dataclasses import dataclass, fields
 
+from explorer.analysis.figures.coverage import NOTHING_TO_COMPARE
 from explorer.analysis.result import Result, format_bytes
 from explorer.errors import InputError
 
@@ -35,6 +36,8 @@ class Budget:
             )
 
     def check_measurable(self, reference: Result, labels: str) -> None:
+        if math.isnan(reference.drift):
+            raise InputError(next(note for note in reference.notes if NOTHING_TO_COMPARE in note))
         if self.max_accuracy_drop is not None and reference.accuracy is None:
             raise InputError(f"max_accuracy_drop needs labels. Pass them as {labels}.")
         if self.max_metric_drop is not None and reference.metric is None:
@@ -42,7 +45,7 @@ class Budget:
 
     def holds(self, result: Result) -> bool:
         # A drop is a difference of two means, which must not fail by their last bits.
-        return all(
+        return is_measured(result) and all(
             spent <= limit + 1e-12 * ("drop" in name)
             for name, spent, limit in self._spending(result)
         )
@@ -70,3 +73,8 @@ class Budget:
             "max_bytes": result.memory.parameters,
         }
         return [(name, spent[name], limit) for name, limit in self._given().items()]
+
+
+def is_measured(result: Result) -> bool:
+    """Whether the data shows the effect of every format in a result's plan."""
+    return not (math.isnan(result.drift) or result.unmeasured)

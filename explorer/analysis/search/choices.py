@@ -54,6 +54,15 @@ class Choices:
             reference = Precision(FLOAT32)  # Runtimes lack many kernels in float64.
         self._reference = reference
         self._misfits: dict[FloatFormat, set[str]] = {reference.dtype: set()}
+        # What the data says nothing about stays as it was loaded.
+        unseen = set().union(*(each.examiner.coverage.unmeasured for each in self._studies))
+        self.unmeasured = [path for path in free if path in unseen]
+        loaded = study.original_plan
+        start = start.updated(
+            {p: loaded[p] if allowed(p, loaded[p]) else reference for p in self.unmeasured}
+        )
+        pinned = {*pinned, *self.unmeasured}
+        free = [path for path in free if path not in pinned]
         followers = self._followers(start, pinned)
         pinned = {*pinned, *followers}
         free = [path for path in free if path not in followers]

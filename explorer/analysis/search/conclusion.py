@@ -6,6 +6,7 @@ from explorer.analysis.figures.samples import separable
 from explorer.analysis.result import format_bytes
 from explorer.analysis.search.found import Found, Point, frontier_of
 from explorer.analysis.search.ledger import Ledger
+from explorer.errors import listing
 
 _ENOUGH_HELD_OUT = 8
 
@@ -30,6 +31,13 @@ def _notes(ledger: Ledger, uncancelled: float) -> list[str]:
     notes = [] if best.holds else [f"No plan of these formats meets the {budget}."]
     if not best.holds and budget.max_bytes is None and floor:
         notes[0] += f" With no unpinned layer narrowed, the drift is {floor:.2g}."
+    if unmeasured := ledger.best_results[0].unmeasured:
+        notes.append(f"No sample shows what the formats of the pinned {listing(unmeasured, 3)} do.")
+    if kept := ledger.choices.unmeasured:
+        notes.append(
+            f"No sample shows what a narrower format would do to {listing(kept, 3)}, which the "
+            "search therefore left alone. To narrow them too, add inputs that use them."
+        )
     if uncancelled > 1.25 * (budget.max_drift or 0):
         notes.append(
             "The layers' errors partly cancel on these inputs. Where they do not, expect a "
@@ -56,7 +64,7 @@ def _drifts_of_parts(ledger: Ledger) -> tuple[dict[str, float], list[str]]:
         ]
     count = sum(int(flags.sum()) for flags in held)
     parts = {"ranking": [~flags for flags in held], "held out": held}
-    drifts = ledger.study.drifts_of_parts(ledger.best.point.plan, parts) if count else {}
+    drifts = ledger.study.drifts_of_subsets(ledger.best.point.plan, parts) if count else {}
     if count >= _ENOUGH_HELD_OUT:
         return drifts, []
     return drifts, [

@@ -39,6 +39,6 @@ def likely_plans(
         for place in np.flatnonzero(previous != picks).tolist():
             total += moves[place][picks[place]] - moves[place][previous[place]]
         previous = np.array(picks)
-        if (drift := float(np.linalg.norm(total))) <= limit:
+        if (drift := totals.drift_of(total)) <= limit:
             found[tuple(picks)] = drift
     return [(found[picks], picks) for picks in sorted(found, key=knapsack.bytes)]

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from explorer.analysis.figures.padding import Padding
 from explorer.analysis.figures.samples import samples_in
 from explorer.analysis.reruns.batch_pass import Batch, Cancelled
+from explorer.analysis.reruns.station import Case, Station
+from explorer.analysis.sensitivities.directions import Directions
 from explorer.devices import Array
 from explorer.graph.assignment import Assignment, assign
 from explorer.graph.backward import Backward
-from explorer.graph.executor import Executor
 from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.ops.narrow import held
 from explorer.precision.plan import Plan
@@ -34,11 +34,15 @@ class Moves:
     A last column is for the tensors that all samples share.
     """
 
-    shape: tuple[int, int]
-    weight: float  # The batch's part in the outputs' squared norm.
+    groups: np.ndarray  # The group of each direction.
+    samples: int
     is_exact: bool  # Each value of a sample's outputs had a direction of its own.
     moves: dict[Key, Array] = field(default_factory=dict)
     unknown: set[Key] = field(default_factory=set)  # What a gradient cannot tell.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.groups), self.samples + 1
 
 
 class Prober:
@@ -46,33 +50,29 @@ class Prober:
 
     def __init__(
         self,
-        executor: Executor,
+        station: Station,
         reference: Plan,
         plans: Sequence[Plan],
-        padding: Padding,
+        directions: Directions,
         probes: int,
-        outputs: Mapping[str, np.ndarray],
     ) -> None:
-        """Each output is divided by the norm of its example in ``outputs``, to weigh the same."""
+        executor, self._reference_program = station.executor, station.reference
         self._executor, self._graph = executor.sibling(), executor.graph
         self._device, self._roles = executor.device, roles_of(executor.graph)
-        self._padding, self._probes = padding, probes
+        self._directions, self._probes = directions, probes
         self._reference = assign(self._graph, reference)
         # What a layer reads still comes in the reference's formats.
         self._assignments = [
             Assignment(each.steps, self._reference.formats, each.copies)
             for each in (assign(self._graph, plan) for plan in plans)
         ]
-        self._makers = {n: i for i, node in enumerate(self._graph.nodes) for n in node.outputs}
-        self._norms = {name: _norm(y[np.isfinite(y)]) or 1.0 for name, y in outputs.items()}
+        self._makers = self._graph.producers
 
-    def probe(
-        self, number: int, batch: Batch, cancelled: Callable[[], bool], progress: Progress
-    ) -> Moves:
-        """The batch's number seeds its directions."""
-        values = self._forward(batch, cancelled)
-        seeds, found = self._seeds(batch, values, np.random.default_rng(number))
-        backward = Backward(self._executor, values, seeds, self._roles.exits)
+    def probe(self, case: Case, cancelled: Callable[[], bool], progress: Progress) -> Moves:
+        values = self._forward(case.feeds, cancelled)
+        judged = [port.tensor for port in case.comparison.ports]
+        seeds, found = self._seeds(case, values)
+        backward = Backward(self._executor, values, seeds, self._roles.exits, judged)
         for position in backward.sweep():
             if cancelled():
                 raise Cancelled
@@ -94,35 +94,20 @@ class Prober:
         return values
 
     def _seeds(
-        self, batch: Batch, values: Mapping[str, Array], rng: np.random.Generator
+        self, case: Case, values: Mapping[str, Array]
     ) -> tuple[dict[str, list[Array]], Moves]:
-        masks, weights, size = {}, [], samples_in(batch)
-        for port in self._graph.outputs:
-            if port.tensor in self._roles.floats and port.tensor in values:
-                y, norm = self._device.download(values[port.tensor]), self._norms[port.name]
-                mask = np.isfinite(y) & ((y > MASK_FLOOR) | (port.tensor not in self._roles.masks))
-                if (real := self._padding.real_positions(batch, port, y)) is not None:
-                    mask[~real] = False
-                if weight := (_norm(y[mask]) / norm) ** 2:
-                    masks[port.tensor] = np.asarray(mask / norm, y.dtype)
-                    weights.append(weight)
-        widths = {n: m.size // size if m.shape[:1] == (size,) else m.size for n, m in masks.items()}
-        width = max(sum(widths.values()), 1)
-        repeats = self._probes // width
-        count, offset, seeds = repeats * width or self._probes, 0, {}
-        for name, mask in masks.items():
-            places = (
-                (np.arange(mask.size) % widths[name] + offset).reshape(mask.shape) if repeats else 0
-            )
-            directions = (
-                mask
-                * (rng.integers(0, 2, mask.shape, np.int8) * 2 - 1)
-                * (places == probe % width if repeats else True)
-                / math.sqrt(repeats or count)
-                for probe in range(count)
-            )
-            seeds[name], offset = list(map(self._device.upload, directions)), offset + widths[name]
-        return seeds, Moves((count, size + 1), sum(weights) / max(len(weights), 1), repeats > 0)
+        """The batch's number seeds its directions."""
+        ports = [port for port in case.comparison.ports if port.tensor in values]
+        outputs = {port.name: self._device.download(values[port.tensor]) for port in ports}
+        layouts, samples = case.layouts(self._reference_program), samples_in(case.feeds)
+        rng = np.random.default_rng(case.number)
+        found = self._directions.seeds(outputs, layouts, samples, self._probes, rng)
+        seeds: dict[str, list[Array]] = {}
+        for port in ports:
+            if new := list(map(self._device.upload, found.directions.get(port.name, ()))):
+                old = seeds.get(port.tensor)  # Two outputs can be one tensor.
+                seeds[port.tensor] = [a + b for a, b in zip(old, new, strict=True)] if old else new
+        return seeds, Moves(found.groups, samples, found.is_exact)
 
     def _try_unit(
         self, position: int, backward: Backward, values: Mapping[str, Array], found: Moves
@@ -148,7 +133,7 @@ class Prober:
                     move = self._along(
                         gradients,
                         self._error(name, changed[name], values[name]),
-                        found.shape[1] - 1,
+                        found.samples,
                     )
                     found.moves[key] = found.moves.get(key, 0) + move
                 elif self._differs(name, changed[name], values[name]):
@@ -225,7 +210,3 @@ class Prober:
                     "asb,asb->s", gradient.reshape(shape), error.reshape(shape)
                 )
         return moves
-
-
-def _norm(values: np.ndarray) -> float:
-    return float(np.linalg.norm(values.astype(np.float64)))

@@ -7,12 +7,14 @@ import numpy as np
 
 from explorer.analysis.faults.fix import misfits
 from explorer.analysis.figures.samples import held_out, separable
+from explorer.analysis.sensitivities.directions import Directions
 from explorer.analysis.sensitivities.estimates import Estimates
 from explorer.analysis.sensitivities.probe_job import probed
 from explorer.analysis.sensitivities.probing import Progress
 from explorer.analysis.study import Study
 from explorer.errors import PlanError
 from explorer.graph.operands import operands_of
+from explorer.graph.roles import roles_of
 from explorer.precision.layer import Precision, as_precision, keeps_dtype
 
 Drifts = dict[tuple[str, str], float]  # By layer and by the name of the format.
@@ -47,11 +49,23 @@ def sensitivity(
     cancelled: Callable[[], bool],
     progress: Progress,
 ) -> Drifts:
-    """A layer whose values would not fit has an infinite estimate."""
-    layers, operands = study.graph.layers, operands_of(study.graph)
-    keys = [(path, name) for path in layers for name in formats]
-    if exact:
-        return _swept(study, formats, keys, cancelled, progress)
+    """A layer whose values would not fit is infinite, and one that the data misses is NaN."""
+    keys = [(path, name) for path in study.graph.layers for name in formats]
+    unseen = study.examiner.coverage.unmeasured
+    unmeasured = {(p, f) for p, f in keys if p in unseen and _matters(study, p, formats[f])}
+    measured = [key for key in keys if key not in unmeasured]
+    found = (_swept if exact else _estimated)(study, formats, measured, cancelled, progress)
+    return {key: found.get(key, math.nan) for key in keys}
+
+
+def _estimated(
+    study: Study,
+    formats: Formats,
+    keys: list[tuple[str, str]],
+    cancelled: Callable[[], bool],
+    progress: Progress,
+) -> Drifts:
+    operands = operands_of(study.graph)
     found, _ = estimates(study, formats, cancelled=cancelled, progress=progress)
     # Where a Transpose before a product is a layer of its own, setting either narrows the weight.
     for index, slots in operands.weights.items():
@@ -83,8 +97,12 @@ def estimates(
         else []
     )
     probes = max(probes, _probes_for_few_samples(study))
-    totals = Estimates()
-    for number, moves in enumerate(probed(study, plans, probes, cancelled, progress)):
+    floats, statistics = roles_of(study.graph).floats, study.examiner.outputs
+    directions = Directions(
+        {p.name: statistics[p.name] for p in study.comparison.ports if p.tensor in floats}
+    )
+    totals = Estimates(directions)
+    for number, moves in enumerate(probed(study, plans, directions, probes, cancelled, progress)):
         totals.add(moves, None if ranked is None else ranked[number])
     found = totals.drifts
     drifts = {}
@@ -100,10 +118,20 @@ def estimates(
 
 
 def _probes_for_few_samples(study: Study) -> int:
-    outputs = study.run(study.reference_plan).reference.values()
+    reference = study.run(study.reference_plan).reference
+    outputs = [reference[port.name] for port in study.comparison.ports]
     is_split = separable(held_out(study.batches)[0], outputs)
     samples, size = study.samples if is_split else len(study.batches), sum(y.size for y in outputs)
     return min(_DIRECTIONS // max(samples, 1), _SEED_VALUES // max(size, 1))
+
+
+def _matters(study: Study, path: str, change: Precision) -> bool:
+    operands = operands_of(study.graph)
+    return bool(
+        not keeps_dtype(change)
+        or (change.weights and path in operands.weighted)
+        or (change.inputs and path in operands.counts)
+    )
 
 
 def _swept(
@@ -113,16 +141,8 @@ def _swept(
     cancelled: Callable[[], bool],
     progress: Progress,
 ) -> Drifts:
-    reference, operands = study.reference_plan, operands_of(study.graph)
-
-    def matters(path: str, change: Precision) -> bool:
-        return bool(
-            not keeps_dtype(change)
-            or (change.weights and path in operands.weighted)
-            or (change.inputs and path in operands.counts)
-        )
-
-    run = [(path, name) for path, name in keys if matters(path, formats[name])]
+    reference = study.reference_plan
+    run = [(path, name) for path, name in keys if _matters(study, path, formats[name])]
     plans = (reference.set(path, formats[name]) for path, name in run)
     found = study.sweep(plans, {"all": None}, cancelled, lambda done: progress(done / len(run)))
     drifts = dict.fromkeys(keys, study.run(reference).drift if len(run) < len(keys) else 0.0)

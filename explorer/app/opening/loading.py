@@ -1,5 +1,6 @@
 """``explorer.load``: a model, its data and its reference, checked and put on a device."""
 
+import math
 import numbers
 import os
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from explorer.analysis.figures.comparison import judged_outputs
 from explorer.analysis.figures.metrics import Metric
 from explorer.analysis.reruns.batch_pass import Batch
 from explorer.analysis.reruns.garbage import rare_full_collections
@@ -15,7 +17,7 @@ from explorer.app.clusters import Clusters
 from explorer.app.explorer import Explorer
 from explorer.app.opening.answers import bound_with_answers
 from explorer.app.opening.diagnosis import check_token_ids, explaining_layout
-from explorer.app.opening.recognition import as_module_source
+from explorer.app.opening.recognition import as_module_source, located
 from explorer.app.opening.sources import open_block, open_file
 from explorer.app.progress import progress
 from explorer.devices import Device, select_device
@@ -42,10 +44,12 @@ def load(
     *,
     inputs: Any = None,
     labels: Any = None,
+    outputs: str | Sequence[str] | None = None,
     metric: Metric | None = None,
     device: str = "auto",
     reference: Any = None,
     cache_bytes: int | None = None,
+    revision: str | None = None,
 ) -> Explorer:
     """Load a model, run its reference, and return an Explorer.
 
@@ -60,6 +64,8 @@ def load(
             used.
         labels: Class numbers or names for accuracy: an array, a ``.npy``, text or CSV file, or a
             list for batches. False leaves out those that come with the inputs.
+        outputs: The names of the outputs on which a plan is judged. By default all are, or a
+            sentence-transformers model's pooled embedding.
         metric: ``metric(outputs, reference, labels)`` gives a number for one batch, from two
             dicts of arrays and its labels or None. ``result.metric`` is the mean over samples.
         device: ``"cpu"``, ``"gpu"``, or ``"auto"`` for a GPU if one answers.
@@ -67,6 +73,7 @@ def load(
             as a model or a ``(model, checkpoint)`` pair.
         cache_bytes: The memory for activations and copies of weights that are kept between runs.
             The default is a quarter of what is free.
+        revision: The branch, tag or commit of a Hugging Face id.
     """
     chosen = select_device(device)
     if cache_bytes is not None and not (
@@ -78,6 +85,7 @@ def load(
     if inputs is None and labels is not None:
         raise InputError("labels were given without the inputs that they belong to.")
     budget = None if cache_bytes is None else int(cache_bytes)
+    model = located(model, revision)
     source, data = _source(model, chosen), None
     if inputs is not None:
         data = read_data(inputs, labels, source.preprocessing(), any_targets=metric is not None)
@@ -95,6 +103,7 @@ def load(
         study = Study(
             opened.graph,
             batches,
+            outputs=judged_outputs(opened.graph, outputs),
             labels=data.labels_for(batches) if data else None,
             device=chosen,
             reference_graph=original,
@@ -163,7 +172,7 @@ def _reference(
     if isinstance(reference, tuple) and len(reference) != 2:
         raise InputError(f"reference takes a (model, checkpoint) pair, not {len(reference)} items.")
     model, checkpoint = reference if isinstance(reference, tuple) else (reference, None)
-    source = _source(model, device)
+    source = _source(located(model, None), device)
     # A module must be called as it was: by position, or with its None arguments.
     if not (source.is_pytorch and given and _tells_the_call(given[0])):
         given = [dict(batch)]
@@ -198,7 +207,11 @@ def _notes(model: Model, reference: Graph, random: Batch | None) -> list[str]:
         )
     if narrow := lossy_formats(reference):
         measured = model.exported_drift if reference is model.graph else None
-        earlier = "" if measured is None else f" Its export measured a drift of {measured:.2g}."
+        earlier = (
+            ""
+            if measured is None or math.isnan(measured)
+            else f" Its export measured a drift of {measured:.2g}."
+        )
         notes.append(
             f"The reference's weights are already {' and '.join(narrow)}, so their earlier loss "
             f"is not in the drift.{earlier} Pass the original model as reference to include it."

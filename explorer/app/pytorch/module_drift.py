@@ -1,21 +1,22 @@
 """The drift that PyTorch itself shows, measured as a run's is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from explorer.analysis.figures.outputs import compare
-from explorer.analysis.figures.padding import Padding
+from explorer.analysis.figures.comparison import Comparison, judged_outputs
+from explorer.analysis.figures.drift import Layout, Parts, add_to, drift_of, worst
+from explorer.analysis.figures.output_kinds import Description, Kind
+from explorer.analysis.figures.padding import find_padding
 from explorer.analysis.reruns.batch_pass import Batch
 from explorer.analysis.reruns.program import Program
 from explorer.app.opening import answers
 from explorer.app.pytorch.module_inputs import bound, preprocessing_of
 from explorer.app.pytorch.module_sources import ModuleSource
 from explorer.devices import CPU
-from explorer.devices.statistics import Statistics
 from explorer.errors import InputError, UnsupportedError
 from explorer.graph import decoding
 from explorer.graph.assignment import reference_plan
@@ -33,8 +34,8 @@ from explorer.precision.formats import format_of
 class Baseline:
     """PyTorch's outputs with these weights in float32, or in float64 if any of them is.
 
-    Only a graph tells padding from data, and it gives a decoder its answers. If the inputs need
-    either and the export's does not serve, the module is converted.
+    Only a graph shows the outputs' padding and parts, and gives a decoder its answers. Unless the
+    export's graph serves, the module is converted.
     """
 
     def __init__(
@@ -53,36 +54,33 @@ class Baseline:
                 adapter, batches, decodes = bound(
                     module, data.batches, Snapshot(module, values=True)
                 )
-                graph, self._batches = None, list[Batch](batches)
-                if decodes or _may_have_masks(batches):
-                    if exported is not None:
-                        exported = replace(
-                            exported, weights={**exported.weights, **weights}, variants={}
-                        )
-                    graph = self._traced(exported, data.batches, decodes)
+                self._batches = list[Batch](batches)
+                if exported is not None:
+                    weights = {**exported.weights, **weights}
+                    exported = replace(exported, weights=weights, variants={})
+                graph = self._traced(exported, data.batches, decodes)
                 self._call = adapter.call
                 self._expected = [adapter.run(batch) for batch in self._batches]
         finally:
             before.restore()
-        self._real = self._real_positions(graph)
+        self._layouts = self._layouts_of(graph)
 
     def drift(self) -> float:
         """Return that of the module as it now is."""
         adapter = Adapter(self._module, self._call, Snapshot(self._module, values=True))
-        totals: dict[str, Statistics] = {}
+        totals: dict[str, Parts] = {}
         with evaluating(self._module, written_out=False):
-            for batch, expected, real in zip(
-                self._batches, self._expected, self._real, strict=True
+            for batch, expected, layouts in zip(
+                self._batches, self._expected, self._layouts, strict=True
             ):
                 outputs = adapter.run(batch)
-                for name, reference in expected.items():
+                for name, layout in layouts.items():
                     # PyTorch's arrays may be in 16 bits, which a run holds in float32.
-                    dtype = np.result_type(*map(_held, (outputs[name], reference)))
-                    pair = (x.astype(dtype) for x in (outputs[name], reference))
-                    found = compare(next(pair), next(pair), real.get(name), None)
-                    totals[name] = totals.get(name, Statistics()) + found
-        floats = [totals[name].drift for name, y in self._expected[0].items() if format_of(y.dtype)]
-        return float(max(floats or [each.changed_share for each in totals.values()]))
+                    pair = outputs[name], expected[name]
+                    dtype = np.result_type(*map(_held, pair))
+                    add_to(totals, {name: layout.compare(*(x.astype(dtype) for x in pair))})
+        floats = [name for name in totals if format_of(self._expected[0][name].dtype)]
+        return worst(drift_of(totals[name], bool(floats)) for name in floats or totals)
 
     def _traced(self, exported: Graph | None, given: list[Given], decodes: bool) -> Graph | None:
         """Return a graph that takes the batches, and put its answers into them."""
@@ -99,22 +97,26 @@ class Baseline:
         except UnsupportedError as error:
             if decodes:
                 raise
-            self.notes.append(f"Any padding counts in the drift. {error}")
+            self.notes.append(f"Each output's drift is taken as a whole, with any padding. {error}")
             return None
         self._batches = list(batches)
         return model.graph
 
-    def _real_positions(self, graph: Graph | None) -> list[dict[str, np.ndarray | None]]:
+    def _layouts_of(self, graph: Graph | None) -> list[dict[str, Layout]]:
+        """Return the layouts of each batch's judged outputs, by their names in PyTorch."""
         if graph is None:
-            return [{} for _ in self._batches]
-        padding = Padding(Program(Executor(graph, CPU), reference_plan(graph)), self._batches)
-        return [
-            {
-                name: padding.real_positions(batch, port, y)
-                for port, (name, y) in zip(graph.outputs, expected.items(), strict=False)
-            }
-            for batch, expected in zip(self._batches, self._expected, strict=True)
-        ]
+            plain = Layout(Description(Kind.OTHER, 0, (), False))
+            return [dict.fromkeys(expected, plain) for expected in self._expected]
+        reference = Program(Executor(graph, CPU), reference_plan(graph))
+        padding = find_padding(reference, self._batches)
+        comparison = Comparison(graph, judged_outputs(graph), padding)
+        found = []
+        for number, (batch, expected) in enumerate(zip(self._batches, self._expected, strict=True)):
+            names = dict(zip((port.name for port in graph.outputs), expected, strict=False))
+            known = {ours: expected[theirs] for ours, theirs in names.items()}
+            layouts = comparison.layouts(reference, number, batch, None, known)
+            found.append({names[name]: layout for name, layout in layouts.items()})
+        return found
 
 
 def _widen(module: torch.nn.Module, weights: Mapping[str, np.ndarray]) -> None:
@@ -130,12 +132,3 @@ def _widen(module: torch.nn.Module, weights: Mapping[str, np.ndarray]) -> None:
 
 def _held(x: np.ndarray) -> np.dtype[Any]:
     return fmt.arithmetic if (fmt := format_of(x.dtype)) else x.dtype
-
-
-def _may_have_masks(batches: Sequence[Batch]) -> bool:
-    """A mask that hides nothing has no effect on the drift, but either value may be the one."""
-    return any(
-        all(b[name].ndim == 2 and ((b[name] == 0) | (b[name] == 1)).all() for b in batches)
-        and len({value for b in batches for value in np.unique(b[name]).tolist()}) > 1
-        for name in batches[0]
-    )

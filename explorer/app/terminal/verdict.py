@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from explorer.analysis.result import Result, format_bytes
-from explorer.analysis.search.budget import Budget
+from explorer.analysis.result import Result, format_bytes, format_drift
+from explorer.analysis.search.budget import Budget, is_measured
 from explorer.precision.plan import describe
 
 _METRICS = ("agreement", "accuracy", "reference_accuracy", "kl_divergence", "cosine")
@@ -13,7 +13,8 @@ _METRICS = ("agreement", "accuracy", "reference_accuracy", "kl_divergence", "cos
 def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
     return {
         "within_budget": budget is None or budget.holds(result),
-        "drift": number(result.drift),
+        "drift": None if math.isnan(result.drift) else number(result.drift),
+        "unmeasured": list(result.unmeasured),
         **{name: number(getattr(result, name)) for name in _METRICS},
         "memory": vars(result.memory),
         "reference_memory": vars(result.reference_memory),
@@ -28,7 +29,7 @@ def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
 
 def as_text(result: Result, budget: Budget | None) -> str:
     ours, theirs = result.memory, result.reference_memory
-    figures = {"Plan": describe(result.plan), "Drift": f"{result.drift:.3g}"}
+    figures = {"Plan": describe(result.plan), "Drift": format_drift(result.drift, 3)}
     if result.agreement is not None:
         figures["Agreement"] = f"{result.agreement:.2%}"
     if result.accuracy is not None:
@@ -45,7 +46,9 @@ def as_text(result: Result, budget: Budget | None) -> str:
     lines += [
         f"{each.kind}{', harmless' * each.harmless}: {each.message}" for each in result.findings
     ]
-    if budget is not None:
+    if budget is not None and not is_measured(result):
+        lines.append(f"FAIL: the plan is unmeasured, so it does not meet the {budget}.")
+    elif budget is not None:
         lines.append(f"{'PASS: within' if budget.holds(result) else 'FAIL: over'} the {budget}.")
     return "\n".join(lines)
 
