@@ -141,7 +141,7 @@ class Session:
     def fix(self, headroom: float = 2, cancelled: Cancel = never) -> Repair:
         start = self.plan
         plan = self.study.calibrator.calibrated(start)
-        repair = fix(self.study, plan, headroom, cancelled)
+        repair = fix(self.study, plan, headroom, cancelled, self.pinned)
         self._note(lambda journal: replace(journal.with_try(repair.result), repair=repair))
         if repair.widened:
             self.propose(repair.result.plan, start)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from explorer.analysis.faults.near_overflow import near_overflow
-from explorer.analysis.journal import Journal
 from explorer.analysis.result import Result
+from explorer.analysis.search.budget import is_measured
 from explorer.analysis.search.found import Point
 from explorer.analysis.sensitivities.sensitivity import SEARCHED_FORMATS
 from explorer.graph.graph import Graph
@@ -27,6 +27,7 @@ State = dict[str, Any]
 
 FIELDS = ("dtype", "weights", "inputs")
 _COLUMNS = "bytes output_bytes drift inherited headroom absmax overflows clipped".split()
+_UNMEASURED = "Nothing could be compared with the reference."
 _FIXABLE = ("overflow", "underflow", "saturated", "nan")  # Kinds of finding.
 
 
@@ -89,7 +90,9 @@ def positions(paths: Collection[str], among: Iterable[str]) -> list[int]:
     return [place for place, path in enumerate(among) if path in chosen]
 
 
-def verdict(result: Result, journal: Journal) -> State:
+def verdict(result: Result, backend: Backend) -> State:
+    journal, coverage = backend.journal, backend.study.examiner.coverage
+    gaps = [] if is_measured(result) else coverage.notes(result.unmeasured)
     places = {path: place for place, path in enumerate(result.layers)}
     repair = (
         journal.repair if journal.repair and journal.repair.result.plan == result.plan else None
@@ -109,8 +112,8 @@ def verdict(result: Result, journal: Journal) -> State:
         ],
         "can_fix": is_harmed or near_overflow(result.layers, result.findings) is not None,
         "repair": repair and {"message": reworded(repair.message), "broken": repair.broken},
-        "is_measured": not math.isnan(result.drift),
-        "notes": list(map(reworded, result.notes)),
+        "unmeasured": None if is_measured(result) else reworded(" ".join(gaps) or _UNMEASURED),
+        "notes": [reworded(note) for note in result.notes if note not in gaps],
     }
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from explorer.analysis.result import Result, format_bytes
+from explorer.errors import listing
 from explorer.ui.appearance import UNMEASURED, format_cosine, format_drift
 
 
@@ -42,9 +43,11 @@ def formats_of(result: Result) -> str:
 
 
 def alarms_of(result: Result) -> list[str]:
-    """Return what the widget shows in red, in a few words each."""
+    """Return the reasons not to trust a plan, in a few words each."""
     harmful = sum(not each.harmless for each in result.findings)
     alarms = [f"{harmful} harmful finding{'s' * (harmful > 1)}"] if harmful else []
+    if result.unmeasured:
+        alarms.append(f"no sample shows the effect on {listing(result.unmeasured, 3)}")
     return alarms + [f"{card.title.lower()} {card.value}" for card in cards_of(result) if card.bad]
 
 

@@ -114,7 +114,7 @@ class ExplorerWidget:
             "plan": state.plan(plan, can_undo=backend.can_undo, can_reset=backend.can_reset),
             "pinned": state.positions(backend.pinned, plan),
             "changed": state.positions(backend.automatic, plan),
-            "verdict": state.verdict(self._shown, journal),
+            "verdict": state.verdict(self._shown, backend),
             "sensitivity": state.sensitivity(journal.sensitivities, list(plan)),
             "kept": state.kept(journal.kept, plan),
             "frontier": self._frontier.of(journal.points(), plan),
@@ -137,7 +137,7 @@ class ExplorerWidget:
                     return
                 self._shown = result
                 self.view.figures = state.figures(result)
-                self.view.verdict = state.verdict(result, self._backend.journal)
+                self.view.verdict = state.verdict(result, self._backend)
                 self.view.rerun = {}
                 self._closeups.follow(result)
                 self._picture.follow(self._backend.name, result)

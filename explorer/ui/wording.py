@@ -26,7 +26,7 @@ _WORDS = {
 # Advice that takes a keyword or an attribute, for which the widget has no control.
 _REST = r"(?:[^.\n]|\.(?=\w))*"  # Of a sentence.
 _PYTHON = r"(?:\b[a-z_]+=|(?<!\S)ex\.\w+|(?<!\S)\.layers\b)"
-_VERB = r"(?:pass|give|call|set|use|see)\b"
+_VERB = r"(?:pass|give|call|set|use|see|name|replace)\b"
 _ALTERNATIVE = re.compile(rf", or (?={_VERB}|[a-z_]+=)[^.,\n]*?{_PYTHON}{_REST}")
 _ADVICE = re.compile(rf"(?<=\.) (?:[^.\n]*, |or )?{_VERB}[^.\n]*?{_PYTHON}{_REST}\.", re.IGNORECASE)
 

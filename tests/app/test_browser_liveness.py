@@ -16,11 +16,9 @@ SESSION = "jupyterapp.shell.currentWidget.sessionContext"
 # Throttling alone passes anywidget's limit of two seconds for loading our module only now and then.
 STALL = """{
     const create = URL.createObjectURL;
-    URL.createObjectURL = (blob) => {
-        const until = performance.now() + (blob.type.includes("javascript") ? 2100 : 0);
-        while (performance.now() < until);
-        return create(blob);
-    };
+    const wait = "await new Promise((resolve) => setTimeout(resolve, 2500));";
+    URL.createObjectURL = (blob) =>
+        create(blob.type === "text/javascript" ? new Blob([wait, blob], blob) : blob);
 }"""
 # The milliseconds from a click to a notice, on the page's own clock.
 TIME_NOTICE = """(button) => new Promise((resolve) => {
@@ -34,7 +32,8 @@ TIME_NOTICE = """(button) => new Promise((resolve) => {
 
 def saved_picture(nb):
     nb.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
-    _, picture = nbformat.read(nb.folder / "explore.ipynb", 4).cells[0].outputs
+    outputs = nbformat.read(nb.folder / "explore.ipynb", 4).cells[0].outputs
+    (picture,) = (each for each in outputs if "explorer_picture" in each.get("metadata", {}))
     return picture.data.get("image/png")
 
 

@@ -124,12 +124,12 @@ def test_picker_shows_the_steps_of_a_long_load_and_ends_on_an_interrupt(monkeypa
 def test_loading_a_pretrained_model_leaves_no_progress_bar(torch, tmp_path, capfd):
     import transformers
 
-    from explorer.io.modules.huggingface import load_pretrained
+    from explorer.io.modules.pretrained import load_pretrained
 
     sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 4}
     transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path)
     capfd.readouterr()
-    load_pretrained(str(tmp_path))
+    load_pretrained(tmp_path, "bert")
     assert capfd.readouterr() == ("", "")
     transformers.BertModel.from_pretrained(tmp_path)
     assert "Loading weights" in capfd.readouterr().err

@@ -175,7 +175,7 @@ def test_run_with_nothing_to_compare_reads_as_unmeasured_and_is_never_good(explo
     outcomes = run_job(ex, "export", path=str(tmp_path / "m.safetensors"))
     drift = card(view, "drift")
     assert (drift["value"], drift["bad"], view.verdict["can_fix"]) == ("unmeasured", True, False)
-    assert (outcomes["model"]["tone"], view.verdict["is_measured"]) == ("bad", False)
+    assert (outcomes["model"]["tone"], "zero or NaN" in view.verdict["unmeasured"]) == ("bad", True)
     json.dumps(view.get_state(), allow_nan=False)
     ex.close()
 

@@ -48,6 +48,41 @@ export function verdictCards(store) {
   return root;
 }
 
+// Returns the one sentence that is always in sight, with its tone, and the groups of the others.
+function ranked({ findings: all, notes, repair, unmeasured, cards }, error) {
+  const isRed = cards.some((card) => card.bad);
+  const harmful = all.filter((each) => !each.harmless);
+  const harmless = all.filter((each) => each.harmless);
+  const gap = unmeasured && { message: unmeasured };
+  const remarks = notes.map((message) => ({ message }));
+  const clear = harmless.length
+    ? "No finding does harm."
+    : "No findings: nothing overflows or vanishes on these inputs.";
+  const rounding = {
+    message: `${clear} The drift comes from rounding, and Sensitivity shows which layers cause it.`,
+    panel: "Sensitivity",
+  };
+  // What explains a red figure comes before any note.
+  const [first, tone] = [
+    [error && { message: error }, "bad"],
+    [(repair?.broken || harmful.length > 0) && repair, "bad"],
+    [harmful[0], "bad"],
+    [gap, isRed ? "bad" : "question"],
+    [isRed && rounding, "bad"],
+    [repair, "good"],
+    [remarks[0], "note"],
+    [{ message: clear }, "calm"],
+  ].find(([sentence]) => sentence);
+  const rest = (sentences) => sentences.filter((each) => each && each !== first);
+  const [more, further] = [rest(harmful), rest([repair, gap, ...remarks])];
+  const groups = {
+    harmful: [more, `${more.length} more`],
+    harmless: [harmless, `${harmless.length} harmless`],
+    notes: [further, counted(further.length, "note")],
+  };
+  return { first, tone, groups };
+}
+
 export function findings(store) {
   const lead = html(".pe-grow");
   const toggles = html(".pe-row");
@@ -61,7 +96,9 @@ export function findings(store) {
   const line = html(".pe-findings", html(".pe-row", lead, toggles, fix), list);
   let opened = null;
 
-  function sentence({ message, layer }) {
+  function sentence({ message, layer, panel }) {
+    if (panel)
+      return html("button.pe-finding", { onclick: () => store.emit("show", panel) }, message);
     if (layer == null) return html(".pe-finding", message);
     return html(
       "button.pe-finding",
@@ -70,67 +107,33 @@ export function findings(store) {
     );
   }
 
-  function allClear(hasHarmless) {
-    return hasHarmless
-      ? "No finding does harm."
-      : "No findings: nothing overflows or vanishes on these inputs.";
-  }
-
-  // Beside a figure in red, "no findings" alone would read as a contradiction.
-  function rounding(hasHarmless) {
-    return html(
-      "button.pe-finding",
-      { onclick: () => store.emit("show", "Sensitivity") },
-      `${allClear(hasHarmless)} The drift comes from rounding, and Sensitivity shows which layers cause it.`,
+  function toggle([name, [items, label]]) {
+    const onclick = () => {
+      opened = opened === name ? null : name;
+      draw();
+    };
+    return (
+      items.length > 0 &&
+      html("button.pe-link", { "aria-expanded": String(opened === name), onclick }, label)
     );
   }
 
   function draw() {
-    const { findings: all, notes, repair, can_fix, cards, is_measured } = store.get("verdict");
-    const { error } = store.get("rerun");
-    const harmful = all.filter((each) => !each.harmless);
-    const harmless = all.filter((each) => each.harmless);
-    const remarks = notes.map((message) => ({ message }));
-    const isRed = cards.some((card) => card.bad);
-    // The one sentence that is always in sight. A note gives way to what explains a red figure.
-    const first =
-      (error && { message: error }) ||
-      (repair && (repair.broken || !isRed) && repair) ||
-      harmful.shift() ||
-      (!is_measured && { message: "Nothing could be compared with the reference." }) ||
-      (!isRed && remarks.shift());
-    if (repair && first !== repair) remarks.unshift(repair);
-    const isBad = error || isRed || repair?.broken || all.some((each) => !each.harmless);
-    const groups = {
-      harmful: [harmful, `${harmful.length} more`],
-      harmless: [harmless, `${harmless.length} harmless`],
-      notes: [remarks, counted(remarks.length, "note")],
-    };
-    const toggle = ([name, [items, label]]) => {
-      const onclick = () => {
-        opened = opened === name ? null : name;
-        draw();
-      };
-      return (
-        items.length > 0 &&
-        html("button.pe-link", { "aria-expanded": String(opened === name), onclick }, label)
-      );
-    };
-    line.dataset.tone = isBad ? "bad" : repair ? "good" : first ? "note" : "calm";
+    const [verdict, { error }, task] = ["verdict", "rerun", "task"].map(store.get);
+    const { first, tone, groups } = ranked(verdict, error);
+    const hasWidened = verdict.repair && store.get("changed").length > 0;
+    line.dataset.tone = tone;
     line.classList.toggle("pe-current", Boolean(error));
-    const hasHarmless = harmless.length > 0;
+    replace(lead, sentence(first));
     replace(
-      lead,
-      !first && isRed
-        ? rounding(hasHarmless)
-        : sentence(first || { message: allClear(hasHarmless) }),
+      toggles,
+      hasWidened && filterLink(store, "changed"),
+      Object.entries(groups).map(toggle),
     );
-    const changes = repair && store.get("changed").length > 0 && filterLink(store, "changed");
-    replace(toggles, changes, Object.entries(groups).map(toggle));
     replace(list, groups[opened]?.[0].map(sentence));
-    line.hidden = Boolean(store.get("task").running) && store.get("task").name === "fix";
-    fix.hidden = !can_fix;
-    fix.disabled = Boolean(store.get("task").running) || store.isStale();
+    line.hidden = task.name === "fix";
+    fix.hidden = !verdict.can_fix;
+    fix.disabled = Boolean(task.running) || store.isStale();
   }
 
   store.watch("verdict rerun task changed", draw);
