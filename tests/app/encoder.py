@@ -3,18 +3,17 @@
 import numpy as np
 import onnx
 
-from tests.support import f32, node, onnx_model
+from tests.support import body, f32, node, onnx_model
 
 BLOCKS = 12
 PARTS = ("attention/self/query", "intermediate/dense", "output/dense")
-IDS = np.arange(6)
+INPUTS = {"ids": np.arange(6), "flag": np.array(False)}
 
 
 def save_encoder(path):
-    """It has a huge embedding and repeated blocks. One layer is all zero, and one is too large
-    for float16."""
+    """It has a huge embedding, repeated blocks, a branch that never runs, and an overflow."""
     rng = np.random.default_rng(0)
-    weights = {"table": f32(rng.normal(size=(4000, 8))), "zero": f32([0]), "gain": f32([1e3])}
+    weights = {"table": f32(rng.normal(size=(4000, 8))), "gain": f32([1e3])}
     nodes, latest = [node("Gather", "table ids", "h", "/embeddings/Gather")], "h"
     for block in range(BLOCKS):
         for part in PARTS:
@@ -22,12 +21,15 @@ def save_encoder(path):
             weights[f"{name}.w"] = f32(np.linalg.qr(rng.normal(size=(8, 8)))[0])
             nodes.append(node("MatMul", f"{latest} {name}.w", f"{name}.y", name))
             latest = f"{name}.y"
+    rare = body(
+        [node("MatMul", f"{latest} w", "r", "/head/rare/MatMul")], "", "r", {"w": f32(np.eye(8))}
+    )
+    usual = body([node("Abs", latest, "u", "/head/usual/Abs")], "", "u")
     nodes += [
-        node("Mul", f"{latest} zero", "nothing", "/head/silent/Mul"),
-        node("Add", f"{latest} nothing", "sum", "/head/join/Add"),
+        node("If", "flag", "sum", "/head/If", then_branch=rare, else_branch=usual),
         node("Mul", "sum gain", "large", "/head/gain/Mul"),
         node("Mul", "large large", "huge", "/head/square/Mul"),
         node("Log", "huge", "y", "/head/log/Log"),
     ]
-    onnx.save(onnx_model(nodes, {"ids": IDS}, weights), path)
+    onnx.save(onnx_model(nodes, INPUTS, weights), path)
     return path

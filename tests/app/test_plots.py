@@ -3,7 +3,10 @@ import pytest
 from matplotlib.colors import to_hex
 
 import explorer
+from explorer.analysis.search.found import Point
 from explorer.ui.appearance import look_of
+from explorer.ui.plots.frontier import frontier_figure
+from tests.app.encoder import INPUTS, save_encoder
 from tests.support import f32, node
 
 
@@ -66,3 +69,40 @@ def test_heat_map_and_frontier_show_what_the_calls_returned(ex):
 def test_unknown_plot_is_refused(ex, arguments, message):
     with pytest.raises(explorer.ExplorerError, match=message):
         ex.plot(*arguments)
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    ex = explorer.load(save_encoder(tmp_path / "encoder.onnx"), inputs=INPUTS, device="cpu")
+    ex.set("*", "bfloat16")
+    return ex
+
+
+def test_embedding_is_cut_short_and_leaves_the_other_bars_their_height(encoder):
+    axes = encoder.plot("memory").axes[0]
+    heights = [path.vertices[:, 1].max() for path in axes.collections[0].get_paths()]
+    assert heights[1] == 8 * 8 * 2 > axes.get_ylim()[1] / 2
+    assert heights[1] < heights[0] < axes.get_ylim()[1]
+    assert "parameters (▲ 64 kB)" in [text.get_text() for text in axes.texts]
+
+
+def test_layer_that_never_ran_is_marked_as_unmeasured(encoder):
+    encoder.sensitivity(["int8"])
+    for kind in ("drift", "sensitivity"):
+        lines = {line.get_label(): line for line in encoder.plot(kind).axes[0].lines}
+        assert list(lines["unmeasured"].get_xdata()) == [list(encoder.layers).index("head.rare")]
+
+
+def test_frontier_spreads_crowded_plans_lists_them_and_gives_the_unmeasured_no_height(ex):
+    sizes = [50_000, 50_001, 50_002, 51_000, 300_000]
+    found = [Point(plan=ex.plan, bytes=size, drift=10.0**-k) for k, size in enumerate(sizes)]
+    unknown = Point(plan=ex.plan, bytes=60_000, drift=np.nan)
+    figure = frontier_figure({"tried": [unknown], "frontier": found, "uniform": []}, ex.plan)
+    (axes,) = figure.axes
+    lines = {line.get_label(): line for line in axes.lines}
+    assert set(lines) == {"searched", "unmeasured"}
+    to_share = axes.transData + axes.transAxes.inverted()
+    across = to_share.transform(lines["searched"].get_xydata())[:, 0]
+    assert 0 < across[0] < 0.1 and 0.9 < across[-1] < 1
+    assert np.diff(across).min() > 0.02
+    assert {"51 kB", "1.0e-3", "60 kB", "unmeasured"} <= {text.get_text() for text in figure.texts}

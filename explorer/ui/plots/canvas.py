@@ -15,6 +15,7 @@ from explorer.ui.appearance import GREY
 
 INCHES = (4.4, 2.1)
 MARGINS: dict[str, Any] = {"left": 0.135, "right": 0.99, "bottom": 0.11, "top": 0.87}
+UNMEASURED = "#b8860b"
 _DPI = 200  # Twice the size at which it is shown, for sharp text.
 
 
@@ -66,11 +67,12 @@ def drift_axis(axes: Axes, drifts: np.ndarray) -> tuple[float, float]:
     return 10 ** max(low - 1.3 * margin, -300), 10 ** min(high + margin, 300)
 
 
-def legend(figure: FigureBase, handles: Sequence[Any]) -> None:
+def legend(figure: FigureBase, handles: Sequence[Any], *, top: float = 1) -> None:
     if handles:
         figure.legend(
             handles=handles,
             loc="upper right",
+            bbox_to_anchor=(1, top),
             ncols=min(len(handles), 4),
             frameon=False,
             fontsize=7,

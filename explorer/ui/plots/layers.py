@@ -12,11 +12,21 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from explorer.analysis.result import Result, format_bytes
 from explorer.ui.appearance import ALARM, GREY, Format, leading_format, look_of
-from explorer.ui.plots.canvas import MARGINS, Plot, drift_axis, legend, quieten, titled, write
+from explorer.ui.plots.canvas import (
+    MARGINS,
+    UNMEASURED,
+    Plot,
+    drift_axis,
+    legend,
+    quieten,
+    titled,
+    write,
+)
 from explorer.ui.tree import sections_of
 
 _CHARACTERS = 70  # That fit along the axis.
 _SHADED_DECADES = 4
+_OUTLIER = 5  # How many times the ninth decile a bar may be before it is cut short.
 
 
 def drift_figure(result: Result) -> Plot:
@@ -30,7 +40,7 @@ def memory_figure(result: Result) -> Plot:
 
 
 def draw_drift(figure: FigureBase, result: Result) -> None:
-    """Each layer's drift on a log scale. What is infinite, and each overflow, is along the top."""
+    """Each layer's drift on a log scale. Infinite, unmeasured and overflows are along the top."""
     titled(figure, "Drift by layer")
     axes = figure.subplots(gridspec_kw=MARGINS)
     layers = list(result.layers.values())
@@ -52,8 +62,9 @@ def draw_drift(figure: FigureBase, result: Result) -> None:
         mark(chosen, drifts, fmt.name, color=look.colour, marker=look.marker, markersize=size)
     edge = np.full(len(layers), top)
     mark(np.isinf(drifts), edge, "infinite", color=GREY, marker="x", markersize=size)
+    mark(np.isnan(drifts), edge, "unmeasured", color=UNMEASURED, marker="|", markersize=6)
     mark([layer.overflows > 0 for layer in layers], edge, "overflow", color=ALARM, marker="^")
-    if not drifts.any():
+    if not (drifts != 0).any():
         text = "No layer differs from the reference"
         write(axes, 0.5, 0.5, text, transform=axes.transAxes, ha="center", size=8)
     _frame(axes, list(result.layers), labelled=True)
@@ -76,17 +87,23 @@ def draw_memory(figure: FigureBase, result: Result) -> None:
 
 
 def sensitivity_figure(drifts: Mapping[tuple[str, str], float], paths: list[str]) -> Plot:
-    """A heat map. It is blank where a format has no effect, and marked where values do not fit."""
+    """A heat map, blank where a format has no effect. Misfits and the unmeasured are marked."""
     titled(figure := Plot(), "Output drift if one layer alone had a format")
-    axes = figure.subplots(gridspec_kw={**MARGINS, "left": 0.17, "right": 0.95})
+    axes = figure.subplots(gridspec_kw={**MARGINS, "left": 0.17, "right": 0.95, "top": 0.84})
     names = list(dict.fromkeys(name for _, name in drifts))
     table = np.array([[drifts[path, name] for path in paths] for name in names], ndmin=2)
     powers = np.ma.log10(np.ma.masked_invalid(table))
     high = np.floor(powers.max()) + 1 if powers.count() else 0
     shades: dict[str, Any] = {"cmap": "YlGnBu", "vmin": high - _SHADED_DECADES, "vmax": high}
     image = axes.imshow(powers, aspect="auto", interpolation="nearest", **shades)
-    rows, columns = np.nonzero(np.isinf(table))
-    axes.plot(columns, rows, linestyle="", marker="^", markersize=3, color=ALARM)
+    for chosen, label, marker, colour in (
+        (np.isinf(table), "does not fit", "^", ALARM),
+        (np.isnan(table), "unmeasured", "|", UNMEASURED),
+    ):
+        if chosen.any():
+            rows, columns = np.nonzero(chosen)
+            axes.plot(columns, rows, marker, markersize=4, color=colour, label=label)
+    legend(figure, axes.get_legend_handles_labels()[0], top=0.93)
     axes.set_yticks(range(len(names)), names)
     labels = FuncFormatter(lambda power, _: f"1e{power:.0f}")
     bar = figure.colorbar(image, ticks=MaxNLocator(integer=True), format=labels, fraction=0.04)
@@ -96,14 +113,27 @@ def sensitivity_figure(drifts: Mapping[tuple[str, str], float], paths: list[str]
     return figure
 
 
+def _bar_ceiling(sizes: Sequence[int]) -> int:
+    """Return the size at which an axis ends. An embedding would flatten all other bars."""
+    ranked = sorted(filter(None, sizes)) or [4]
+    usual = ranked[int(0.9 * (len(ranked) - 1))]
+    return max(size for size in ranked if size <= _OUTLIER * usual)
+
+
 def _bars(axes: Axes, title: str, sizes: Sequence[int], formats: Sequence[Format]) -> None:
+    """A bar beyond the ceiling ends in an arrow, and the title gives the largest of those."""
+    ceiling = _bar_ceiling(sizes)
     corners = [
         [(place - 0.42, 0), (place - 0.42, size), (place + 0.42, size), (place + 0.42, 0)]
-        for place, size in enumerate(sizes)
+        for place, size in enumerate(min(size, 1.1 * ceiling) for size in sizes)
     ]
     colours = [look_of(fmt).colour for fmt in formats]
     axes.add_collection(PolyCollection(corners, facecolors=colours, linewidths=0))
-    axes.set_ylim(0, 1.25 * max([*sizes, 4]))
+    if cut := [place for place, size in enumerate(sizes) if size > ceiling]:
+        shades = [colours[place] for place in cut]
+        axes.scatter(cut, [1.1 * ceiling] * len(cut), 14, shades, marker="^", clip_on=False)
+        title += f" (▲ {'up to ' * (len(cut) > 1)}{format_bytes(max(sizes))})"
+    axes.set_ylim(0, (1.55 if cut else 1.3) * max(ceiling, 4))
     axes.locator_params("y", nbins=3)
     axes.yaxis.set_major_formatter(
         FuncFormatter(lambda size, _: format_bytes(size) if size else "0")
@@ -114,7 +144,8 @@ def _bars(axes: Axes, title: str, sizes: Sequence[int], formats: Sequence[Format
 def _frame(axes: Axes, paths: list[str], *, labelled: bool) -> None:
     """Lay the layers along the x axis, in bands named after their containers."""
     count, sections = len(paths), sections_of(paths)
-    axes.set_xlim(-0.7, max(count, 1) - 0.3)
+    margin = 0.7 + count / 100  # So that the first bar is not lost behind the axis.
+    axes.set_xlim(-margin, max(count, 1) - 1 + margin)
     bands = [(start - 0.5, stop - start) for _, start, stop in sections[1::2]]
     shade: dict[str, Any] = {"color": GREY, "alpha": 0.1, "linewidth": 0, "zorder": -1}
     limits = axes.get_ylim()
