@@ -2,21 +2,23 @@
 
 import functools
 import importlib.util
+import shutil
 from types import ModuleType
 
 import numpy as np
 
+from explorer.devices import installation
 from explorer.devices.base import Array, Device
 from explorer.devices.cpu import CPU
 from explorer.errors import DeviceError, InputError
 
 __all__ = ["CPU", "Array", "Device", "device_of", "is_on_gpu", "namespace", "select_device"]
 
-_INSTALL = (
-    "Install the extra that fits your driver, as nvidia-smi shows it: "
-    "`pip install '.[cuda12]'` or `pip install '.[cuda13]'` in a clone of precision-explorer"
-)
 _NO_DRIVER, _NO_DEVICE = 35, 100  # cudaErrorInsufficientDriver, cudaErrorNoDevice
+
+
+class _InstallationError(DeviceError):
+    """A failure that another package of CuPy, or its libraries, may mend."""
 
 
 def select_device(name: str) -> Device:
@@ -30,7 +32,9 @@ def select_device(name: str) -> Device:
     except DeviceError as error:
         if name == "auto":
             return CPU
-        raise DeviceError(f"Cannot use a GPU: {error}. Or pass device='cpu'.") from error
+        # Asking the driver takes a moment, so it is done only for a message that is shown.
+        remedy = f". {installation.advice()}" if isinstance(error, _InstallationError) else ""
+        raise DeviceError(f"Cannot use a GPU: {error}{remedy}. Or pass device='cpu'.") from error
 
 
 def device_of(array: Array) -> Device:
@@ -49,17 +53,19 @@ def namespace(array: Array) -> ModuleType:
 @functools.cache
 def _gpu() -> Device:
     if importlib.util.find_spec("cupy") is None:
-        raise DeviceError(f"CuPy is not installed. {_INSTALL}")
+        raise _InstallationError("CuPy is not installed")
     try:
         import cupy
     except ImportError as error:
-        raise DeviceError(f"CuPy fails to import ({error}). {_INSTALL}") from error
+        raise _InstallationError(f"CuPy fails to import ({error})") from error
     try:
         status = 0 if cupy.cuda.runtime.getDeviceCount() else _NO_DEVICE
     except cupy.cuda.runtime.CUDARuntimeError as error:
         status = error.status
         if status not in (_NO_DRIVER, _NO_DEVICE):
             raise DeviceError(f"the NVIDIA driver fails ({error}). Check nvidia-smi") from error
+    if status == _NO_DRIVER and shutil.which("nvidia-smi"):
+        raise _InstallationError("the NVIDIA driver is too old for this CuPy, or is not running")
     if status == _NO_DRIVER:
         raise DeviceError(
             "CuPy is installed, but there is no NVIDIA driver, or it is too old for this CuPy. "
@@ -74,4 +80,4 @@ def _gpu() -> Device:
 
         return Gpu()
     except Exception as error:  # A missing CUDA library raises any of several types.
-        raise DeviceError(f"CuPy cannot run on it ({error}). {_INSTALL}") from error
+        raise _InstallationError(f"CuPy cannot run on it ({error})") from error

@@ -1,8 +1,9 @@
 """What a device supplies: its arrays and the few primitives that are written for each."""
 
 import abc
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from explorer.devices.fusion import Sweep
 from explorer.devices.statistics import COLUMNS
+from explorer.errors import DeviceError
 from explorer.precision.formats import FLOAT32, FloatFormat
 from explorer.precision.narrowing import Narrowing
 from explorer.precision.scaled import Element
@@ -28,12 +30,44 @@ class Probe:
     keep: Array | None = None  # A flag for each place on the leading axes: false on padding.
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """Whoever has a cache catches it as a MemoryError, and tries again."""
+
+    detail = ""  # In the words of the library that failed.
+
+
 class Device(abc.ABC):
     name: str  # "cpu" or "gpu"
     label: str  # For people: the library and the hardware.
     xp: ModuleType
     workspace_values: int  # How many values an operator may gather at once.
     fuses_from: int  # From how many values on its own kernels are worth their call.
+
+    @contextlib.contextmanager
+    def reporting_shortage(self) -> Iterator[None]:
+        """Raise an OutOfMemoryError for any error within that means too little memory."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, OutOfMemoryError) or not self.is_shortage(error):
+                raise
+            raise self.out_of_memory(str(error)) from error
+
+    def out_of_memory(self, detail: str, despite: str = "") -> OutOfMemoryError:
+        cause = f" ({detail.rstrip('.')})" if detail else ""
+        elsewhere = ", or pass device='cpu'" if self.name == "gpu" else ""
+        error = OutOfMemoryError(
+            f"The {self.label} ran out of memory{despite}{cause}. Split the inputs into a list of "
+            f"smaller batches, or make them shorter or smaller{elsewhere}."
+        )
+        error.detail = detail
+        return error
+
+    def is_shortage(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError)
+
+    def release_idle(self) -> None:  # noqa: B027
+        """Give back the memory that the device's allocator keeps for later use."""
 
     @abc.abstractmethod
     def upload(self, array: Array) -> Array:

@@ -8,7 +8,7 @@ import math
 
 import cupy
 import numpy as np
-from cupy_backends.cuda.libs import cublas
+from cupy_backends.cuda.libs import cublas  # Only this form finds a library that pip installed.
 
 from explorer.devices.base import Array
 from explorer.devices.gpu_launch import with_room

@@ -9,7 +9,7 @@ import numpy as np
 from explorer.devices import cublas, gpu_scaling, gpu_windows
 from explorer.devices.base import Array, Device, Probe, is_16_bit
 from explorer.devices.fusion import Formula, Sweep
-from explorer.devices.gpu_launch import KINDS
+from explorer.devices.gpu_launch import KINDS, is_shortage
 from explorer.devices.gpu_rounding import round_into
 from explorer.precision.formats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat, format_of
 from explorer.precision.narrowing import Narrowing
@@ -137,6 +137,12 @@ class Gpu(Device):
 
     def erf(self, x: Array) -> Array:
         return _erf(x)
+
+    def is_shortage(self, error: BaseException) -> bool:
+        return is_shortage(error)
+
+    def release_idle(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
 
     def free_bytes(self) -> int:
         free, _ = cupy.cuda.Device().mem_info

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import struct
 from collections.abc import Callable
 from importlib import resources
@@ -9,23 +10,34 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy_backends.cuda.api.driver import CUDADriverError
-from cupy_backends.cuda.libs import cublas  # Only this form finds a library that pip installed.
 
 from explorer.devices.base import Array
+from explorer.errors import ExplorerError
 from explorer.precision.formats import BFLOAT16, FLOAT16, FLOAT32
 
 THREADS, WARP = 256, 32
 MAX_BLOCKS = 4096
 NULL = np.uintp(0)
 KINDS = {fmt.dtype: kind for kind, fmt in enumerate((FLOAT32, FLOAT16, BFLOAT16))}
-# The statuses that mean too little memory. Without room for a handle, cuBLAS is "not initialized".
-_SHORTAGES = {cublas.CUBLASError: (1, 3), CUDADriverError: (2,)}
+# How the driver, NVRTC, the runtime, Thrust and the libraries of mathematics say that memory ran
+# out. Without room for a handle, cuBLAS is "not initialized".
+_SHORTAGE = re.compile(
+    "_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|std::bad_alloc|_ALLOC_FAILED"
+    "|CUBLAS_STATUS_NOT_INITIALIZED"
+)
 
 
 def source(*names: str) -> str:
     folder = resources.files(__package__) / "cuda"
     return "".join((folder / name).read_text() for name in ("bits.cuh", *names))
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether an error of CuPy's means too little memory. Each library has a class of its own."""
+    if isinstance(error, cupy.cuda.compiler.CompileException) and error.__context__:
+        error = error.__context__  # It has only the log of NVRTC, whose own error came first.
+    is_foreign = isinstance(error, RuntimeError) and not isinstance(error, ExplorerError)
+    return isinstance(error, MemoryError) or (is_foreign and bool(_SHORTAGE.search(str(error))))
 
 
 def with_room(call: Callable[..., Any], *arguments: Any) -> Any:
@@ -36,8 +48,8 @@ def with_room(call: Callable[..., Any], *arguments: Any) -> Any:
     pool = cupy.get_default_memory_pool()
     try:
         return call(*arguments)
-    except (cublas.CUBLASError, CUDADriverError) as error:
-        if error.status not in _SHORTAGES[type(error)]:
+    except Exception as error:
+        if not is_shortage(error):
             raise
         held = pool.total_bytes()
         pool.free_all_blocks()

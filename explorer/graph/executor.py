@@ -18,6 +18,7 @@ from explorer.graph.regions import Event, Follower, Moment, RegionRun
 from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.graph.stored import StoredReader
 from explorer.graph.weights import Weights
+from explorer.ops.draws import stream_of
 from explorer.ops.narrow import held
 from explorer.ops.sequences import TensorSequence, on_each
 from explorer.precision.formats import FloatFormat
@@ -38,6 +39,8 @@ class Executor:
         self.device = device
         self.weights = weights or Weights(graph)
         self._roles = roles_of(graph)
+        random = (index for index, node in enumerate(graph.nodes) if node.operator.draws)
+        self._random = {index: ordinal for ordinal, index in enumerate(random)}
         self._stored = stored or StoredReader(graph, device, self.weights, keeps_copies=True)
 
     def run(
@@ -52,6 +55,16 @@ class Executor:
 
         ``feeds`` holds the inputs, and any tensors that an earlier call has returned.
         """
+        with self.device.reporting_shortage():
+            return self._run(assignment, feeds, wanted, verify)
+
+    def _run(
+        self,
+        assignment: Assignment,
+        feeds: Mapping[str, Array],
+        wanted: Sequence[str],
+        verify: bool,
+    ) -> list[Array]:
         last_reader: dict[str, Unit | None] = dict.fromkeys(wanted)
         schedule = []
         for unit in reversed(self.graph.units):
@@ -102,6 +115,7 @@ class Executor:
                 verify=verify or node.within is not None,
                 measurements=measurements,
                 references=references,
+                moment=moment,
             )
 
         return RegionRun(self.graph, values, run_node).events(unit.nodes[0])
@@ -116,10 +130,12 @@ class Executor:
         measurements: Measurements | None = None,
         references: Mapping[str, Array] = {},
         spare: Sequence[Array] = (),
+        moment: Moment = (),
     ) -> list[Array]:
         """Return a node's outputs. ``values`` holds its inputs, other than the stored ones.
 
-        Those that are ``spare`` may be overwritten.
+        Those that are ``spare`` may be overwritten. Within a loop, the ``moment`` decides what a
+        random node draws.
         """
         node, step = self.graph.nodes[index], assignment.steps[index]
         operator = node.operator
@@ -137,6 +153,9 @@ class Executor:
         if late:
             inputs[0] = self._stored.measured(node.inputs[0], late, measurements)
         attributes = node.attributes
+        if operator.draws:
+            stream = stream_of(attributes.get("seed"), self._random[index], moment[1:-1:2])
+            attributes = {**attributes, "stream": stream}
         for slot, narrowing in step.narrows.items():
             held_in = step.reads[max(slot, 0)]
             assert held_in

@@ -20,6 +20,7 @@ from explorer.io.checkpoints.reader import (
     read_checkpoint,
 )
 from explorer.io.data.preprocessing import Vocabulary
+from explorer.io.hub import name_of
 from explorer.io.mxnet import params
 from explorer.io.mxnet.reader import graph_from_symbol, without_prefixes
 from explorer.io.mxnet.symbol import read_symbol
@@ -78,7 +79,8 @@ def read_model(model: PathLike, checkpoint: PathLike | None) -> Model:
 
     file = read_onnx(path)
     sources = path.resolve(), *file.data
-    return Model(file.graph, path.stem, sources, file.drift, file.notes, file.properties)
+    name = path.stem if path.stem != "model" else name_of(path) or path.stem
+    return Model(file.graph, name, sources, file.drift, file.notes, file.properties)
 
 
 def with_export(model: Model, saved: Checkpoint) -> Model:
@@ -86,7 +88,7 @@ def with_export(model: Model, saved: Checkpoint) -> Model:
     if saved.plan is None:
         return model
     graph, notes = as_exported(model.graph, saved), model.notes
-    if graph.plan != saved.plan:
+    if graph is model.graph and graph.plan != saved.plan:
         notes += (
             f"{saved.path} was exported from another graph than this model's, so its plan was not "
             "restored. Load it as the model to have that.",

@@ -8,6 +8,7 @@ from explorer.ops import (  # noqa: F401
     convolution,
     creation,
     detection,
+    draws,
     extensions,
     indexing,
     layout,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from explorer.devices import CPU, Array, namespace
-from explorer.ops.helpers import NARROW_DTYPES, ints, onnx_dtype, positive_axis
+from explorer.ops.helpers import NARROW_DTYPES, checked_shape, ints, onnx_dtype, positive_axis
 from explorer.ops.narrow import held, narrowed
 from explorer.ops.registry import op
 from explorer.precision.formats import FLOAT32, format_of
@@ -26,12 +26,12 @@ def size_of(x: Array) -> Array:
 
 @op("ConstantOfShape", returns=(lambda given: given.get("value", _ZERO).dtype,), sizes=(0,))
 def constant_of_shape(shape: Array, *, value: np.ndarray = _ZERO) -> Array:
-    return np.full(ints(shape), CPU.upload(held(value)).reshape(()))
+    return np.full(checked_shape(shape), CPU.upload(held(value)).reshape(()))
 
 
 @op("Range", sizes=(0, 1, 2))
 def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
-    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+    (count,) = checked_shape([max(math.ceil((limit.item() - start.item()) / delta.item()), 0)])
     return start.reshape(()) + np.arange(count, dtype=start.dtype) * delta.reshape(())
 
 
@@ -52,6 +52,7 @@ def first_one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1
 @op("OneHot", since=11, returns=(2,), moves=True, indices=(0,), sizes=(1,))
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
     xp, (classes,) = namespace(values), ints(depth)
+    checked_shape((indices.size or 1, classes))
     indices = indices.astype(np.int64)
     hot = xp.where(indices < 0, indices + classes, indices)[..., None] == xp.arange(classes)
     return xp.moveaxis(xp.where(hot, values[1], values[0]), -1, positive_axis(axis, hot.ndim))

@@ -1,5 +1,6 @@
 """Small pieces that several families of operators share."""
 
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,8 @@ from explorer.devices import Array, namespace
 from explorer.devices.fusion import Formula
 from explorer.errors import UnsupportedError
 from explorer.ops.registry import Operator, op
+
+MOST_VALUES = 2**31  # In a tensor whose size a few numbers of the model decide.
 
 # Values of TensorProto.DataType.
 ONNX_DTYPES: dict[int, np.dtype[Any]] = {
@@ -61,6 +64,16 @@ def onnx_dtype(code: int) -> np.dtype[Any]:
 def ints(values: Any) -> tuple[int, ...]:
     """Return sizes or axes as a tuple, whether an attribute or an input gave them."""
     return tuple(int(value) for value in np.ravel(values))
+
+
+def checked_shape(sizes: Any) -> tuple[int, ...]:
+    """Return the shape of a tensor that is about to be made, unless it is past the limit."""
+    shape = tuple(map(int, sizes)) if isinstance(sizes, tuple | list) else ints(sizes)
+    if min(shape, default=0) >= 0 and math.prod(shape) > MOST_VALUES:
+        raise UnsupportedError(
+            f"it would make a tensor of shape {shape}, and the limit is {MOST_VALUES:,} values"
+        )
+    return shape
 
 
 def positive_axis(axis: int, rank: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from explorer.devices import Array, device_of, namespace
-from explorer.ops.helpers import along, ints, positive_axis
+from explorer.ops.helpers import along, checked_shape, ints, positive_axis
 from explorer.ops.registry import op
 
 
@@ -60,7 +60,8 @@ def _(dy: Array, y: Array, x: Array, *, perm: list[int] | None = None) -> tuple[
 
 @op("Expand", moves=True, sizes=(1,))
 def expand(x: Array, shape: Array) -> Array:
-    return namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, ints(shape)))
+    target = checked_shape(np.broadcast_shapes(x.shape, checked_shape(shape)))
+    return namespace(x).broadcast_to(x, target)
 
 
 @expand.gradient
@@ -70,6 +71,7 @@ def _(dy: Array, y: Array, x: Array, shape: Array) -> tuple[Array]:
 
 @op("Tile", since=6, moves=True, sizes=(1,))
 def tile(x: Array, repeats: Array) -> Array:
+    checked_shape([size * count for size, count in zip(x.shape, ints(repeats), strict=False)])
     return namespace(x).tile(x, ints(repeats))
 
 
@@ -136,8 +138,10 @@ def _sources(x: Array, pads: Any, axes: Any, mode: Any) -> list[tuple[int, np.nd
     """For each padded axis, where each place takes its value from; -1 stands for the constant."""
     pads = ints(pads)
     axes = range(x.ndim) if axes is None else [positive_axis(axis, x.ndim) for axis in ints(axes)]
-    sources = []
+    sources, shape = [], list(x.shape)
     for axis, low, high in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        shape[axis] += low + high
+        checked_shape(shape)
         if (low or high) and mode == "constant":
             places = np.arange(-low, x.shape[axis] + high)
             sources.append((axis, np.where((places >= 0) & (places < x.shape[axis]), places, -1)))

@@ -9,7 +9,7 @@ import numpy as np
 from explorer.devices import Array, device_of, namespace
 from explorer.devices.fusion import Formula
 from explorer.errors import UnsupportedError
-from explorer.ops.helpers import check_range, ints
+from explorer.ops.helpers import check_range, checked_shape, ints
 from explorer.ops.registry import op
 from explorer.ops.windows import Sizes, Window, as_images
 
@@ -115,7 +115,7 @@ def max_unpool(
         (length - 1) * strides[axis] + kernel_shape[axis] - pads[axis] - pads[axis + rank]
         for axis, length in enumerate(x.shape[2:])
     ]
-    shape = (*x.shape[:2], *size) if shape is None else ints(shape)
+    shape = checked_shape((*x.shape[:2], *size) if shape is None else shape)
     check_range(places, math.prod(shape))
     y = namespace(x).zeros(math.prod(shape), x.dtype)
     y[places] = x

@@ -39,6 +39,7 @@ class Operator:
     product: bool = False  # Gets its inputs as the device stores them, for 16-bit products.
     operands: tuple[int, ...] = ()  # Only these arrive so, in an operator that is more than that.
     decides: bool = False  # Turns floats into a choice: protection does not reach back past it.
+    draws: bool = False  # Random: it gets the keyword `stream`, and is never a constant.
     indices: tuple[int, ...] = ()  # Never rounded.
     sizes: tuple[int, ...] = ()  # Never rounded, and passed as NumPy arrays on any device.
     shapes: tuple[int, ...] = ()  # Only their shape is read.

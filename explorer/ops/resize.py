@@ -8,7 +8,7 @@ import numpy as np
 
 from explorer.devices import Array, device_of, namespace
 from explorer.errors import UnsupportedError
-from explorer.ops.helpers import along, ints, positive_axis
+from explorer.ops.helpers import along, checked_shape, ints, positive_axis
 from explorer.ops.registry import op
 
 # An axis, and for each place on it in the output, the places that it reads and their weights.
@@ -96,6 +96,8 @@ def _plan(
     )
     if counts == lengths and not crops:
         return []  # Runtimes copy, even if a scale is slightly above 1.
+    resized = dict(zip(axes, counts, strict=True))
+    checked_shape([resized.get(axis, size) for axis, size in enumerate(x.shape)])
     plan = []
     scale_error = 2.0**-48 if has_sizes else 2.0**-24  # Given scales are float32.
     for axis, length, count, scale in zip(axes, lengths, counts, factors, strict=True):

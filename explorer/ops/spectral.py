@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from explorer.devices import Array, device_of
-from explorer.ops.helpers import along, ints, onnx_dtype, positive_axis
+from explorer.ops.helpers import along, checked_shape, ints, onnx_dtype, positive_axis
 from explorer.ops.registry import op
 
 
@@ -28,7 +28,7 @@ def _parts(z: np.ndarray, like: Array, count: int = 2) -> np.ndarray:
 def _geometry(x: Array, length: Any, axis: Any, halved: bool) -> tuple[int, int]:
     axis = positive_axis(ints(axis)[0], x.ndim)
     usual = 2 * (x.shape[axis] - 1) if halved else x.shape[axis]
-    return usual if length is None else ints(length)[0], axis
+    return usual if length is None else checked_shape(length)[0], axis
 
 
 def _register_dft(since: int, default_axis: int) -> None:
@@ -75,7 +75,11 @@ def _frames(x: Array, step: Any, window: Array, length: Any) -> tuple[np.ndarray
     """Return the ``(frames, length)`` places that the frames read, and the window on the host."""
     if window is None and length is None:
         raise ValueError("it needs a window or a frame length")
-    taper = np.ones(ints(length), x.dtype) if window is None else device_of(window).download(window)
+    taper = (
+        np.ones(checked_shape(length), x.dtype)
+        if window is None
+        else device_of(window).download(window)
+    )
     if (
         x.ndim != 3
         or x.shape[1] < len(taper)
@@ -116,7 +120,7 @@ def mel_weights(
     count: Any, length: Any, rate: Any, lowest: Any, highest: Any, *, output_datatype: int = 1
 ) -> Array:
     """Triangles between whole bins, as ONNX defines them."""
-    (count,), (length,) = ints(count), ints(length)
+    count, length = checked_shape((*ints(count), *ints(length)))
     low, high = (2595 * np.log10(1 + hertz.item() / 700) for hertz in (lowest, highest))
     mels = low + np.arange(count + 2) * (high - low) / (count + 2)
     edges = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate.item()

@@ -1,6 +1,7 @@
 """ONNX's own node test cases. Each one is either right or refused by name."""
 
 import functools
+import re
 from collections import Counter
 
 import onnx
@@ -13,12 +14,23 @@ from tests.conformance import PASSED, all_cases, is_counted, nodes_of, outcome
 
 OPERATORS = sorted(
     {s.name for s in onnx.defs.get_all_schemas() if not s.domain and is_supported(s.name)}
+    - {
+        "Bernoulli",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+    }
 )
 
 
 @functools.cache
 def outcome_of(position, backend):
-    return outcome(all_cases()[position], backend)
+    case = all_cases()[position]
+    # Those that draw expect the numbers of NumPy's old generator: see test_draws.py.
+    draws = re.search(r"bernoulli|random|multinomial|training_dropout(?!_zero)", case.name)
+    return None if draws else outcome(case, backend)
 
 
 @functools.cache

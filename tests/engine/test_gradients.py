@@ -12,6 +12,7 @@ WITHOUT_GRADIENT = """And ArgMax ArgMin ConstantOfShape Equal Greater GreaterOrE
     Less LessOrEqual NonZero Not OneHot Or Range Shape Size Xor BitShift BitwiseAnd BitwiseNot
     BitwiseOr BitwiseXor ConvInteger DynamicQuantizeLinear EyeLike MatMulInteger MelWeightMatrix
     NonMaxSuppression QLinearConv QLinearMatMul QuantizeLinear UnpackCodes
+    Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
     BoxNms MultiBoxDetection MultiBoxPrior RoiPool""".split()
 # Gradients do not pass through sequences, branches or loops.
 WITHOUT_GRADIENT += "If IfResult Loop LoopResult LoopStack LoopState".split()
@@ -48,6 +49,7 @@ WINDOW = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1], "ceil
 GEOMETRY = {"group": 2, "strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 2, 1]}
 BOXES = np.array([[0.3, 0.6, 4.1, 3.2], [-2, 1.2, 3.3, 7]])
 CASES = [
+    case("Dropout", X, np.array(0.3), np.array(True), count=2),
     *(case(op, X) for op in UNARY),
     *(case(op, positive(*X)) for op in "Acos Asin Atanh Log Log1p Reciprocal Sqrt Tan".split()),
     *(case(op, X, (3, 1)) for op in "Add Div Max Mean Min Mul PRelu Sub Sum".split()),

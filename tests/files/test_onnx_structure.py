@@ -64,14 +64,14 @@ def test_operator_that_is_expanded_is_one_layer(explore):
 
 
 def test_unsupported_operators_in_branches_and_functions_are_listed_together(tmp_path):
-    branch = body([node("RandomNormalLike", "x", "r")], "", "r")
+    branch = body([node("StringNormalizer", "x", "r")], "", "r")
     nodes = [
         constant("flag", 1, bool),
         node("If", "flag", "h", then_branch=branch, else_branch=branch),
         call("F", "h", "y"),
     ]
-    with pytest.raises(explorer.ExplorerError, match=r"Bernoulli, RandomNormalLike"):
-        explorer.load(saved(tmp_path, nodes, [function("F", [node("Bernoulli", "a", "b")])]))
+    with pytest.raises(explorer.ExplorerError, match=r"Optional, StringNormalizer"):
+        explorer.load(saved(tmp_path, nodes, [function("F", [node("Optional", "a", "b")])]))
 
 
 def chain_of_functions(depth, calls):

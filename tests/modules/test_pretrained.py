@@ -133,7 +133,7 @@ def test_local_folder_loads_in_its_saved_dtype_and_must_be_whole(transformers, t
     assert error_of(ex.run().reference["logits"], expected) < 1e-5
     with pytest.raises(explorer.ExplorerError, match="overwrite=True"):
         ex.export(tmp_path / "model.safetensors")
-    with pytest.raises(explorer.ExplorerError, match="has no Tokenizer"):
+    with pytest.raises(explorer.ExplorerError, match="has no usable tokenizer"):
         explorer.load(tmp_path, inputs=TEXTS)
 
     model.config.num_hidden_layers = 2
@@ -222,8 +222,8 @@ def test_a_folders_weights_stay_in_its_checkpoint(
     transformers, torch, tmp_path, monkeypatch, dtype
 ):
     from explorer.io.modules import widening
-    from explorer.io.modules.huggingface import folder_of, load_pretrained
     from explorer.io.modules.mapped_weights import take_weights
+    from explorer.io.modules.pretrained import load_pretrained
 
     monkeypatch.setattr(mapping, "SMALLEST_FILE", 1)
     monkeypatch.setattr(mapping, "SMALLEST_ARRAY", 256)
@@ -237,8 +237,8 @@ def test_a_folders_weights_stay_in_its_checkpoint(
     attention.k_proj.weight.data[:8] = attention.q_proj.weight.data[:8]  # Alike at first sight.
     saved.save_pretrained(tmp_path, max_shard_size=4000)
 
-    module = load_pretrained(str(tmp_path))
-    weights = take_weights(module, folder_of(module))
+    loaded = load_pretrained(tmp_path, "m")
+    module, weights = loaded.module, take_weights(loaded.module, loaded.saved)
     assert module.lm_head.weight is module.model.embed_tokens.weight
     for name, tensor in saved.named_parameters():
         with widening.widening(module):

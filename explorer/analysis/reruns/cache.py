@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from explorer.analysis.reruns.checkpoints import LEVELS
-from explorer.devices import CPU, Array, Device, buffers
-from explorer.errors import DeviceError
+from explorer.devices import CPU, Array, buffers
+from explorer.devices.base import OutOfMemoryError
 from explorer.graph.executor import Executor
 from explorer.graph.graph import Graph
 from explorer.graph.shelves import Shelves
@@ -63,19 +63,20 @@ class Cache:
         before = self.budget, self._shortage
         for shortage in (1, 2, 3, None):
             try:
-                with buffers.idle_within(self._idle):
+                with buffers.idle_within(self._idle), self._device.reporting_shortage():
                     return work()
-            except MemoryError as error:
+            except OutOfMemoryError as error:
                 # Its traceback would keep the tensors of the failed attempt.
-                detail = str(error)
+                detail = error.detail
             budget = min(self.budget, self.bytes) // 2 if shortage == 1 else 0
             self._activations.clear()
             for weights in self._allowances:
                 weights.copies.clear()
             self._limit(budget, max(shortage or 0, self._shortage))
             gc.collect()
+            self._device.release_idle()  # The driver and cuBLAS cannot use what lies in the pool.
         self._limit(*before)
-        raise _out_of_memory(self._device, detail)
+        raise self._device.out_of_memory(detail, ", even with nothing cached")
 
     def _limit(self, budget: int, shortage: int) -> None:
         self.budget, self._shortage = budget, shortage
@@ -113,12 +114,3 @@ def _allowance(graph: Graph) -> int:
     weights = graph.weights.values()
     largest = max((x.size for x in weights), default=0)
     return max(sum(x.nbytes for x in weights) - 8 * largest, _LEAST_ALLOWANCE)
-
-
-def _out_of_memory(device: Device, detail: str) -> DeviceError:
-    cause = f" ({detail.rstrip('.')})" if detail else ""
-    elsewhere = ", or pass device='cpu'" if device.name == "gpu" else ""
-    return DeviceError(
-        f"The {device.label} ran out of memory, even with nothing cached{cause}. Split the "
-        f"inputs into a list of smaller batches, or make them shorter or smaller{elsewhere}."
-    )

@@ -11,6 +11,7 @@ import torch
 
 from explorer.app.pytorch.applying import Applied
 from explorer.app.pytorch.module_drift import Baseline
+from explorer.app.pytorch.module_inputs import is_pretrained
 from explorer.errors import listing
 from explorer.files import PathLike
 from explorer.graph.assignment import assign
@@ -27,9 +28,11 @@ from explorer.io.modules.eager.weights import (
     torch_dtype,
     values_in,
 )
+from explorer.io.modules.sentences import as_encoder, head_of, optional_in
 from explorer.io.modules.snapshot import Snapshot, uncompiled, unwrapped
 from explorer.io.modules.state import load_state, matched
 from explorer.io.modules.tensors import Sharing, tensors_of, to_array
+from explorer.io.sentence_modules import EMBEDDING, is_in_head
 from explorer.precision.formats import FLOAT32, FloatFormat, format_of, widest
 from explorer.precision.narrowing import Narrowing
 from explorer.precision.plan import Plan
@@ -57,16 +60,16 @@ def applying(
     plan: Plan, given: torch.nn.Module, checkpoint: PathLike | None, inputs: Any
 ) -> Iterator[Applied]:
     """An error in here, or in the ``with`` block, puts the module back as it was."""
-    module = unwrapped(given)
+    whole = unwrapped(given)
     saved = None if checkpoint is None else read_checkpoint(checkpoint)
-    with uncompiled(module):
+    with uncompiled(whole), as_encoder(whole, for_export=False) as module:
         before = Snapshot(module, values=saved is not None)
         try:
             yield _applied(plan, module, saved, inputs)
         except BaseException:
             before.restore()
             raise
-    for parameter in module.parameters():
+    for parameter in whole.parameters():
         if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
             parameter.grad = None
 
@@ -75,21 +78,31 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
     remove_conversions(module)
     with keeping_aliases(module):
         rounded = retie(module)
-    state, notes = matched(module, saved) if saved else ({}, [])
+    # A sentence-transformers model's plan and export also serve for its encoder alone.
+    lacks_head = is_pretrained(module) and EMBEDDING not in module._modules
+    if saved and lacks_head:
+        saved = replace(saved, arrays={n: x for n, x in saved.arrays.items() if not is_in_head(n)})
+    state, notes = matched(module, saved, optional=optional_in(module)) if saved else ({}, [])
     values = _float_values(module)
     graph = saved.exported if saved else None
     if graph is not None and not graph.weights.keys() >= values.keys():
         graph = None  # It is of a wrapper or a part of the module, so its names do not serve.
     if graph is not None:
         plan = graph.plan.updated(plan)
+    own_plan = plan
+    if lacks_head and (left_out := list(filter(is_in_head, plan))):
+        notes.append(f"The module is only the encoder, so {listing(left_out)} were left out.")
+        own_plan = Plan({path: each for path, each in plan.items() if not is_in_head(path)})
     loaded = values | {name: state[name] for name in values.keys() & state.keys()}
-    placement = place(plan, module, _formats(module, loaded))
+    placement = place(own_plan, module, _formats(module, loaded))
 
     # The drift includes what the export lost, if the module still has what it was made from.
     is_original = graph is not None and not rounded and _is_source(values, graph)
+    has_embedding = graph is not None and any(port.name == EMBEDDING for port in graph.outputs)
+    traced = graph if has_embedding == (head_of(module) is not None) else None
     baseline = None
     if inputs is not None and is_original:
-        baseline = Baseline(module, values, inputs, graph)
+        baseline = Baseline(module, values, inputs, traced)
     if state:
         load_state(module, state)
         # A hook of the module's may have changed them, but its dtypes may have rounded them.
@@ -98,7 +111,7 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
             for n, x in _float_values(module).items()
         }
     if inputs is not None and baseline is None:
-        baseline = Baseline(module, values, inputs, graph)
+        baseline = Baseline(module, values, inputs, traced)
         if saved and (saved.packed or any(x.itemsize < 4 for x in values.values())):
             notes.append(
                 "The reference has the checkpoint's weights, which are already narrow, so their "

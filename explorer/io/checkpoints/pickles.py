@@ -48,7 +48,7 @@ _TUPLE_LENGTHS = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
 def read_pickle(stream: Any, references: list[Reference] | None = None) -> Any:
-    """Read one pickle from bytes or a memory map, and add its references to ``references``.
+    """Read one pickle from bytes or a stream, and add its references to ``references``.
 
     Raises ValueError if it is not valid.
     """

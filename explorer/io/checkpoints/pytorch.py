@@ -1,11 +1,11 @@
 """The weights in what ``torch.save`` wrote, read without PyTorch and without running any code."""
 
 import math
-import mmap
 import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -90,10 +90,14 @@ def _read_archive(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
 
 def _read_legacy(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
     """Five pickles, then each storage's length and content, in the order that the last gives."""
-    with (
-        open_content(path) as file,
-        mmap.mmap(file.stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
-    ):
+    with open_content(path) as file:
+        stream = file.stream
+        # A pickle may claim any length, which `read` would allocate.
+        content = SimpleNamespace(
+            read=lambda count: stream.read(min(count, file.size)),
+            readline=stream.readline,
+            tell=stream.tell,
+        )
         references: list[Reference] = []
         _, _, _, saved, keys = (read_pickle(content, references) for _ in range(5))
         dtypes = {
@@ -104,8 +108,8 @@ def _read_legacy(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
             count = int.from_bytes(file.span(start, 8, 1).tobytes(), "little")
             size = _storage_dtype(dtypes[key], path).itemsize
             stop = start + 8 + count * size
-            if stop > len(content):
-                raise ValueError(f"it ends at byte {len(content):,}, in a tensor")
+            if stop > file.size:
+                raise ValueError(f"it ends at byte {file.size:,}, in a tensor")
             spans[key], start = (start + 8, count * size, size), stop
         return _weights(saved, lambda key: file.span(*spans[key]), path)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from explorer.io.checkpoints import float8, mindspore, pytorch, shards
 from explorer.io.containers.numpy_files import read_npz
 from explorer.io.containers.safetensors import read_tensors
 from explorer.io.mxnet import params
+from explorer.io.sentence_modules import is_in_head
 from explorer.precision.formats import FloatFormat
 from explorer.precision.plan import Plan
 
@@ -54,21 +56,29 @@ class Checkpoint:
 
 
 def as_exported(graph: Graph, saved: Checkpoint) -> Graph:
-    """Give a model that was loaded with its own export that export's plan and exact weights."""
+    """Give a model that was loaded with its own export that export's plan and exact weights.
+
+    An export of a sentence-transformers model's encoder alone leaves what follows it as it is.
+    """
     exported = saved.exported
-    if exported is None or exported.layers.keys() != graph.layers.keys():
+    if exported is None:
         return graph
-    if {n: x.shape for n, x in graph.weights.items()} != {
-        n: x.shape for n, x in exported.weights.items()
+
+    def covered(names: Collection[str], own: Collection[str]) -> set[str]:
+        return {name for name in names if name in own or not is_in_head(name)}
+
+    shapes = {name: graph.weights[name].shape for name in covered(graph.weights, exported.weights)}
+    if covered(graph.layers, exported.layers) != exported.layers.keys() or shapes != {
+        name: x.shape for name, x in exported.weights.items()
     }:
         return graph
-    plan = exported.plan
     plan = Plan(
-        {path: plan[path] for path in graph.layers},
-        upcasts=plan.upcasts,
-        calibration=plan.calibration,
+        {**graph.plan, **exported.plan},
+        upcasts=exported.plan.upcasts,
+        calibration=exported.plan.calibration,
     )
-    return replace(recast(graph, plan), weights=exported.weights, variants=exported.variants)
+    weights = {**graph.weights, **exported.weights}
+    return replace(recast(graph, plan), weights=weights, variants=exported.variants)
 
 
 def _is_native(storage: Storage) -> bool:

@@ -9,7 +9,7 @@ from explorer.errors import CorruptFileError, FileAccessError, InputError, Missi
 from explorer.io.containers.text_files import read_json_object
 
 # In the order in which Hugging Face looks for them.
-_STANDARD = (
+STANDARD_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -27,7 +27,7 @@ def checkpoint_in(folder: Path) -> Path:
         names = sorted(file.name for file in folder.iterdir() if not file.name.startswith("."))
     except OSError as error:
         raise FileAccessError(f"Cannot read {folder}: {error.strerror}.") from error
-    if standard := [name for name in _STANDARD if name in names]:
+    if standard := [name for name in STANDARD_NAMES if name in names]:
         return folder / standard[0]
     for endings in _ENDINGS:
         found = [name for name in names if name.lower().endswith(endings)]

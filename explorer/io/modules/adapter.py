@@ -9,8 +9,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from explorer.errors import InputError, ModelError
+from explorer.io.modules.draws import SeededDraws
 from explorer.io.modules.snapshot import Snapshot
 from explorer.io.modules.tensors import to_array, to_tensor
+from explorer.io.modules.tf32 import without_tf32
 from explorer.io.modules.widening import widening
 
 PREFIX = "module"  # Of each path inside an Adapter.
@@ -42,8 +44,9 @@ class Adapter(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self._outputs(tensors).values())
 
-    def run(self, batch: Arrays) -> dict[str, np.ndarray]:
-        outputs, error, _ = self._attempt(batch)
+    def run(self, batch: Arrays, *, one_seed: bool = False) -> dict[str, np.ndarray]:
+        """Random functions draw the same in every run. See ``SeededDraws`` for ``one_seed``."""
+        outputs, error, _ = self._attempt(batch, one_seed)
         if error is not None:
             given = ", ".join(f"{name} {x.dtype} {x.shape}" for name, x in batch.items())
             raise InputError(
@@ -69,12 +72,16 @@ class Adapter(torch.nn.Module):
             for name in self.call.names
         )
 
-    def _attempt(self, batch: Arrays) -> tuple[dict[str, np.ndarray], Exception | None, int]:
+    def _attempt(
+        self, batch: Arrays, one_seed: bool = False
+    ) -> tuple[dict[str, np.ndarray], Exception | None, int]:
         tensors = self.tensors(batch)
         watch = _Watch(self.module, dict(zip(self.call.names, tensors, strict=True)))
         try:
             with (
                 torch.no_grad(),
+                without_tf32(),
+                SeededDraws(one_seed=one_seed),
                 widening(self.module),
                 self.snapshot.saving_before_writes(),
                 watch,
@@ -94,7 +101,7 @@ class Adapter(torch.nn.Module):
         for position in call.absent:
             arguments.insert(position, None)
         named = dict(zip(call.names, tensors, strict=True)) if call.by_name else {}
-        return dict(_flattened(self.module(*arguments, **named, **call.options), ""))
+        return dict(flattened(self.module(*arguments, **named, **call.options), ""))
 
 
 class _Watch(TorchFunctionMode):
@@ -138,7 +145,7 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def _flattened(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+def flattened(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield name or "output", value
         return
@@ -148,7 +155,7 @@ def _flattened(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         value = value._asdict()
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _flattened(item, f"{name}.{key}" if name else str(key))
+            yield from flattened(item, f"{name}.{key}" if name else str(key))
     elif isinstance(value, list | tuple):
         for position, item in enumerate(value):
-            yield from _flattened(item, f"{name}.{position}" if name else f"output{position}")
+            yield from flattened(item, f"{name}.{position}" if name else f"output{position}")

@@ -18,7 +18,7 @@ from explorer.io.modules.adapter import Adapter
 from explorer.io.modules.dispatch import Observer
 from explorer.io.modules.tensors import Sharing, tensors_of, to_array
 
-_LAYOUT = 2  # Raise it whenever `convert` writes something else.
+_LAYOUT = 3  # Raise it whenever `convert` writes something else.
 _DIGEST_BYTES = 32
 
 

@@ -9,6 +9,7 @@ from explorer.graph.graph import Graph
 from explorer.io.data.size_conditions import holds, sizes_of, with_condition
 from explorer.io.modules.adapter import Adapter, Arrays
 from explorer.io.modules.conversion import ConversionError
+from explorer.io.modules.draws import with_one_seed
 from explorer.io.trial import run_reference
 from explorer.precision.formats import format_of
 
@@ -33,16 +34,17 @@ def checked(
 ) -> Graph:
     """Return the graph, marked with the sizes for which it can be trusted once it is exported."""
     distinct = {shapes_of(batch): batch for batch in reversed(batches)}.values()
+    seeded = with_one_seed(graph)
     for batch in distinct:
-        if fault := _fault(graph, batch, adapter.run(batch), tolerance):
+        if fault := _fault(seeded, batch, adapter.run(batch, one_seed=True), tolerance):
             raise ConversionError(
                 f"The module's graph differs from the module on inputs of shape "
                 f"{', '.join(map(str, shapes_of(batch)))}: {fault}. If its code branches on a "
-                "size, give batches of one shape; if it draws random numbers, it cannot be "
-                "explored."
+                "size, give batches of one shape. If it draws random numbers, draw them with "
+                "PyTorch's rand, randn, normal, bernoulli or dropout."
             )
     seen = [sizes_of(batch, graph.inputs) for batch in distinct]
-    condition = " and ".join(_Prober(graph, adapter, example, seen, tolerance).tested(conditions))
+    condition = " and ".join(_Prober(seeded, adapter, example, seen, tolerance).tested(conditions))
     others = [_equal_to(sizes) for sizes in seen if condition and not holds(condition, sizes)]
     return with_condition(graph, " or ".join([condition, *others]))
 
@@ -112,7 +114,7 @@ class _Prober:
             for port in self._graph.inputs
         }
         try:
-            expected = self._adapter.run(batch)
+            expected = self._adapter.run(batch, one_seed=True)
         except InputError:
             return None
         return not _fault(self._graph, batch, expected, self._tolerance)

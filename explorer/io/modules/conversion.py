@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from explorer.errors import ExplorerError, UnsupportedError
 from explorer.io.modules.adapter import PREFIX, Adapter, Arrays, first_line
+from explorer.io.modules.draws import TRANSLATIONS
 from explorer.io.modules.guards import Axes, assumptions
 from explorer.io.modules.tensors import Sharing
 from explorer.io.onnx.torch_export import without_weights
@@ -58,6 +59,7 @@ def convert(
                 dynamo=True,
                 dynamic_shapes=(axes,),
                 opset_version=_OPSET,
+                custom_translation_table=TRANSLATIONS,
                 # The optimiser renames weights, and folds BatchNorm into them.
                 optimize=False,
                 verbose=False,

@@ -1,6 +1,6 @@
 """Matching a checkpoint with a module, and loading it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from explorer.io.checkpoints.matching import (
 )
 from explorer.io.checkpoints.reader import Checkpoint
 from explorer.io.modules.adapter import first_line
-from explorer.io.modules.tensors import Sharing, tensors_of, to_array, to_tensor
+from explorer.io.modules.tensors import Sharing, tensors_of, to_tensor
 from explorer.io.modules.widening import widening
 from explorer.precision.formats import format_of
 
@@ -24,26 +24,26 @@ _BOOKKEEPING = ("num_batches_tracked", "position_ids")
 _RETIRED = (*_BOOKKEEPING, "masked_bias", "inv_freq")
 
 
-def matched(module: torch.nn.Module, saved: Checkpoint) -> tuple[dict[str, np.ndarray], list[str]]:
+def matched(
+    module: torch.nn.Module, saved: Checkpoint, *, optional: Collection[str] = ()
+) -> tuple[dict[str, np.ndarray], list[str]]:
     """Return the array for each name of the ``state_dict``, views included, and notes."""
     tensors, views = tensors_of(module), Sharing(module).views
     own = {name: tensors[name] for name in module.state_dict(keep_vars=True) if name in tensors}
     given, notes = without_wrappers(saved.arrays, own)
     given = {name: x for name, x in given.items() if not name.startswith("%")}  # Our constants.
-    unsaved = [
-        name for name in given if name not in own and (name in tensors or _is(name, _RETIRED))
-    ]
+    unsaved = [name for name in given if name not in own and (name in tensors or is_retired(name))]
     if unsaved and saved.plan is None:
         notes.append(f"The checkpoint's {listing(unsaved)} were left out: the module has its own.")
     given = {name: x for name, x in given.items() if name not in unsaved}
 
     parts = {name: view for name, view in views.items() if name in own and not view.is_whole}
-    optional = {name for name in own if name in parts or _is(name, _BOOKKEEPING)} - given.keys()
+    absent = {n for n in own if n in parts or _is(n, _BOOKKEEPING) or n in optional} - given.keys()
     groups: dict[str, set[str]] = {}
     for name, view in views.items():
         if view.is_whole:
             groups.setdefault(view.owner, {view.owner}).add(name)
-    shapes = {name: tuple(x.shape) for name, x in own.items() if name not in optional}
+    shapes = {name: tuple(x.shape) for name, x in own.items() if name not in absent}
     arrays, more = match_checkpoint(replace(saved, arrays=given), shapes, list(groups.values()))
 
     derived = {name: v.of(arrays[v.owner]) for name, v in parts.items() if v.owner in arrays}
@@ -56,9 +56,8 @@ def matched(module: torch.nn.Module, saved: Checkpoint) -> tuple[dict[str, np.nd
         raise ModelError(f"{saved.path} does not fit this model. {problem}")
     for name, array in arrays.items():
         if (format_of(array.dtype) is not None) != own[name].is_floating_point():
-            raise DtypeError(
-                f"{name} is {to_array(own[name]).dtype}, but is {array.dtype} in {saved.path}."
-            )
+            dtype = str(own[name].dtype).removeprefix("torch.")
+            raise DtypeError(f"{name} is {dtype}, but is {array.dtype} in {saved.path}.")
     return arrays | derived, [*more, *notes]
 
 
@@ -71,6 +70,11 @@ def load_state(module: torch.nn.Module, arrays: Mapping[str, np.ndarray]) -> Non
         raise ModelError(
             f"{type(module).__name__} does not take the checkpoint: {first_line(error)}"
         ) from error
+
+
+def is_retired(name: str) -> bool:
+    """Whether only older versions of a library save a tensor of this name."""
+    return _is(name, _RETIRED)
 
 
 def _is(name: str, kinds: tuple[str, ...]) -> bool:

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from explorer.io.modules.dispatch import written_by
 from explorer.io.modules.tensors import address_of, tensors_of
-from explorer.mapping import file_of, release
+from explorer.mapping import release
 
 SMALLEST_DEFERRED = 2**14  # Values. A smaller tensor saves too little.
 
@@ -88,8 +88,6 @@ def _fill(tensor: torch.Tensor) -> None:
 
 
 def _widened(array: np.ndarray) -> torch.Tensor:
-    if (file := file_of(array)) is not None:
-        file.check()
     wide = array.astype(np.float32)
     release(array)
     return torch.from_numpy(wide)

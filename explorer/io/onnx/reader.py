@@ -17,7 +17,7 @@ from explorer.io.onnx import record
 from explorer.io.onnx.scopes import places_of
 from explorer.io.onnx.structure import Inliner, walk
 from explorer.io.onnx.support import objection
-from explorer.io.onnx.tensors import data_files, dtype_of, shape_of
+from explorer.io.onnx.tensors import data_files, dtype_of, locations_in, shape_of
 from explorer.io.onnx.translation import Translator
 
 _LARGEST_MESSAGE = 2**31 - 1  # Bytes, in protobuf.
@@ -36,7 +36,12 @@ class OnnxFile:
     notes: tuple[str, ...] = ()
 
 
-def read_onnx(path: Path) -> OnnxFile:
+def data_locations(path: Path) -> set[str]:
+    """Return the files of external data that an ONNX file names, as it spells them."""
+    return locations_in(_parsed(path))
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
     if existing_file(path).stat().st_size > _LARGEST_MESSAGE:
         raise CorruptFileError(
             f"{path} is over 2 GB, which no ONNX file can be. Save its weights as external data."
@@ -49,6 +54,11 @@ def read_onnx(path: Path) -> OnnxFile:
         ) from error
     if not model.graph.output or not model.opset_import:
         raise CorruptFileError(f"{path} has no graph or no opset: it is truncated, or is not ONNX.")
+    return model
+
+
+def read_onnx(path: Path) -> OnnxFile:
+    model = _parsed(path)
     try:
         data, properties = data_files(model, path), record.properties(model)
         if export := record.read(model, path):

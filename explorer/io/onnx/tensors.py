@@ -51,9 +51,19 @@ def from_raw_bytes(content: np.ndarray, dtype: np.dtype[Any], shape: tuple[int, 
 
 
 def data_files(model: onnx.ModelProto, path: Path) -> set[Path]:
-    """Return the files of external data that a model's main graph names."""
-    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
-    return {(path.parent / entry.value).resolve() for entry in entries if entry.key == "location"}
+    """Return the files of a model's external data."""
+    return {(path.parent / location).resolve() for location in locations_in(model)}
+
+
+def locations_in(model: onnx.ModelProto) -> set[str]:
+    """Return the location of every external tensor, also in attributes, branches and functions."""
+    tensors = list(model.graph.initializer)
+    nodes = [*model.graph.node, *(node for each in model.functions for node in each.node)]
+    while nodes:
+        for attribute in nodes.pop().attribute:
+            tensors += [attribute.t, *attribute.tensors, *attribute.g.initializer]
+            nodes += attribute.g.node
+    return {each.value for x in tensors for each in x.external_data if each.key == "location"}
 
 
 def _size(dtype: np.dtype[Any], count: int) -> int:

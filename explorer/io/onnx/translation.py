@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from explorer.errors import ModelError, UnsupportedError
+from explorer.errors import ModelError
 from explorer.graph.builder import GraphBuilder, unsupported
 from explorer.graph.naming import Place, join
 from explorer.io.onnx.control_flow import add_if, add_loop, add_scan
@@ -60,7 +60,7 @@ class Translator:
         elif op == "Constant":
             self._add_constant(outputs[0], attributes)
         elif op == "Dropout":
-            self._add_dropout(operation, outputs)
+            self._add_dropout(operation, outputs, attributes)
         elif op == "CastLike":
             attributes["to"] = CODES[builder.dtype(inputs[1])]
             builder.add("Cast", inputs[:1], outputs, attributes)
@@ -68,7 +68,7 @@ class Translator:
             if op == "QuantizeLinear" and len(inputs) > 2 and inputs[2]:
                 # At run time, a 4-bit zero point looks like an 8-bit one.
                 attributes["output_dtype"] = CODES[builder.dtype(inputs[2])]
-            elif op == "EyeLike":
+            elif op in ("EyeLike", "RandomNormalLike", "RandomUniformLike"):
                 attributes.setdefault("dtype", CODES[builder.dtype(inputs[0])])
             elif op == "SplitToSequence":
                 self._splits[outputs[0]] = inputs, attributes
@@ -159,10 +159,14 @@ class Translator:
         else:
             builder.weight(name, value)
 
-    def _add_dropout(self, operation: Operation, outputs: Sequence[str]) -> None:
+    def _add_dropout(
+        self, operation: Operation, outputs: Sequence[str], attributes: Mapping[str, Any]
+    ) -> None:
         builder, (x, _, mode) = self._builder, (*operation.inputs, "", "")[:3]
         if mode and ((training := builder.value(mode)) is None or training.any()):
-            raise UnsupportedError("A Dropout is in training mode. Export in eval mode.")
+            both = [*outputs, f"{outputs[0]}%mask"][:2]
+            builder.add("Dropout", operation.inputs, both, attributes, operation.opset)
+            return
         builder.add("Identity", [x], outputs[:1], {})
         if len(outputs) > 1:
             kept = np.ones(1, bool if operation.opset >= 10 else builder.dtype(x))

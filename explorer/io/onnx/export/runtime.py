@@ -9,10 +9,12 @@ import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
+from explorer.graph.graph import Graph
 from explorer.io.onnx.export import runtime_process
 from explorer.io.onnx.export.distance import distance
 
@@ -34,6 +36,7 @@ class Attempt:
     error: str = ""
     distance: float | None = None  # From the run's outputs.
     drifts: tuple[float, float] = (0, 0)  # Its own and the run's, both with any padding.
+    uncompared: int = 0  # How many outputs depend on random draws.
 
 
 @dataclass(frozen=True)
@@ -43,20 +46,32 @@ class Trial:
     remedy: str | None  # If the optimiser does harm.
 
 
+def random_outputs(graph: Graph) -> list[bool]:
+    """Return, for each output, whether it depends on a random operator."""
+    random: set[str] = set()
+    for unit in graph.units:
+        draws = any(graph.nodes[index].operator.draws for index in unit.nodes)
+        if draws or not random.isdisjoint(unit.inputs):
+            random.update(unit.outputs)
+    return [port.tensor in random for port in graph.outputs]
+
+
 def try_in_runtime(
     path: Path,
     feeds: Sequence[np.ndarray] | None,
     expected: Sequence[np.ndarray],
     reference: Sequence[np.ndarray],
     operators: Collection[str],
+    is_random: Sequence[bool] = (),
 ) -> Trial | None:
-    """Return None if ONNX Runtime is not installed."""
+    """Return None if ONNX Runtime is not installed. Outputs that are random are not compared."""
     if importlib.util.find_spec("onnxruntime") is None:
         return None
     with tempfile.TemporaryDirectory() as folder:
         if feeds is not None:
             np.savez(Path(folder, "inputs.npz"), *feeds)
-        attempt = partial(_attempts, path, folder, expected, reference)
+        compared = [not each for each in is_random or [False] * len(expected)]
+        attempt = partial(_attempts, path, folder, expected, reference, compared)
         plain, optimised = attempt(["plain", "optimised"]).values()
         limit = max(_NOISE, 2 * (plain.distance or 0))
         if plain.error or not (optimised.error or (optimised.distance or 0) > limit):
@@ -73,9 +88,11 @@ def _attempts(
     folder: str,
     expected: Sequence[np.ndarray],
     reference: Sequence[np.ndarray],
+    compared: Sequence[bool],
     modes: list[str],
 ) -> dict[str, Attempt]:
-    attempts = {mode: Attempt() for mode in modes}
+    attempts = {mode: Attempt(uncompared=compared.count(False)) for mode in modes}
+    expected, reference = (list(compress(each, compared)) for each in (expected, reference))
     lines, failure = _run_script(path, folder, modes)
     for facts in (json.loads(line) for line in lines if line.startswith('{"mode"')):
         attempt = attempts[facts["mode"]]
@@ -84,9 +101,10 @@ def _attempts(
     for mode, attempt in attempts.items():
         if (file := Path(folder, f"{mode}.npz")).exists() and not attempt.error:
             with np.load(file) as saved:
-                outputs = list(saved.values())
-            attempt.distance = distance(expected, outputs)
-            attempt.drifts = distance(reference, outputs), distance(reference, expected)
+                outputs = list(compress(saved.values(), compared))
+            if outputs:
+                attempt.distance = distance(expected, outputs)
+                attempt.drifts = distance(reference, outputs), distance(reference, expected)
         else:
             attempt.error = attempt.error or failure
     return attempts
@@ -107,6 +125,9 @@ def describe(trial: Trial | None, *, has_float16: bool) -> list[str]:
         )
         if plain.distance > _NOISE:
             notes[-1] += " They drift by {:.2g} there and by {:.2g} here.".format(*plain.drifts)
+    if plain.uncompared and not plain.error:
+        which = "its outputs" if plain.distance is None else f"{plain.uncompared} of its outputs"
+        notes.append(f"It draws its own random numbers there, so {which} could not be compared.")
     if trial.remedy and optimised.distance is None:
         notes.append(f"With the default optimiser it fails: {optimised.error}. {trial.remedy}.")
     elif trial.remedy and optimised.distance is not None:
