@@ -1,5 +1,7 @@
 """The table and the plots, in windows of several sizes."""
 
+import itertools
+
 import pytest
 from playwright.sync_api import expect
 
@@ -142,8 +144,12 @@ def narrow_the_window(widget):
     resize(widget, 800, 2000)
     assert widget.root.bounding_box()["width"] == pytest.approx(368, abs=20)
     expect(widget.root.get_by_role("columnheader", name="Drift")).to_be_in_viewport(ratio=1)
+    expect(widget.root.get_by_role("columnheader", name="Inherited")).to_have_count(0)
+    widget.choose("Sort by", "Inherited")
+    expect(widget.root.locator(".pe-title")).to_contain_text(["Inherited", "Drift"])
+    widget.choose("Sort by", "Place in the model")
     boxes = [widget.root.locator(f".pe-{n}").bounding_box() for n in ("table", "plots", "tabs")]
-    assert all(a["y"] + a["height"] <= b["y"] for a, b in zip(boxes, boxes[1:], strict=False))
+    assert all(a["y"] + a["height"] <= b["y"] for a, b in itertools.pairwise(boxes))
     for tab in widget.root.get_by_role("tab").all():
         tab.click()
         drawn(widget)

@@ -103,6 +103,7 @@ def test_frontier_spreads_crowded_plans_lists_them_and_gives_the_unmeasured_no_h
     assert set(lines) == {"searched", "unmeasured"}
     to_share = axes.transData + axes.transAxes.inverted()
     across = to_share.transform(lines["searched"].get_xydata())[:, 0]
-    assert 0 < across[0] < 0.1 and 0.9 < across[-1] < 1
+    assert 0 < across[0] < 0.1
+    assert 0.9 < across[-1] < 1
     assert np.diff(across).min() > 0.02
     assert {"51 kB", "1.0e-3", "60 kB", "unmeasured"} <= {text.get_text() for text in figure.texts}

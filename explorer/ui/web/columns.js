@@ -108,6 +108,10 @@ const ESSENTIAL = 7; // From this need on, a column may cut the longest names sh
 const URGENT = 9;
 const UNMEASURED_WIDTH = 72; // That the word takes.
 
+export function wantedColumns(store) {
+  return COLUMNS.filter((column) => column.isWanted?.(store) ?? true);
+}
+
 // Of the `room`, the other columns leave `forNames`. Drift and the sorted column need none.
 export function fittingColumns(store, room, forNames, sorted) {
   const sensitivity = store.get("sensitivity")[store.probed];
@@ -126,7 +130,7 @@ export function fittingColumns(store, room, forNames, sorted) {
     room -= width;
     return true;
   };
-  const wanted = COLUMNS.filter((column) => column.isWanted?.(store) ?? true).map(fitted);
+  const wanted = wantedColumns(store).map(fitted);
   const fitting = [...wanted].sort((a, b) => b.need - a.need || 0).filter(fits);
   return wanted.filter((column) => fitting.includes(column));
 }

@@ -70,7 +70,10 @@ export function layerFilter(store) {
     });
   }
 
-  store.listen("find", () => (input.focus(), input.select()));
+  store.listen("find", () => {
+    input.focus();
+    input.select();
+  });
   store.listen("filter", filterBy);
   store.listen("selected", () => {
     for (const place of store.selected) held.add(place);

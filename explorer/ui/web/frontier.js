@@ -11,6 +11,7 @@ const SOURCES = {
   tried: "Your try",
 };
 const POINT_GAP = 8; // Between two sizes, in pixels, if there is room.
+const LINE_GAP = 14;
 const REACH = 14; // How far from a point a click may be.
 
 // Returns the plans from the smallest. One that is both uniform and on the frontier counts once.
@@ -55,18 +56,20 @@ function sizeAxis(points, { left, right, bottom }) {
 function driftAxis(points, box) {
   const drifts = points.map((point) => point.drift);
   const lines = new Map([[0, [box.bottom, "0"]]]);
-  let top = box.top;
-  for (const [value, ...label] of [
+  const beyond = [
     [NaN, "?", "pe-unknown"],
     [Infinity, "∞", "pe-alarm"],
-  ])
-    if (drifts.includes(value)) lines.set(value, [(top += 14) - 14, ...label]);
+  ].filter(([value]) => drifts.includes(value));
+  beyond.forEach(([value, ...label], slot) =>
+    lines.set(value, [box.top + slot * LINE_GAP, ...label]),
+  );
+  const top = box.top + beyond.length * LINE_GAP;
   // With a single decade, a large drift would lie beside 0.
   const [low, high] = decades(drifts);
   const [ofDrift, grid] = logAxis([Math.min(low, high - 3), high], {
     ...box,
     top,
-    bottom: box.bottom - 14,
+    bottom: box.bottom - LINE_GAP,
   });
   const shapes = [
     drifts.some((drift) => !lines.has(drift)) && grid,

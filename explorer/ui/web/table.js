@@ -1,9 +1,9 @@
 // The table of layers. Of a long one, only the rows in sight are in the document.
 
-import { columnTitle } from "./columns.js";
 import { createCursor } from "./cursor.js";
-import { html, placeholder, replace, replaceIfChanged } from "./dom.js";
-import { FIELDS, chooseFormat } from "./formats.js";
+import { html, placeholder, replace } from "./dom.js";
+import { chooseFormat } from "./formats.js";
+import { createHeading } from "./heading.js";
 import { tableKeys } from "./keys.js";
 import { counted } from "./numbers.js";
 import { createOutline } from "./outline.js";
@@ -13,19 +13,6 @@ import { createTrail } from "./trail.js";
 
 const FEW_ROWS = 100; // Up to this many are all drawn, so that the browser's own search finds them.
 const TRAIL_HEIGHT = 24;
-const FIELD_HINTS = {
-  dtype: "The type in which the layer's tensors and parameters are held (D)",
-  weights: "A narrower format for the weights of its products (W)",
-  inputs: "A narrower format for the activations that enter its products (I)",
-};
-
-function tableHeading(titles) {
-  const fields = FIELDS.map((field) =>
-    html(".pe-field-title", { role: "columnheader", title: FIELD_HINTS[field] }, field),
-  );
-  const name = html(".pe-name", { role: "columnheader" }, "Layer");
-  return html(".pe-line.pe-heading", { role: "row" }, name, fields, titles);
-}
 
 function topRow(store) {
   const everything = { path: "all layers", members: store.everyLayer, is_group: true };
@@ -46,9 +33,16 @@ export function layerTable(store) {
   let [rows, sizing] = [[], {}];
   let width = 0; // The latest that it had while it was shown.
 
-  const [top, titles, body] = [topRow(store), html(".pe-figures"), html(".pe-rows")];
-  const trail = createTrail((row) => (cursor.select(row), scrollTo(row)));
-  const head = html(".pe-head", tableHeading(titles), top.line, trail.line);
+  const [top, body] = [topRow(store), html(".pe-rows")];
+  const heading = createHeading(store, outline, () => {
+    grid.scrollTop = 0;
+    draw();
+  });
+  const trail = createTrail((row) => {
+    cursor.select(row);
+    scrollTo(row);
+  });
+  const head = html(".pe-head", heading.line, top.line, trail.line);
   const empty = placeholder("No layer matches the filter.");
   const grid = html(
     ".pe-table",
@@ -96,27 +90,6 @@ export function layerTable(store) {
     return chips;
   }
 
-  function drawTitles(columns) {
-    const title = (column) => {
-      const { column: sorted, ascending } = outline.order ?? {};
-      const onclick = () => {
-        outline.sortBy(column);
-        grid.scrollTop = 0;
-        draw();
-        (titles.querySelector("[aria-sort]") ?? grid).focus({ preventScroll: true });
-      };
-      const attributes = {
-        role: "columnheader",
-        title: column.hint,
-        "aria-sort": sorted?.name === column.name && (ascending ? "ascending" : "descending"),
-        style: `width: ${column.width}px`,
-        onclick,
-      };
-      return html("button.pe-title", attributes, columnTitle(store, column));
-    };
-    replaceIfChanged(titles, columns.map(title));
-  }
-
   function drawRows(shared, scrolled, height) {
     const { rowHeight } = sizing;
     const spare = rows.length > FEW_ROWS ? 10 : FEW_ROWS;
@@ -155,7 +128,7 @@ export function layerTable(store) {
     grid.classList.toggle("pe-sorted", Boolean(outline.order));
     const shared = { columns: sizing.columns, pinned: new Set(store.get("pinned")) };
     const { size } = store.matching;
-    drawTitles(sizing.columns);
+    heading.update(sizing.columns);
     top.update({
       ...shared,
       members: [...store.matching],
