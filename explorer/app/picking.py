@@ -51,7 +51,10 @@ class PickedExplorer(Explorer):
     ) -> "ExplorerWidget":
         """Load a choice. Other inputs alone keep the work so far. A failure changes nothing."""
         earlier = self._session
-        loss = f"Replace {earlier.name}? Its plan, pins, undo history and kept plans will be lost."
+        loss = (
+            f"Replace {earlier.name} with {words.get('model', 'the demo')}? The plan, pins, undo "
+            "history and kept plans will be lost."
+        )
         is_same = all(words.get(each) == self._words.get(each) for each in ("model", "checkpoint"))
         if earlier.has_work and not is_same:
             confirm(loss)

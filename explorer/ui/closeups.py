@@ -69,7 +69,8 @@ class Closeups:
 
         def size() -> State:
             least = backend.least_bytes(**search or {})
-            return {"bytes": _rounded_up(max(least, result.reference_memory.parameters / 2))}
+            half = result.reference_memory.parameters / 2
+            return {"bytes": _rounded_up(max(least, half)), "search": search}
 
         def own() -> State:
             time.sleep(_PAUSE)

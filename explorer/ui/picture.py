@@ -83,7 +83,8 @@ class Picture:
         with self._changing:
             if result is None or self._subject is None or self._subject[1] is not result:
                 self._subject = None if result is None else (name, result)
-                self._update(_NO_FIGURES)
+                if self._bundle is not _NO_FIGURES:
+                    self._update(_NO_FIGURES)
             if self._following:
                 self._worker.submit(self._catch_up)
 

@@ -1,8 +1,10 @@
 """What the widget's buttons do, as jobs."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.sensitivities.forecast import parts_of
 from explorer.analysis.sensitivities.sensitivity import USUAL_FORMATS, named_formats
@@ -46,8 +48,9 @@ class Tasks:
             message = reworded(repr(found))
             if not (found.met and self._backend.propose(found.plan, job.plan)):
                 return Outcome(f"{message} It was not applied.", "calm" if found.met else "bad")
-            tone: Tone = "bad" if alarms_of(found.result) else "good"
-            return Outcome(f"{message} It was applied.", tone, plan=found.plan)
+            return _judged(
+                Outcome(f"{message} It was applied.", "good", plan=found.plan), found.result
+            )
 
         self._start("search", work)
 
@@ -97,9 +100,16 @@ class Tasks:
                 written = backend.export(job.plan, path, overwrite)
                 line, message = "model", reworded(repr(written))
                 paths, loads = written.paths, written.loads_in_onnxruntime
-            if alarms := alarms_of(result):
-                message = f"Check this plan before you use it: {', '.join(alarms)}.\n{message}"
-            tone: Tone = "bad" if alarms or loads is False else "good"
-            return Outcome(message, tone, line, job.plan, tuple(map(Download, paths)))
+            tone: Tone = "bad" if loads is False else "good"
+            files = tuple(map(Download, paths))
+            return _judged(Outcome(message, tone, line, job.plan, files), result)
 
         self._start("export", work)
+
+
+def _judged(outcome: Outcome, result: Result) -> Outcome:
+    """A job that went well is no success if its plan harms the model."""
+    if not (alarms := alarms_of(result)):
+        return outcome
+    warning = f"Check this plan before you use it: {', '.join(alarms)}."
+    return replace(outcome, message=f"{warning}\n{outcome.message}", tone="bad")

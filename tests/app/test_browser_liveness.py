@@ -1,5 +1,7 @@
 """In Chromium: the widget and its saved picture never show a state that the kernel has left."""
 
+from importlib.resources import files
+
 import nbformat
 from playwright.sync_api import expect
 
@@ -13,6 +15,12 @@ CELLS = [
     "view.on_msg(drop)",
 ]
 SESSION = "jupyterapp.shell.currentWidget.sessionContext"
+GIVING_UP = "Failed to initialize model"
+REOPEN = """async () => {
+    const panel = jupyterapp.shell.currentWidget, { path } = panel.context;
+    panel.dispose();
+    await jupyterapp.commands.execute("docmanager:open", { path });
+}"""
 # Throttling alone passes anywidget's limit of two seconds for loading our module only now and then.
 STALL = """{
     const create = URL.createObjectURL;
@@ -47,6 +55,11 @@ def test_reloaded_page_on_a_slow_machine_follows_the_kernel_and_saves_the_last_p
     assert saved_picture(nb) != first  # Before the new one is drawn, there is none.
     assert nb.run(2).strip() == saved_picture(nb)
 
+    page.evaluate(REOPEN)
+    widget.choose("dtype of head", "float64")
+    widget.settle()
+    assert nb.run(2).strip() == saved_picture(nb)
+
     page.on("pageerror", lambda error: errors.append(error.message))
     page.add_init_script(STALL)
     devtools = page.context.new_cdp_session(page)
@@ -54,7 +67,9 @@ def test_reloaded_page_on_a_slow_machine_follows_the_kernel_and_saves_the_last_p
     page.reload()
     expect(widget.field("dtype of stem")).to_have_text("float16")
     devtools.send("Emulation.setCPUThrottlingRate", {"rate": 1})
-    assert any("Failed to initialize model" in each for each in errors)
+    # Early versions of anywidget have no such limit.
+    script = (files("anywidget") / "nbextension" / "index.js").read_text(encoding="utf-8")
+    assert any(GIVING_UP in each for each in errors) == (GIVING_UP in script)
 
     earlier = saved_picture(nb)
     widget.choose("dtype of stage3", "bfloat16")

@@ -133,7 +133,7 @@ def pick_other_inputs_and_then_another_model(widget, nb):
     expect(widget.root.get_by_role("button", name="Undo")).to_be_enabled()
 
     submit(widget, "Model", "m.safetensors")
-    expect(line(widget, "load")).to_contain_text("Replace digits?")
+    expect(line(widget, "load")).to_contain_text("Replace digits with m.safetensors?")
     widget.press("Replace")
     expect(widget.root.get_by_role("heading")).to_have_text("m")
     assert nb.run(1).strip() == "[] [] float32 float32"

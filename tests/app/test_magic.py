@@ -32,7 +32,7 @@ def test_magic_takes_outputs_and_a_revision_as_names(monkeypatch, tmp_path):
     shell.run_line_magic("load_ext", "explorer")
     shell.user_ns.update(a=1, main=print)
     loaded = shell.run_line_magic("explore", f'{path} --outputs a "c" --device cpu')
-    assert list(loaded.run().outputs) == ["a", "c"]
+    assert list(loaded.run().output_drifts) == ["a", "c"]
     monkeypatch.setattr(magic, "load", lambda **arguments: arguments)
     assert shell.run_line_magic("explore", "org/name --revision main")["revision"] == "main"
 
@@ -86,7 +86,7 @@ def test_other_inputs_keep_the_work_and_measure_it_anew(picked):
 def test_another_model_replaces_the_work_only_after_a_yes(picked):
     picked.set("head", "int8")
     question = run_job(picked, "load", words={"model": "half.safetensors"})["load"]
-    assert ("Replace digits?" in question["message"], shown(picked).structure["name"]) == (
+    assert ("Replace digits with half" in question["message"], shown(picked).structure["name"]) == (
         True,
         "digits",
     )

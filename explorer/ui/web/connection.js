@@ -63,10 +63,13 @@ export function connect(model, onChange) {
     connection.trouble = diagnosis();
     if (isGone) for (const { resolve } of connection.waiting.splice(0)) resolve({ lost: true });
     if (connection.trouble !== before) onChange();
-    // A message or its answer may have been lost. A later answer settles it.
-    ticks = connection.trouble === "silent" ? ticks + 1 : 0;
-    if (Number.isInteger(Math.log2(ticks / FIRST_RETRY)) && ticks >= FIRST_RETRY)
-      connection.ask("sync");
+    // A message, its answer or a result may have been lost. Asking for the state settles it.
+    const isSilent = connection.trouble === "silent";
+    const isAtWork = "estimate" in model.get("rerun") || model.get("task").running;
+    ticks = isSilent || (isAtWork && !isGone) ? ticks + 1 : 0;
+    if (ticks < FIRST_RETRY || !Number.isInteger(Math.log2(ticks / FIRST_RETRY))) return;
+    if (isSilent) connection.ask("sync");
+    else sync(model);
   }, TICK);
 
   model.on("msg:custom", onAnswer);
@@ -74,23 +77,27 @@ export function connect(model, onChange) {
   return connection;
 }
 
-// Only JupyterLab and Notebook 7 show a widget its kernel. Once it has shut down, this is null.
+// Asks for the whole state, and waits for no answer.
+function sync(model) {
+  model.send({ id: null, action: "sync" });
+}
+
+// Only JupyterLab and Notebook 7 show a widget its kernel. After a shutdown there is none.
 function kernelOf(model) {
-  return model.widget_manager?.kernel;
+  const manager = model.widget_manager; // That of ipywidgets 7 has no `kernel` of its own.
+  return manager?.kernel ?? manager?.context?.sessionContext?.session?.kernel;
 }
 
 // If our module takes over two seconds to load, anywidget logs "Failed to initialize model" and
 // from then on drops all that the kernel sends. The class that it extends has no such limit.
 export async function keepListening(model) {
-  // The state may have moved on since the page asked for it.
-  const sync = () => model.send({ id: null, action: "sync" });
-  sync();
+  sync(model); // The state may have moved on since the page asked for it.
   const widget = await model.widget_manager?.get_model?.(model.get("own_id"));
   try {
     await widget?._handle_comm_msg?.({ content: { data: {} } });
   } catch {
     const base = Object.getPrototypeOf(Object.getPrototypeOf(widget));
     widget.comm?.on_msg(base._handle_comm_msg.bind(widget));
-    sync();
+    sync(model);
   }
 }

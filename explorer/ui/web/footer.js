@@ -81,23 +81,30 @@ function searchControls(store) {
   const pins = filterLink(store, "pinned", "");
   let isSuggested = false; // Whether the limit is a size of the kernel's, until the user types one.
 
+  const wanted = () => ({ formats: [...formats], target: target.value });
+
   function suggestSize() {
-    const search = isSuggested ? { formats: [...formats], target: target.value } : null;
-    store.send("suggest_size", { search });
+    store.send("suggest_size", { search: isSuggested ? wanted() : null });
+    showSize();
   }
 
   function showSize() {
-    const { bytes } = store.get("size");
-    if (isSuggested) limit.value = bytes === undefined ? "" : bytes / 1e6;
+    const { bytes, search } = store.get("size");
+    const isCurrent = JSON.stringify(search) === JSON.stringify(wanted());
+    if (isSuggested) limit.value = isCurrent ? bytes / 1e6 : "";
   }
 
   kind.addEventListener("change", () => {
+    const wasSuggested = isSuggested;
     isSuggested = kind.value === "max_bytes";
     limit.value = BUDGETS[kind.value][1] ?? "";
-    showSize();
+    if (isSuggested || wasSuggested) suggestSize();
+  });
+  limit.addEventListener("input", () => {
+    if (!isSuggested) return;
+    isSuggested = false;
     suggestSize();
   });
-  limit.addEventListener("input", () => (isSuggested = false));
   target.addEventListener("change", () => {
     store.emit("target", target.value);
     if (isSuggested) suggestSize();
@@ -105,14 +112,14 @@ function searchControls(store) {
   store.listen("size", showSize);
   store.watch("search", () => {
     target.value = store.get("search").target ?? target.value;
-    store.emit("target", target.value);
+    target.dispatchEvent(new Event("change"));
   });
   const search = () => {
     if (!limit.reportValidity()) return;
     const budget = {
       [kind.value]: Number((limit.valueAsNumber * BUDGETS[kind.value][2]).toPrecision(12)),
     };
-    store.send("search", { formats: [...formats], budget, target: target.value });
+    store.send("search", { ...wanted(), budget });
     store.emit("show", "Frontier");
   };
   const start = button(

@@ -12,8 +12,8 @@ const COMPARED = {
   parameters: "Size",
 };
 
-function planAction(text, label, onclick) {
-  return html("button.pe-link", { "aria-label": label, title: label, onclick }, text);
+function planAction(text, label, onclick, className = "") {
+  return html(`button.pe-link${className}`, { "aria-label": label, title: label, onclick }, text);
 }
 
 // Puts a field in place of a name. Enter renames the plan, and Escape or leaving it does not.
@@ -41,15 +41,20 @@ function comparison(store) {
   const plans = Object.entries(store.get("kept")).sort(([, a], [, b]) => a.place - b.place);
   const kept = plans.map(([name, plan]) => {
     const heading = html("th", name);
-    const restore = planAction("Restore", `Restore ${name}`, () => store.edit("restore", { name }));
+    const restore = planAction(
+      "Restore",
+      `Restore ${name}`,
+      () => store.edit("restore", { name }),
+      ".pe-action",
+    );
     return html(
       "tr",
       { title: `${name}: ${plan.plan}`, "aria-current": String(plan.current) },
       heading,
       figures(plan.cards),
-      html("td", plan.current ? "in force" : restore),
       html(
         "td.pe-manage",
+        plan.current ? "in force" : restore,
         planAction("✎", `Rename ${name}`, () => startRenaming(store, heading, name)),
         planAction("✕", `Delete ${name}`, () => store.send("delete_kept", { name })),
       ),
@@ -63,15 +68,12 @@ function comparison(store) {
       { "aria-current": "true" },
       html("th.pe-quiet", "unnamed"),
       figures(cards),
-      html("td", "in force"),
-      html("td"),
+      html("td.pe-manage", "in force"),
     );
   return [
     html(
       "tr.pe-quiet",
-      html("th"),
       keys.map((key) => html("td", COMPARED[key])),
-      html("td", { colspan: 2 }),
     ),
     kept,
     current,
@@ -111,7 +113,7 @@ export function keptPlans(store) {
   return [
     submitting(store, html(".pe-row", name, keep, copy), keep),
     taskStatus(store, ["keep"]),
-    html(".pe-kept-plans", table),
+    table,
     code,
   ];
 }

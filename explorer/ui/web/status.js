@@ -139,6 +139,7 @@ export function notices(store, root) {
   store.listen("notice", say);
   for (const event of ["pointerdown", "keydown"])
     root.addEventListener(event, () => said && say(null), true);
+  root.addEventListener("pointerdown", () => store.trouble() && moveIntoSight());
   redraw(); // The root has no children yet.
   return holder;
 }
