@@ -6,12 +6,14 @@ EMULATOR := ../shared/cupy-on-host
 PYTEST := -m pytest -n 2 --dist worksteal
 NBVAL := -m pytest --nbval-lax --nbval-current-env --nbval-cell-timeout=300
 
-.PHONY: lab test lint test-cpu test-notebooks test-gpu test-models test-oldest bench bench-scale
+.PHONY: lab test lint test-suites test-cpu test-notebooks test-gpu test-models test-oldest bench bench-scale
 
 lab: .venv/.installed
 	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
 
-test: lint test-cpu
+test: lint test-suites
+
+test-suites: test-cpu
 	$(MAKE) --jobs 2 --output-sync test-notebooks test-gpu
 
 lint: .venv/.installed-dev
@@ -28,7 +30,7 @@ test-cpu: .venv/.installed-dev
 	$(BIN)/python $(PYTEST) tests
 
 test-notebooks: .venv/.installed-dev
-	@if $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("transformers"))'; then \
+	@if $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("torch"))'; then \
 		$(BIN)/python $(NBVAL) notebooks; \
 	else \
 		echo 'notebooks/t5.ipynb skipped: run `make .venv/.installed-torch` for the torch extra.'; \
@@ -50,14 +52,16 @@ test-gpu: .venv/.installed-dev
 test-models: .venv/.installed-torch
 	$(BIN)/python -m pytest -m slow tests
 
-# Left out are the tests whose judges, onnx.reference and ONNX Runtime, fail in these versions.
+# Left out are the tests whose judges, onnx.reference and ONNX Runtime, fail in these versions, and
+# those of the page's layout and of packaging, which these versions have no part in.
 # Those that need PyTorch skip, even in CI.
 # Two versions of numba would overwrite each other's cache.
 test-oldest: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-oldest/numba
 test-oldest: .venv-oldest
 	CI= .venv-oldest/bin/python $(PYTEST) --disable-warnings tests/app tests/blocks tests/engine tests/files \
 		--ignore tests/engine/test_conformance.py \
-		-k 'not unusual_recurrent_layers'
+		--ignore tests/app/test_browser_focus.py --ignore tests/app/test_browser_layout.py \
+		-k 'not unusual_recurrent_layers and not wheel_opens'
 
 bench: .venv/.installed-torch
 	$(BIN)/python benchmarks/speed.py $(BENCH_OPTIONS)
@@ -65,29 +69,36 @@ bench: .venv/.installed-torch
 bench-scale: .venv/.installed-torch
 	$(BIN)/python benchmarks/scale.py $(BENCH_OPTIONS)
 
-.venv/.installed: pyproject.toml
+.venv/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	touch $@
+
+# Each of these three includes those before it.
+.venv/.installed: pyproject.toml | .venv/.created
 	$(BIN)/pip install --quiet --editable '.[lab]'
 	touch $@
 
-.venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+.venv/.installed-dev: pyproject.toml | .venv/.created
+	$(BIN)/pip install --quiet --editable '.[lab,dev]'
+	touch .venv/.installed $@
 
-.venv/.installed-torch: .venv/.installed-dev
-	$(BIN)/pip install --quiet --editable '.[torch]' $(TORCH)
-	touch $@
+# sentence-transformers is one of the tests' judges.
+.venv/.installed-torch: pyproject.toml | .venv/.created
+	$(BIN)/pip install --quiet --editable '.[lab,dev,torch]' $(TORCH) sentence-transformers
+	touch .venv/.installed .venv/.installed-dev $@
 
 .venv/.installed-emulator: .venv/.installed-dev
 	$(BIN)/pip install --quiet $(EMULATOR)
 	touch $@
 
+# It has the versions that Colab and Kaggle pin. JupyterLab shows ipywidgets 7 with jupyterlab_widgets 1.
 .venv-oldest: pyproject.toml
 	rm -rf $@
 	$(PYTHON) -m venv $@
 	$(PYTHON) scripts/oldest.py > $@/constraints.txt
-	$@/bin/pip install --quiet --no-compile --constraint $@/constraints.txt --editable '.[dev]' || { rm -r $@; false; }
+	$@/bin/pip install --quiet --no-compile --constraint $@/constraints.txt --editable '.[dev]' \
+		'jupyterlab<4.6' 'jupyterlab_widgets<2' || { rm -r $@; false; }
 
 # Real MXNet, which judges the exports. It needs an old NumPy, and so Python 3.11.
 .venv-mxnet:

@@ -58,9 +58,6 @@ class MappedFile(mmap.mmap):
         _FILES[key] = file
         return file
 
-    def check(self) -> None:
-        """TEMPORARY"""
-
     def fill(self, source: BinaryIO, offset: int, size: int) -> bool:
         """Copy a range of the original, and return whether that could be done."""
         pieces = range(offset - offset % _PIECE, offset + size, _PIECE)

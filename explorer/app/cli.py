@@ -1,6 +1,7 @@
 """The ``explorer`` command."""
 
 import argparse
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -15,6 +16,10 @@ from explorer.files import read_bytes
 
 _NOTEBOOK = "quickstart.ipynb"
 _QUICK_START = Kind("a copy of the quick start", lambda _: False)  # A copy may hold a user's work.
+_MISMATCH = (
+    "This JupyterLab cannot show the widgets of ipywidgets 7. Run pip install 'ipywidgets>=8.1', "
+    "or keep them with pip install 'jupyterlab_widgets<2'."
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,6 +52,8 @@ def _lab(options: list[str]) -> None:
     # Root is the usual user in a container. The server still takes only localhost, and a token.
     options = ["--allow-root", *options]
     if importlib.util.find_spec("jupyterlab"):
+        if _major("ipywidgets") < 8 and _major("jupyterlab_widgets") > 1:
+            print(f"explorer: {_MISMATCH}", file=sys.stderr)
         from jupyterlab.labapp import LabApp
 
         LabApp.launch_instance([f"--LabApp.default_url=/lab/tree/{_NOTEBOOK}", *options])
@@ -54,3 +61,10 @@ def _lab(options: list[str]) -> None:
         from notebook.notebookapp import NotebookApp
 
         NotebookApp.launch_instance([f"--NotebookApp.default_url=/notebooks/{_NOTEBOOK}", *options])
+
+
+def _major(package: str) -> int:
+    try:
+        return int(importlib.metadata.version(package).partition(".")[0])
+    except importlib.metadata.PackageNotFoundError:
+        return 0

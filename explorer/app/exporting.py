@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from explorer.analysis.result import Result, format_bytes
+from explorer.analysis.search.budget import is_measured
 from explorer.analysis.study import Study
 from explorer.app.naming import name_of
 from explorer.destinations import Destination
@@ -171,7 +172,12 @@ def _as_symbol(model: Model, study: Study, run: Result, files: list[Destination]
 
 
 def _recorded_drift(model: Model, study: Study, run: Result) -> float:
-    """An export of an export must not pass off the little that it adds as the whole loss."""
+    """Return NaN unless the whole loss was measured.
+
+    An export of an export must not pass off the little that it adds as the whole.
+    """
+    if not is_measured(run):
+        return math.nan
     is_own_reference = study.station.reference.graph is model.graph
     if not (model.exported_drift and is_own_reference and lossy_formats(model.graph)):
         return run.drift

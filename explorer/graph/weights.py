@@ -67,9 +67,6 @@ class Weights:
         """Send each weight to the GPU whenever it is read, or else let it stay there."""
         self._uploads = None if wanted else self._uploads or {}
 
-    def check_files(self) -> None:
-        """TEMPORARY"""
-
     def _rank(self, key: Copy) -> int | None:
         name, storage, _ = key
         if name in self._graph.constants:

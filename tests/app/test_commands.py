@@ -102,8 +102,10 @@ def test_outputs_and_revision_go_to_load(folder, capsys, monkeypatch):
 def test_an_unmeasured_drift_passes_no_check(folder, capsys):
     np.save("zeros.npy", np.zeros((2, 40), np.float32))
     common = "m.onnx --inputs zeros.npy --plan half.json"
-    assert run(capsys, f"check {common}")[0] == run(capsys, f"check {common} --max-drift 1")[0] == 1
-    assert run(capsys, f"export {common} --max-drift 1 -o n.safetensors")[0] == 1
+    status, out, _ = run(capsys, f"check {common}")
+    assert (status, "unmeasured" in out) == (1, True)
+    assert run(capsys, f"check {common} --max-drift 1")[0] != 0
+    assert run(capsys, f"export {common} --max-drift 1 -o n.safetensors")[0] != 0
     assert not (folder / "n.safetensors").exists()
 
 

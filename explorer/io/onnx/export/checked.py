@@ -58,7 +58,8 @@ def write_onnx(
     operators = {node.op_type for node in nodes_of(drafted.model.graph.node)}
     with saving(drafted, destinations) as copy:
         unchecked = _read_back(copy, path, graph, sample, expected)
-        trial = runtime.try_in_runtime(copy, _feeds(graph, sample), expected, reference, operators)
+        feeds, random = _feeds(graph, sample), runtime.random_outputs(graph)
+        trial = runtime.try_in_runtime(copy, feeds, expected, reference, operators, random)
     formats = assign(graph, graph.plan).formats
     has_float16 = any(formats.get(n.outputs[0]) is FLOAT16 for n in graph.nodes if n.layer)
     notes = [
