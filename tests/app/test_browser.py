@@ -34,6 +34,7 @@ def test_user_explores_two_models_in_one_notebook(notebook, ex):
     opened.run(2)
     fix_a_model_with_odd_names(opened.widget(1))
     expect(demo.card("parameters")).to_have_text(size)
+    keep_the_keys_through_a_load_and_a_shutdown(demo)
 
 
 def set_formats(widget, twin):
@@ -117,6 +118,19 @@ def fix_a_model_with_odd_names(widget):
     widget.press("Fix")
     expect(widget.root.locator(".pe-findings")).to_contain_text("Fix widened")
     expect(widget.root.locator("img")).to_have_count(0)
+
+
+def keep_the_keys_through_a_load_and_a_shutdown(widget):
+    widget.field("Model").fill("odd.onnx")
+    widget.press("Load")
+    widget.press("Replace")
+    expect(widget.row("all layers")).to_contain_text("All 3 layers")
+    expect(widget.root).to_be_focused()
+    widget.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    expect(widget.root.get_by_role("alert")).to_contain_text("gone")
+    widget.page.keyboard.type("dd")
+    expect(widget.root.locator(".pe-menu")).to_have_count(0)
+    expect(widget.page.locator(".jp-Cell")).to_have_count(len(CELLS))
 
 
 def test_wheel_opens_the_quick_start_from_any_folder(page, tmp_path):

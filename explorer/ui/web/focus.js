@@ -2,6 +2,7 @@
 // the cell. The root holds the focus whenever no control does.
 
 const EDITING_KEYS = "acvxyz";
+const IN_A_WIDGET = "data-pe-had-focus"; // On the page, since it must outlive the widget.
 
 // Running a cell, and commands such as Save, stay the notebook's.
 function isForNotebook({ key, shiftKey, ctrlKey, metaKey, altKey }) {
@@ -23,10 +24,23 @@ function listenOnWindow(store, name, listener) {
 
 export function keepFocus(store, root) {
   let isOurs = false; // Until the user, or Jupyter, goes elsewhere.
+  const page = document.documentElement;
   const take = () => root.focus({ preventScroll: true });
+  const isNowhere = () => document.activeElement === document.body && document.hasFocus();
   root.tabIndex = -1;
   for (const name of ["pointerdown", "focusin"])
-    listenOnWindow(store, name, (event) => (isOurs = root.contains(event.target)));
+    listenOnWindow(store, name, ({ target }) => {
+      isOurs = root.contains(target);
+      page.toggleAttribute(IN_A_WIDGET, Boolean(target.closest?.(".pe-explorer")));
+    });
+
+  // The picker's Load puts a new widget in the place of the one that had the focus.
+  let isNew = Boolean(store.get("picker").offers);
+  store.onResize(root, () => {
+    if (!root.clientWidth) return;
+    if (isNew && page.hasAttribute(IN_A_WIDGET) && isNowhere()) take();
+    isNew = false;
+  });
 
   // This precedes JupyterLab's mousedown, which focuses the cell if nothing in it has the focus.
   root.addEventListener("pointerdown", () => root.contains(document.activeElement) || take(), true);
@@ -35,7 +49,7 @@ export function keepFocus(store, root) {
     const focused = document.activeElement;
     const isLost = root.contains(focused)
       ? focused.closest("[hidden], [inert], :disabled")
-      : focused === document.body && document.hasFocus();
+      : isNowhere();
     if (isOurs && isLost) take();
   });
   const attributeFilter = ["hidden", "inert", "disabled"];
@@ -52,6 +66,7 @@ export function routeKeys(store, root) {
   root.addEventListener("keydown", (event) => {
     if (isForNotebook(event)) return;
     event.stopPropagation();
-    if (!event.defaultPrevented && !isForControl(event)) store.emit("key", event);
+    const isOff = root.querySelector(".pe-body").inert; // While it loads, or has no kernel.
+    if (!isOff && !event.defaultPrevented && !isForControl(event)) store.emit("key", event);
   });
 }

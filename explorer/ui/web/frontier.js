@@ -10,15 +10,18 @@ const SOURCES = {
   frontier: "Found by the search",
   tried: "Your try",
 };
-const POINT_GAP = 8; // Between two sizes, in pixels, if there is room.
+const POINT_GAP = 8; // Between two points, in pixels, if there is room.
 const LINE_GAP = 14;
 const REACH = 14; // How far from a point a click may be.
+
+function isSamePlan(a, b) {
+  return a.bytes === b.bytes && Number(a.drift) === Number(b.drift) && a.plan === b.plan;
+}
 
 // Returns the plans from the smallest. One that is both uniform and on the frontier counts once.
 function knownPlans(store) {
   const sources = store.get("frontier");
-  const isTwin = (a, b) => a.bytes === b.bytes && a.drift === b.drift && a.plan === b.plan;
-  const isUniform = (point) => sources.uniform.some((other) => isTwin(point, other));
+  const isUniform = (point) => sources.uniform.some((other) => isSamePlan(point, other));
   const listed = { ...sources, frontier: sources.frontier.filter((point) => !isUniform(point)) };
   return Object.keys(SOURCES)
     .flatMap((source) =>
@@ -32,21 +35,20 @@ function describePlan({ source, bytes, drift, plan }) {
 }
 
 // A search's plans crowd around its budget. So the axis is logarithmic from the smallest size to
-// the largest, with a gap added after each size, and its labels are the points' own.
+// the largest, with a gap added after each point, and its labels are the points' own.
 function sizeAxis(points, { left, right, bottom }) {
-  const sizes = [...new Set(points.map((point) => point.bytes))];
-  const gap = Math.min(POINT_GAP, (0.8 * (right - left)) / sizes.length);
-  const rest = right - left - gap * (sizes.length - 1);
-  const power = (size) => Math.log1p(size) - Math.log1p(sizes[0]);
-  const x = (size) =>
-    left + gap * sizes.indexOf(size) + rest * (power(size) / power(sizes.at(-1)) || 0);
+  const gap = Math.min(POINT_GAP, (0.8 * (right - left)) / points.length);
+  const rest = right - left - gap * (points.length - 1);
+  const power = ({ bytes }) => Math.log1p(bytes) - Math.log1p(points[0].bytes);
+  const x = (point) =>
+    left + gap * points.indexOf(point) + rest * (power(point) / power(points.at(-1)) || 0);
   let free = -Infinity;
-  const labels = sizes.map((size) => {
-    if (x(size) < free) return null;
-    free = x(size) + 48;
+  const labels = points.map((point) => {
+    if (x(point) < free) return null;
+    free = x(point) + 48;
     return [
-      rule(x(size), bottom, x(size), bottom + 3),
-      caption(x(size), bottom + 13, formatBytes(size), "middle"),
+      rule(x(point), bottom, x(point), bottom + 3),
+      caption(x(point), bottom + 13, formatBytes(point.bytes), "middle"),
     ];
   });
   return [x, labels];
@@ -101,7 +103,7 @@ function frontierShapes(store, on, width, height) {
   const [y, grid] = driftAxis(points, box);
 
   function nearest(atX, atY) {
-    const distance = (point) => Math.hypot(x(point.bytes) - atX, y(point.drift) - atY);
+    const distance = (point) => Math.hypot(x(point) - atX, y(point.drift) - atY);
     const near = points.filter((point) => distance(point) <= REACH);
     return near.sort((a, b) => distance(a) - distance(b))[0];
   }
@@ -112,17 +114,15 @@ function frontierShapes(store, on, width, height) {
     return point && describePlan(point);
   };
   const choose = (...at) => nearest(...at) && on.apply(nearest(...at));
-  const line = store
-    .get("frontier")
-    .frontier.map((each) => `${x(each.bytes)},${y(Number(each.drift))}`);
+  const line = points
+    .filter((point) => store.get("frontier").frontier.some((found) => isSamePlan(point, found)))
+    .map((point) => `${x(point)},${y(point.drift)}`);
   const area = pointerArea(
     { left: 0, right: width, top: 0, bottom: height },
     describe,
     choose,
     svg("polyline", { points: line.join(" "), class: "pe-curve" }),
-    points.map((each) =>
-      pointShapes(each, x(each.bytes), y(each.drift), x(each.bytes) > width - 60),
-    ),
+    points.map((each) => pointShapes(each, x(each), y(each.drift), x(each) > width - 60)),
   );
   const isBare = points.every((point) => point.drift === 0);
   const invitation = caption(
