@@ -1,5 +1,6 @@
 """``Explorer.search``: checking what the user asks for, and handing it to the searcher."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -54,15 +55,15 @@ def search(
     """Pinned layers keep what they have in ``plan``."""
     request.budget.check_searchable()
     formats = _formats(study, request)
-    request.budget.check_measurable(study.run(study.reference_plan), "labels= to load")
+    _check_measurable(study, request.budget, "labels= to load")
     validation = None
     if request.validate is not None:
         report("the reference on the validation data")
         try:
             validation = more_data(request.validate, request.validate_labels)
+            _check_measurable(validation, request.budget, "validate_labels=")
         except InputError as error:
             raise InputError(f"In the validation data: {error}") from error
-        request.budget.check_measurable(validation.run(study.reference_plan), "validate_labels=")
     elif request.validate_labels is not None:
         raise InputError(
             "validate_labels were given without validate, the inputs of which they are."
@@ -70,6 +71,13 @@ def search(
     choices = _choices(study, plan, request, formats, validation)
     ledger = Ledger(study, validation, choices, request.budget, cancelled, report)
     return Searcher(ledger, formats).search()
+
+
+def _check_measurable(study: Study, budget: Budget, labels: str) -> None:
+    reference = study.run(study.reference_plan)
+    if math.isnan(reference.drift):
+        raise InputError(study.examiner.coverage.blank_note())
+    budget.check_measurable(reference, labels)
 
 
 def _formats(study: Study, request: Request) -> Formats:

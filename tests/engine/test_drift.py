@@ -289,7 +289,7 @@ def test_reference_of_nans_or_zeros_is_unmeasured(explore, rng, tmp_path, capsys
     for budget in ({"max_drift": 1}, {"max_bytes": 1e9}):
         with pytest.raises(ExplorerError, match="nothing to compare"):
             ex.search(**budget)
-    assert checked(tmp_path, *model, {"*": "float16"}, "--max-drift", "1") != 0
+    assert checked(tmp_path, *model, {"*": "float16"}, "--max-drift", "1") == 1
     assert "PASS" not in capsys.readouterr().out
 
 

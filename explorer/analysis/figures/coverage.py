@@ -16,8 +16,6 @@ from explorer.graph.operands import operands_of
 from explorer.graph.roles import roles_of
 from explorer.precision.plan import Plan
 
-NOTHING_TO_COMPARE = "With nothing to compare, its drift is unmeasured and meets no budget."
-
 
 class Coverage:
     """All of it follows from the reference's run, with its statistics and its outputs'."""
@@ -71,7 +69,7 @@ class Coverage:
         return measured if is_known else math.nan
 
     def notes(self, narrowed: Collection[str]) -> list[str]:
-        notes = [self._blank_note()] if self.blank else []
+        notes = [self.blank_note()] if self.blank else []
         if unseen := [path for path in narrowed if path not in self._behind_blank]:
             notes.append(
                 f"No sample shows what the new formats do to {listing(unseen, 3)}, so the plan "
@@ -79,13 +77,13 @@ class Coverage:
             )
         return notes
 
-    def _blank_note(self) -> str:
+    def blank_note(self) -> str:
         names = listing((repr(port.name) for port in self.blank), 3)
         advice = " If it does not matter, name the others in outputs=." * self._has_others
         return (
             f"In the reference, the output {names} is empty, zero or NaN for all inputs. "
-            f"{NOTHING_TO_COMPARE} Check the weights, and give inputs for which the model has an "
-            f"answer.{advice}"
+            "With nothing to compare, its drift is unmeasured and meets no budget. Check the "
+            f"weights, and give inputs for which the model has an answer.{advice}"
         )
 
     def _is_unreached(self, path: str, shapes: Shapes) -> bool:

@@ -4,7 +4,6 @@ import math
 import numbers
 from dataclasses import dataclass, fields
 
-from explorer.analysis.figures.coverage import NOTHING_TO_COMPARE
 from explorer.analysis.result import Result, format_bytes
 from explorer.errors import InputError
 
@@ -36,8 +35,6 @@ class Budget:
             )
 
     def check_measurable(self, reference: Result, labels: str) -> None:
-        if math.isnan(reference.drift):
-            raise InputError(next(note for note in reference.notes if NOTHING_TO_COMPARE in note))
         if self.max_accuracy_drop is not None and reference.accuracy is None:
             raise InputError(f"max_accuracy_drop needs labels. Pass them as {labels}.")
         if self.max_metric_drop is not None and reference.metric is None:

@@ -1,5 +1,6 @@
 """What a search may give each layer, and what that costs in bytes."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -208,14 +209,15 @@ def _tied(graph: Graph, free: list[str]) -> list[tuple[str, ...]]:
             ):
                 products = weights[slot].products if slot in weights else ()
                 readers.setdefault(name, set()).update((node.layer, *products))
-    groups = {path: [path] for path in free}
+    from scipy.cluster.hierarchy import DisjointSet
+
+    sets, groups = DisjointSet(free), dict[str, list[str]]()
     for layers in readers.values():
-        joined = list({path: None for each in layers if each in groups for path in groups[each]})
-        groups.update(dict.fromkeys(joined, joined))
-    order = {path: place for place, path in enumerate(free)}
-    return list(
-        dict.fromkeys(tuple(sorted(group, key=order.__getitem__)) for group in groups.values())
-    )
+        for pair in itertools.pairwise(path for path in layers if path in sets):
+            sets.merge(*pair)
+    for path in free:
+        groups.setdefault(sets[path], []).append(path)
+    return list(map(tuple, groups.values()))
 
 
 def _edges(graph: Graph) -> list[tuple[str, str]]:

@@ -1,9 +1,9 @@
 """Choosing an option for each group: a multiple-choice knapsack, with a price on conversions."""
 
+import heapq
 import itertools
 import math
 import os
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +14,9 @@ from explorer.quiet import stdout_to
 
 _CONVERSIONS = 0.005  # What converting between all neighbours costs, as a share of the least bytes.
 _OPTIONS = {"mip_rel_gap": 5e-4, "node_limit": 500}  # A time limit would make plans differ.
+
+Step = tuple[int, int]  # A group, and its new option.
+Descent = tuple[Picks, list[Step]]  # Where it starts, and how it goes on.
 
 
 class Knapsack:
@@ -79,13 +82,13 @@ class Knapsack:
         tidy = (np.array(settled) - self._starts[:-1]).tolist()
         return tidy if self._choices.conversions(self._choices.plan(tidy)) < count else picks
 
-    def ladders(self, max_error: float, count: int, disorder: float) -> Iterator[Picks]:
-        """Yield each step of several greedy descents. All but the first misjudge the errors."""
+    def descents(self, max_error: float, count: int, disorder: float) -> Iterator[Descent]:
+        """Yield several greedy descents. All but the first misjudge the errors."""
         costs, usable = self._with_settled_dtypes(max_error)
         rng = np.random.default_rng(0)
-        for ladder in range(count):
-            noise = np.exp(rng.normal(0, disorder * bool(ladder), len(costs)))
-            yield from self._steps(costs, usable, max_error, noise)
+        for number in range(count):
+            noise = np.exp(rng.normal(0, disorder * bool(number), len(costs)))
+            yield self._descent(costs, usable, max_error, noise)
 
     def best(self, max_bytes: int, *, greedy: bool = False) -> Picks:
         """Return the least predicted drift within some bytes, by bisection on the drift."""
@@ -186,27 +189,40 @@ class Knapsack:
         return [int(shares[columns].argmax()) for columns in self._columns]
 
     def _greedy(self, costs: np.ndarray, usable: np.ndarray, max_error: float) -> Picks:
-        return deque(self._steps(costs, usable, max_error), 1)[0]
+        picks, steps = self._descent(costs, usable, max_error, np.ones(len(costs)))
+        return taken(picks, steps)
 
-    def _steps(
-        self, costs: np.ndarray, usable: np.ndarray, max_error: float, noise: Any = 1
-    ) -> Iterator[Picks]:
+    def _descent(
+        self, costs: np.ndarray, usable: np.ndarray, max_error: float, noise: np.ndarray
+    ) -> Descent:
         """From the most precise, take the step that saves most for its error, while one fits."""
-        owners = np.repeat(np.arange(len(self._columns)), np.diff(self._starts))
-        chosen = np.array(
-            [
-                min((c for c in each if usable[c]), key=lambda c: (self._errors[c], costs[c]))
-                for each in self._columns
-            ]
-        )
-        while True:
-            saved, added = (
-                costs[chosen[owners]] - costs,
-                self._errors - self._errors[chosen[owners]],
-            )
-            fits = usable & (saved > 0) & (added <= max_error - self._errors[chosen].sum())
-            yield (chosen - self._starts[:-1]).tolist()
-            if not fits.any():
-                return
-            step = np.where(fits, noise * added / np.where(fits, saved, 1), np.inf).argmin()
-            chosen[owners[step]] = step
+        errors, prices = self._errors.tolist(), costs.tolist()
+        options = [[column for column in each if usable[column]] for each in self._columns]
+        chosen = [min(each, key=lambda c: (errors[c], prices[c])) for each in options]
+        start = [column - each.start for column, each in zip(chosen, self._columns, strict=True)]
+        total, steps = sum(errors[column] for column in chosen), []
+
+        def offers(place: int) -> Iterator[tuple[float, int, int, int]]:
+            now = chosen[place]
+            for column in options[place]:
+                if (saved := prices[now] - prices[column]) > 0:
+                    yield noise[column] * (errors[column] - errors[now]) / saved, column, place, now
+
+        heap = sorted(offer for place in range(len(chosen)) for offer in offers(place))
+        while heap:
+            _, column, place, before = heapq.heappop(heap)
+            added = errors[column] - errors[before]
+            if chosen[place] == before and added <= max_error - total:
+                chosen[place], total = column, total + added
+                steps.append((place, column - self._columns[place].start))
+                for offer in offers(place):
+                    heapq.heappush(heap, offer)
+        return start, steps
+
+
+def taken(start: Picks, steps: Sequence[Step]) -> Picks:
+    """Return the picks after some steps of a descent."""
+    picks = list(start)
+    for place, pick in steps:
+        picks[place] = pick
+    return picks

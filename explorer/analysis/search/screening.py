@@ -4,25 +4,39 @@ There, a plan's drift is far from smooth in its size: the layers' errors add up 
 output has had a probe of its own, so the sum can be predicted.
 """
 
+import functools
+import hashlib
 from collections.abc import Sequence
-
-import numpy as np
+from typing import NamedTuple
 
 from explorer.analysis.search.choices import Choices, Picks
-from explorer.analysis.search.knapsack import Knapsack
+from explorer.analysis.search.knapsack import Descent, Knapsack, Step, taken
 from explorer.analysis.sensitivities.estimates import Estimates
 
-_LADDERS = 32
-_DISORDER = 0.4  # The spread of the logarithm by which each ladder misjudges the squared errors.
+_DESCENTS = 32
+_DISORDER = 0.4  # The spread of the logarithm by which each descent misjudges the squared errors.
 # If no errors cancelled, a plan could drift this many times its budget. More would fit the inputs
 # at hand ever better, and other inputs ever worse.
 _MOST_CANCELLING = 2
 
 
+class Likely(NamedTuple):
+    """A plan, as a number of steps along a descent."""
+
+    drift: float
+    bytes: int
+    descent: Descent
+    steps: int
+
+    @property
+    def picks(self) -> Picks:
+        return taken(self.descent[0], self.descent[1][: self.steps])
+
+
 def likely_plans(
     choices: Choices, knapsack: Knapsack, totals: Estimates, names: Sequence[str], limit: float
-) -> list[tuple[float, Picks]]:
-    """Return the predicted drift and the picks of plans within a limit, the smallest first."""
+) -> list[Likely]:
+    """Return the plans whose predicted drift is within a limit, the smallest first."""
     moves = [
         [
             totals.signed(
@@ -32,13 +46,24 @@ def likely_plans(
         ]
         for group in choices.groups
     ]
-    found: dict[tuple[int, ...], float] = {}
-    previous = np.zeros(len(moves), int)
-    total = sum((each[0] for each in moves), totals.signed(()))
-    for picks in knapsack.ladders((_MOST_CANCELLING * limit) ** 2, _LADDERS, _DISORDER):
-        for place in np.flatnonzero(previous != picks).tolist():
-            total += moves[place][picks[place]] - moves[place][previous[place]]
-        previous = np.array(picks)
-        if (drift := totals.drift_of(total)) <= limit:
-            found[tuple(picks)] = drift
-    return [(found[picks], picks) for picks in sorted(found, key=knapsack.bytes)]
+    sizes = [[option.bytes for option in group.options] for group in choices.groups]
+    found: dict[int, Likely] = {}  # By a hash of the picks, which each step updates.
+    for start, steps in knapsack.descents((_MOST_CANCELLING * limit) ** 2, _DESCENTS, _DISORDER):
+        picks = list(start)
+        total = sum((moves[place][pick] for place, pick in enumerate(picks)), totals.signed(()))
+        size, key = knapsack.bytes(picks), sum(map(_hashed, enumerate(picks)))
+        for count in range(len(steps) + 1):
+            if count:
+                place, pick = steps[count - 1]
+                before, picks[place] = picks[place], pick
+                total += moves[place][pick] - moves[place][before]
+                size += sizes[place][pick] - sizes[place][before]
+                key += _hashed((place, pick)) - _hashed((place, before))
+            if (drift := totals.drift_of(total)) <= limit:
+                found[key] = Likely(drift, size, (start, steps), count)
+    return sorted(found.values(), key=lambda each: each.bytes)
+
+
+@functools.lru_cache(maxsize=2**16)
+def _hashed(step: Step) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(step).encode(), digest_size=8).digest())

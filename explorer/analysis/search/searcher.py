@@ -168,9 +168,10 @@ class Searcher:
         room, size = _ROOM * limit, math.inf
         likely = likely_plans(self._choices, knapsack, totals, list(self._formats), room)
         for is_first_pass in (True, False):
-            for drift, picks in likely if is_first_pass else sorted(likely, key=lambda x: x[0]):
-                wanted = drift <= room if is_first_pass else knapsack.bytes(picks) < size
+            for each in likely if is_first_pass else sorted(likely, key=lambda x: x.drift):
+                wanted = each.drift <= room if is_first_pass else each.bytes < size
                 if wanted and self._ledger.runs < runs:
+                    drift, picks = each.drift, each.picks
                     tidy = knapsack.tidied(picks, _TIDYING * knapsack.error(picks))
                     plan = self._plan(tidy)
                     self._uncancelled[plan] = math.sqrt(knapsack.error(picks))

@@ -60,8 +60,8 @@ def load(
         checkpoint: Weights for a model that is not a whole file. Its dtypes become the loaded plan.
         inputs: An array, a tuple of arrays by position, a dict by input name, the path of a
             ``.npy`` or ``.npz`` file, or a list of any of these as batches; a DataLoader; a list
-            of texts or a text file; or a folder of images. Without them, seeded random ones are
-            used.
+            of texts or a text file; a CSV file of texts or numbers; or images or sounds, as files
+            or a folder. Without them, seeded random ones are used.
         labels: Class numbers or names for accuracy: an array, a ``.npy``, text or CSV file, or a
             list for batches. False leaves out those that come with the inputs.
         outputs: The names of the outputs on which a plan is judged. By default all are, or a
@@ -93,7 +93,8 @@ def load(
     opened, batches = source.open(checkpoint, given)
     judge, plan = _reference(reference, opened, batches[0], given, chosen)
     original = judge.graph
-    opened = replace(opened, sources=tuple(dict.fromkeys((*opened.sources, *judge.sources))))
+    read = *opened.sources, *judge.sources, *(data or source.preprocessing()).sources
+    opened = replace(opened, sources=tuple(dict.fromkeys(read)))
     notes = _notes(opened, original, None if data else batches[0])
     with (
         progress("Running the reference"),

@@ -12,8 +12,8 @@ _METRICS = ("agreement", "accuracy", "reference_accuracy", "kl_divergence", "cos
 
 def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
     return {
-        "within_budget": budget is None or budget.holds(result),
-        "drift": None if math.isnan(result.drift) else number(result.drift),
+        "within_budget": _passes(result, budget),
+        "drift": number(result.drift),
         "unmeasured": list(result.unmeasured),
         **{name: number(getattr(result, name)) for name in _METRICS},
         "memory": vars(result.memory),
@@ -46,11 +46,15 @@ def as_text(result: Result, budget: Budget | None) -> str:
     lines += [
         f"{each.kind}{', harmless' * each.harmless}: {each.message}" for each in result.findings
     ]
-    if budget is not None and not is_measured(result):
-        lines.append(f"FAIL: the plan is unmeasured, so it does not meet the {budget}.")
+    if not (is_measured(result) or _passes(result, budget)):
+        lines.append("FAIL: these inputs do not measure the plan.")
     elif budget is not None:
         lines.append(f"{'PASS: within' if budget.holds(result) else 'FAIL: over'} the {budget}.")
     return "\n".join(lines)
+
+
+def _passes(result: Result, budget: Budget | None) -> bool:
+    return not math.isnan(result.drift) if budget is None else budget.holds(result)
 
 
 def number(value: float | None) -> float | str | None:
