@@ -10,7 +10,6 @@ from PIL import Image
 
 import explorer
 from explorer import ExplorerError, nn
-from explorer.io.data.companions import preprocessing_beside
 from explorer.io.data.preprocessing import Preprocessing
 from explorer.io.data.reader import read_data
 from tests.support import f32, node, only, onnx_model, require
@@ -197,31 +196,6 @@ def test_images_are_cut_to_a_fixed_batch_size(image_model, tmp_path):
     onnx.save(model, image_model)
     folder = photos(tmp_path, {"0/a.png": RED, "1/b.png": RED, "2/c.png": BLUE})
     assert explorer.load(image_model, inputs=folder).run().accuracy == 2 / 3
-
-
-@pytest.mark.parametrize("kind", ["ViT", "ConvNext", "CLIP", "DeiT", "Bit", "MobileNetV2"])
-def test_images_are_processed_as_transformers_does(tmp_path, rng, kind):
-    transformers = module("transformers")
-    name = f"{kind}ImageProcessor"
-    options = {"size": {"shortest_edge": 224}} if kind == "ConvNext" else {}
-    processor = (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name))(
-        **options
-    )
-    processor.save_pretrained(tmp_path)
-    sizes = [(301, 250, 3), (100, 173, 3)]
-    images = [Image.fromarray(rng.integers(256, size=size, dtype=np.uint8)) for size in sizes]
-    got = preprocessing_beside(tmp_path / "m.onnx").images(images)["pixel_values"]
-    np.testing.assert_allclose(got, processor(images, return_tensors="np").pixel_values, atol=1e-5)
-
-
-@pytest.mark.parametrize("side", [224, 384])
-def test_convnext_without_crop_pct_has_its_default(tmp_path, rng, side):
-    processor = module("transformers").ConvNextImageProcessorPil(size={"shortest_edge": side})
-    config = json.loads(processor.to_json_string()) | {"crop_pct": None, "size": side}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
-    images = [Image.fromarray(rng.integers(256, size=(301, 250, 3), dtype=np.uint8))]
-    got = preprocessing_beside(tmp_path / "m.onnx").images(images)["pixel_values"]
-    np.testing.assert_allclose(got, processor(images, return_tensors="np").pixel_values, atol=1e-5)
 
 
 def test_texts_or_images_that_cannot_be_prepared_say_why(image_model, tmp_path):

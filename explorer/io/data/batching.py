@@ -56,12 +56,13 @@ def _padded(x: np.ndarray, size: np.ndarray) -> np.ndarray:
 def _fitted(batch: Prepared, ports: Sequence[Port]) -> Iterator[Prepared]:
     shapes = {port.name: port.shape or () for port in ports}
     first = next(iter(batch))
-    length = (*shapes.get(first, ports[0].shape or ()), None, None)[1]
+    shape = shapes.get(first, ports[0].shape or ())
+    length = (*shape, None, None)[1]
     if isinstance(batch, Rows):
         yield _columns_as_inputs(batch, ports)
     elif isinstance(length, int) and batch.at_length:
         yield Prepared(batch.at_length(length))
-    elif _PIXEL_MASK in batch and batch[_PIXEL_MASK].ndim == 3:
+    elif _PIXEL_MASK in batch and batch[_PIXEL_MASK].shape[1:] != tuple(shape[-2:]):
         yield from _masked_images(batch, shapes.get(_PIXEL_MASK))
     elif (mask := batch.get(_TOKEN_MASK)) is None or _TOKEN_MASK in shapes or mask.all():
         yield batch
@@ -79,7 +80,7 @@ def _masked_images(batch: Prepared, declared: Sequence[object] | None) -> Iterat
     """A model without the mask, or with one of a fixed size, gets each image unpadded."""
     mask = batch[_PIXEL_MASK]
     fixed = tuple(size for size in (declared or ())[1:] if isinstance(size, int))
-    if declared is not None and (len(fixed) < 2 or fixed == mask.shape[1:]):
+    if mask.ndim != 3 or (declared is not None and (len(fixed) < 2 or fixed == mask.shape[1:])):
         yield batch
         return
     singles = []

@@ -26,24 +26,18 @@ def in_order_of(
         return None
     label = tables.column(LABEL_COLUMNS, header) if header else width - 1
     others = [at for at in range(width) if at != label]
-    titled = [
-        at
-        for at in others
-        if names_files(rows[0][1][at])
-        or (header and (header[at] in FILE_COLUMNS or _FILE_TITLE.fullmatch(header[at])))
-    ]
+    named = [at for at in others if names_files(rows[0][1][at])]
+    is_titled = any(name in FILE_COLUMNS or _FILE_TITLE.fullmatch(name) for name in header)
     keys = [_keys(str(file.absolute())) for file in files]
     best: list[list[Row]] = [[] for _ in files]
-    for position in titled or others:
+    for position in named or others:
         listed: dict[_Key, list[Row]] = {}
         for row in rows:
             for key in _keys(row[1][position]):
                 listed.setdefault(key, []).append(row)
         found = [next((listed[key] for key in each if key in listed), []) for each in keys]
-        best = max(
-            best, found, key=lambda matches: sum(len(each) == 1 for each in matches) + any(matches)
-        )
-    if not titled and not any(best):
+        best = max(best, found, key=_quality)
+    if not (named or is_titled or any(best)):
         return None
     taken: set[int] = set()
     for file, matches in zip(files, best, strict=True):
@@ -52,6 +46,10 @@ def in_order_of(
             raise InputError(f"{path} {state} {file}. List each file once, by its path.")
         taken.add(matches[0][0])
     return [matches[0] for matches in best]
+
+
+def _quality(found: list[list[Row]]) -> tuple[int, bool]:
+    return sum(len(matches) == 1 for matches in found), any(found)
 
 
 def _keys(name: str) -> list[_Key]:

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +47,13 @@ class NumberTable:
     labels: Column | np.ndarray | None
 
 
+def without_tokenizer(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds text, not arrays or rows of numbers, and this model has no tokenizer. Pass "
+        "numbers, or put its tokenizer.json beside the model file."
+    )
+
+
 def number_delimiter(lines: Sequence[str]) -> str | None:
     """Return the delimiter of the last rows of numbers, or None if the file ends otherwise."""
     for _, (_, line) in zip(range(8), tables.filled(lines[::-1]), strict=False):
@@ -57,9 +64,16 @@ def number_delimiter(lines: Sequence[str]) -> str | None:
     return None
 
 
-def read_numbers(lines: Sequence[str], delimiter: str, path: Path, notes: list[str]) -> NumberTable:
+def read_numbers(
+    lines: Sequence[str],
+    delimiter: str,
+    path: Path,
+    is_class: Callable[[str], bool],
+    notes: list[str],
+) -> NumberTable:
     rows = tables.rows_of([_uncommented(line) for line in lines], delimiter, path, _title(lines))
     header, rows = _parted(rows, path, notes)
+    rows = tables.without_total(rows, path, notes)
     width = len(header) or _width(rows[0][1])
     for line, cells in rows:
         if len(cells) < width or any(cells[width:]):
@@ -72,10 +86,21 @@ def read_numbers(lines: Sequence[str], delimiter: str, path: Path, notes: list[s
     label = tables.column(titles, header)
     # pandas and R head their row numbers with nothing.
     ids = [at for at, name in enumerate(header) if name in ID_COLUMNS or not (name or at)]
-    if ids:
-        names = listing(repr(header[at]) for at in ids)
-        notes.append(f"The column {names} of {path.name} names the rows, and is no input.")
-    kept = sorted(set(range(width)) - {label, *ids})
+    # A column of words alone, such as names or remarks, cannot be an input.
+    words = [
+        at
+        for at in range(len(header))
+        if at != label and not any(_is_number(c[at]) for _, c in rows)
+    ]
+    if any(header[at] in ("text", "sentence") for at in words):
+        raise without_tokenizer(path)
+    if label is None:
+        are_classes = (at for at in words if all(is_class(c[at]) for _, c in rows))
+        label = next(are_classes, None)
+    if left_out := sorted({*ids, *words} - {label}):
+        names = listing(repr(header[at]) for at in left_out)
+        notes.append(f"Columns of {path.name} that hold ids or no numbers were left out: {names}.")
+    kept = sorted(set(range(width)) - {label, *left_out})
     if not kept:
         raise InputError(f"{path} has no column of inputs, only {listing(map(repr, header))}.")
     values, notation = _values(rows, kept, header, delimiter, path)
@@ -89,7 +114,7 @@ def _is_number(cell: str) -> bool:
 
 def _uncommented(line: str) -> str:
     """NumPy writes a header as a comment."""
-    return line.removeprefix("#").lstrip(" ")
+    return line.removeprefix("# ")
 
 
 def _title(lines: Sequence[str]) -> int:
@@ -114,19 +139,27 @@ def _parted(rows: list[Row], path: Path, notes: list[str]) -> tuple[list[str], l
         names = list(map(tables.column_name, cells))
         numbers, present = sum(map(_is_number, cells)), sum(map(bool, cells))
         is_titled = not header and tables.column((*LABEL_COLUMNS, *ID_COLUMNS), names) is not None
-        if len(cells) == width and (not numbers or is_titled):
-            if header and _is_missing(names):
-                break
+        if len(cells) == width and _is_missing(names):
+            break
+        # The last columns may be empty beneath their names.
+        is_wide = width == len(cells) or width < len(cells) <= len(rows[-1][1])
+        if (is_wide and not numbers) or (is_titled and len(cells) >= width):
             header = names
         elif not header and _counts_columns(cells, rows[at + 1 :]):
             notes.append(f"Line {line} of {path.name} numbers the columns, and is no sample.")
             header = names
+        elif numbers < present and not header and _is_header(rows[at + 1 : at + 2], width):
+            continue  # A title with a number in it.
         elif numbers and (len(cells) == width or header or numbers == present > 1):
             break
     else:
         raise InputError(f"{path} has no rows of numbers near its start.")
     body = rows[at:]
     return header, [row for row in body if not (header and tables.repeats(header, row[1]))]
+
+
+def _is_header(rows: Sequence[Row], width: int) -> bool:
+    return any(_width(cells) == width and not any(map(_is_number, cells)) for _, cells in rows)
 
 
 def _is_missing(names: Sequence[str]) -> bool:
@@ -161,7 +194,7 @@ def _values(
             advice = (
                 "Fill it in, or remove the row"
                 if _is_missing([cell.lower()])
-                else "Remove a column that is no input, or name it `label` or `id` in a header"
+                else "Correct it, or name its column `label` or `id` in a header row"
             )
             raise InputError(f"The cell {cell[:40]!r} {place}, is not a number. {advice}.")
         points = {cell for cell, value in other.items() if value is None}

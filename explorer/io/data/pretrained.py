@@ -9,6 +9,7 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from logging import getLogger
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -93,8 +94,13 @@ def config_in(folder: Path, name: str = "config.json") -> dict[str, Any]:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Silence transformers' warnings and its own progress bars. Those of downloads still show."""
-    from transformers import logging
-
+    # On import it warns if PyTorch is absent, which nothing here needs.
+    logger = getLogger("transformers")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        from transformers import logging
+    finally:
+        logger.disabled = was_disabled
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(
@@ -125,9 +131,11 @@ class _Files:
             return _read(read, self.folder.absolute(), state)
 
     def taken(self, features: Mapping[str, Any], kind: str) -> Features:
-        names = [name for name in features if self.takes is None or name in self.takes]
-        if next(iter(features)) not in names:
-            raise InputError(f"The inputs are {kind}, but the model takes no {listing(features)}.")
+        """Return those that the model takes, with the tokens, pixels or wave first."""
+        offered = sorted(features, key=lambda name: name.endswith("mask"))
+        names = [name for name in offered if self.takes is None or name in self.takes]
+        if offered[0] not in names:
+            raise InputError(f"The inputs are {kind}, but the model takes no {offered[0]}.")
         return {name: np.asarray(features[name]) for name in names}
 
 
@@ -194,10 +202,10 @@ class _Images:
     files: _Files
 
     def __call__(self, images: Sequence["Image"]) -> Features:
-        from transformers.utils import is_torch_available
-
         processor = self._processor
         with _explained("The image processor cannot prepare the images"):
+            from transformers.utils import is_torch_available
+
             for image in images:
                 _check_resized(image, processor)
             # Some that need PyTorch return nothing else.

@@ -17,8 +17,9 @@ from explorer.io.containers.numpy_files import array_bytes, is_array_file, read_
 from explorer.io.data import folders, images, limits, sounds, tables
 from explorer.io.data.batching import stacked
 from explorer.io.data.binding import ByName, ByPosition, Given, is_torch, to_numpy
+from explorer.io.data.labels import ClassNames
 from explorer.io.data.loaders import read_loader
-from explorer.io.data.number_tables import number_delimiter, read_numbers
+from explorer.io.data.number_tables import number_delimiter, read_numbers, without_tokenizer
 from explorer.io.data.preprocessing import Features, Prepared, Preprocessing, Rows
 from explorer.io.data.text_tables import TABLE_SUFFIXES, read_texts, text_header
 
@@ -168,15 +169,15 @@ class SampleReader:
         if not are_texts and (delimiter := number_delimiter(lines)):
             return self._numbers(lines, delimiter, path)
         if not self.preprocessing.texts and any(tables.filled(lines)):
-            raise InputError(
-                f"{path} holds text, not arrays or rows of numbers, and this model has no "
-                "tokenizer. Pass numbers, or put its tokenizer.json beside the model file."
-            )
+            raise without_tokenizer(path)
         texts, labels = read_texts(lines, path, self.notes)
         return Samples(self._texts(texts).batches, labels)
 
     def _numbers(self, lines: Sequence[str], delimiter: str, path: Path) -> Samples:
-        table = read_numbers(lines, delimiter, path, self.notes)
+        names = ClassNames(self.preprocessing.classes)
+        table = read_numbers(
+            lines, delimiter, path, lambda cell: names.named(cell) is not None, self.notes
+        )
         batches: list[Given] = []
         for start in range(0, len(table.values), ROWS_PER_BATCH):
             rows = Rows(rows=table.values[start : start + ROWS_PER_BATCH])

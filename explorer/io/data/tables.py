@@ -28,6 +28,7 @@ MAX_CELLS = 50_000_000
 MAX_TITLE_LINES = 30
 
 _KNOWN_COLUMNS = {*TEXT_COLUMNS, *LABEL_COLUMNS, *ID_COLUMNS, *FILE_COLUMNS}
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 _MAX_HEADER = 100_000  # Characters.
 
 
@@ -122,6 +123,14 @@ def rows_under(header: Header, lines: Sequence[str], path: Path) -> list[Row]:
     return [row for row in padded if not repeats(header.names, row[1])]
 
 
+def without_total(rows: list[Row], path: Path, notes: list[str]) -> list[Row]:
+    """Leave out the row of totals with which a spreadsheet may end."""
+    if len(rows) > 1 and len(cells := rows[-1][1]) > 1 and _TOTAL.fullmatch(cells[0]):
+        notes.append(f"Line {rows[-1][0]} of {path.name} is a total, and was left out.")
+        return rows[:-1]
+    return rows
+
+
 def repeats(names: Sequence[str], cells: Sequence[str]) -> bool:
     """Files that were joined repeat their header."""
     pairs = zip(names, cells, strict=False)
@@ -143,10 +152,14 @@ def rows_of(
         return _unquoted(lines, delimiter, skip)
     for first, last in joined:
         parts = [line for line in lines[first - 1 : last] if line.strip()]
-        if delimiter == "\t" and width > 1:
-            if all(line.count("\t") == width - 1 for line in parts):
-                return _unquoted(lines, delimiter, skip)
-        elif _look_like_rows(parts, delimiter, width, path):
+        cells = [line.split(delimiter or "\0") for line in parts]
+        are_full = min(len(cells[0]), len(cells[-1])) >= width > 1
+        are_rows = are_full and _have_ids_or_labels(cells)
+        if delimiter == "\t" and are_rows:
+            return _unquoted(lines, delimiter, skip)
+        # In a CSV file, quotes around several lines are the standard's.
+        is_tsv = delimiter == "\t" or (not delimiter and path.suffix.lower() == ".tsv")
+        if are_rows or (is_tsv and (are_full or width == 1)):
             raise InputError(
                 f"Quotes join lines {first} to {last} of {path} into one row, but each looks like "
                 'a row of its own. Write a quote inside a cell as "", and put that cell in quotes.'
@@ -186,16 +199,14 @@ def _unquoted(lines: Sequence[str], delimiter: str, skip: int) -> list[Row]:
     return [row for row in rows if any(row[1])]
 
 
-def _look_like_rows(parts: Sequence[str], delimiter: str, width: int, path: Path) -> bool:
+def _have_ids_or_labels(lines: Sequence[Sequence[str]]) -> bool:
     """Tell lines that stray quotes have joined from a cell that has line breaks."""
-    if not delimiter:
-        return path.suffix.lower() == ".tsv"
-    cells = [line.split(delimiter) for line in parts]
-    if width < 2 or any(len(each) < width for each in cells):
-        return False
-    # Each line then starts or ends with what can be an id or a label: one word.
-    word = re.compile(r" ?\d+ ?|[\w.-]+")
-    return any(all(word.fullmatch(each[end]) for each in cells) for end in (0, -1))
+    firsts = [cells[0] for cells in lines]
+    lasts = [next((cell for cell in reversed(cells) if cell), "") for cells in lines]
+    number, word = re.compile(r" ?-?\d+([.,]0+)? ?"), re.compile(r"[^\W\d][\w-]*")
+    return any(
+        all(map(kind.fullmatch, ends)) for kind in (number, word) for ends in (firsts, lasts)
+    )
 
 
 def _check_cells(count: int, path: Path) -> None:
