@@ -46,10 +46,11 @@ def absorb_casts(graph: Graph, dtypes: Mapping[str, np.dtype[Any]]) -> tuple[Gra
                 rounds = operator.reads_values(slot) and slot not in operator.wide
                 rounded_to.setdefault(name, set()).update(onward if rounds else {None})
 
+    for name, read in reversed(removed.items()):  # In order of execution.
+        removed[name] = removed.get(read, read)
+
     def origin(name: str) -> str:
-        while name in removed:
-            name = removed[name]
-        return name
+        return removed.get(name, name)
 
     nodes = tuple(
         replace(node, inputs=tuple(map(origin, node.inputs)))

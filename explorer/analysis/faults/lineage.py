@@ -11,11 +11,17 @@ from explorer.graph.roles import roles_of
 class Lineage:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.producers = {name: i for i, node in enumerate(graph.nodes) for name in node.outputs}
+        self.producers = graph.producers
         self.readers: dict[str, list[int]] = {}
         for index, node in enumerate(graph.nodes):
             for name in self.inputs(node):
                 self.readers.setdefault(name, []).append(index)
+        self._unmoved: dict[str, str] = {}  # Skips a chain of moves in one step.
+        for node in graph.nodes:
+            computed = [name for name in self.inputs(node) if name not in graph.stored]
+            if node.layer is None and node.within is None and len(computed) == 1:
+                start = self._unmoved.get(computed[0], computed[0])
+                self._unmoved |= dict.fromkeys(node.outputs, start)
         self._sources = {path: self._sources_of(path) for path in graph.layers}
 
     def inputs(self, node: Node) -> list[str]:
@@ -78,6 +84,7 @@ class Lineage:
         seen = set(pending)
         while pending:
             name = pending.pop()
+            name = self._unmoved.get(name, name)
             if name not in self.producers:
                 continue
             node = nodes[self.producers[name]]

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from explorer.analysis.figures.drift import Layout, Parts, drift_of
-from explorer.analysis.figures.output_kinds import Description, describe
+from explorer.analysis.figures.output_kinds import Description, describe, last_operators
 from explorer.analysis.figures.padding import Padding
-from explorer.analysis.figures.pieces import Pieces
+from explorer.analysis.figures.pieces import pieces_of
 from explorer.analysis.reruns.batch_pass import Batch
 from explorer.analysis.reruns.cache import ActivationCache
 from explorer.analysis.reruns.program import Program
@@ -79,17 +79,19 @@ class Comparison:
             found = executor.run(reference.assignment, feeds, list(names), verify=False)
             return dict(zip(names, map(executor.device.download, found), strict=True))
 
-        pieces = {port.name: Pieces(graph, port.tensor) for port in self.ports}
+        pieces = pieces_of(graph, (port.tensor for port in self.ports))
         needed = {name for each in pieces.values() for name in each.needs}
         values = fetch(needed if known else needed | {port.tensor for port in self.ports})
-        layouts = {}
+        layouts, shapers = {}, {} if self._descriptions else last_operators(graph)
         for port in self.ports:
             y = known[port.name] if known else values[port.tensor]
             real = self.padding.real_positions(batch, port.tensor, y.shape)
-            if port.name not in self._descriptions:
-                self._descriptions[port.name] = describe(graph, port, y, real is not None)
+            description = self._descriptions.get(port.name) or describe(
+                graph, port, y, real is not None, shapers
+            )
             floor = MASK_FLOOR if port.tensor in roles_of(graph).masks else None
-            numbers = pieces[port.name].numbers(values)
-            layouts[port.name] = Layout(self._descriptions[port.name], real, floor, numbers)
+            numbers = pieces[port.tensor].numbers(values)
+            layouts[port.name] = Layout(description, real, floor, numbers)
         self._layouts[number] = layouts
+        self._descriptions = {name: layout.description for name, layout in layouts.items()}
         return layouts

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from explorer.analysis.faults.ranges import Ranges
 from explorer.analysis.figures.comparison import Comparison
 from explorer.analysis.figures.drift import WHOLE, Part, Parts
-from explorer.analysis.figures.pieces import Pieces
+from explorer.analysis.figures.pieces import pieces_of
 from explorer.analysis.reruns.batch_pass import Shapes
 from explorer.devices.statistics import Statistics
 from explorer.errors import listing
@@ -42,10 +42,11 @@ class Coverage:
         self._has_others = len(blank) < len(drifts)
         self._behind_blank = self._layers_before([port.tensor for port in self.blank])
 
+        joined = pieces_of(graph, (port.tensor for port in comparison.ports))
         pieces = {
             tensor: outputs[port.name].get(Part(number), outputs[port.name][WHOLE])
             for port in comparison.ports
-            for number, tensor in enumerate(Pieces(graph, port.tensor).tensors)
+            for number, tensor in enumerate(joined[port.tensor].tensors)
         }
         shown = [tensor for tensor, found in pieces.items() if found.squared_reference]
         # Such as an expert whose gate is always zero.

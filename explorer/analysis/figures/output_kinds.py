@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,9 @@ _SQUASHING = frozenset(
     "Abs Exp Pow Softplus Sqrt".split()
 )
 _SUM_TOLERANCE = 1e-3
+_AN_INPUT = "", False
+
+LastOperator = tuple[str, bool]
 
 
 class Kind(enum.Enum):
@@ -40,12 +44,20 @@ class Description:
     is_sigmoid: bool
 
 
-def describe(graph: Graph, port: Port, reference: np.ndarray, is_masked: bool) -> Description:
+def describe(
+    graph: Graph,
+    port: Port,
+    reference: np.ndarray,
+    is_masked: bool,
+    operators: Mapping[str, LastOperator],
+) -> Description:
+    """``operators`` comes from ``last_operators``."""
+    last = operators.get(port.tensor, _AN_INPUT)
     axis = _class_axis(graph, port, reference, is_masked)
-    kind = _kind_of(graph, port, reference, axis)
+    kind = _kind_of(graph, port, reference, axis, *last)
     is_shape = port.tensor in roles_of(graph).static
     rank = is_shape, kind is Kind.EMBEDDING, port.tensor in roles_of(graph).before_products
-    return Description(kind, axis, rank, _last_operator(graph, port.tensor)[0] == "Sigmoid")
+    return Description(kind, axis, rank, last[0] == "Sigmoid")
 
 
 def _class_axis(graph: Graph, port: Port, y: np.ndarray, is_masked: bool) -> int:
@@ -57,7 +69,9 @@ def _class_axis(graph: Graph, port: Port, y: np.ndarray, is_masked: bool) -> int
     return 1 if is_image or (last and last.op.startswith("Conv")) else y.ndim - 1
 
 
-def _kind_of(graph: Graph, port: Port, reference: np.ndarray, axis: int) -> Kind:
+def _kind_of(
+    graph: Graph, port: Port, reference: np.ndarray, axis: int, last: str, is_learned: bool
+) -> Kind:
     """Judge by the reference's values, then by the output's name, then by how it is computed."""
     if not format_of(reference.dtype) or reference.ndim < 2 or reference.shape[axis] < 2:
         return Kind.OTHER
@@ -70,24 +84,24 @@ def _kind_of(graph: Graph, port: Port, reference: np.ndarray, axis: int) -> Kind
         return Kind.LOGITS
     if _EMBEDDING_NAME.search(port.name):
         return Kind.EMBEDDING
-    last, is_learned = _last_operator(graph, port.tensor)
     if is_learned or last == "LogSoftmax" or (reference.ndim == 2 and last not in _SQUASHING):
         return Kind.LOGITS
     return Kind.EMBEDDING
 
 
-def _last_operator(graph: Graph, tensor: str) -> tuple[str, bool]:
-    """Return what shaped an output, and whether that is a product with a weight."""
-    varying = roles_of(graph).varying
-    while tensor in graph.producers:
-        last = graph.nodes[graph.producers[tensor]]
-        operands = last.value_inputs()
+def last_operators(graph: Graph) -> dict[str, LastOperator]:
+    """Return what last shaped each tensor, and whether that is a product with a weight."""
+    varying, found = roles_of(graph).varying, dict[str, LastOperator]()
+    for node in graph.nodes:
+        operands = node.value_inputs()
         computed = [name for name in operands if name in varying]
-        if last.operator.product:
-            return last.op, not varying.issuperset(operands[:2])
-        if last.op == "Mul" and len(set(operands)) == 1:
-            return "Pow", False
-        if len(computed) != 1 or not (last.operator.moves or last.op in _AFTER_CLASSIFIER):
-            return last.op, False
-        tensor = computed[0]
-    return "", False
+        if node.operator.product:
+            last = node.op, not varying.issuperset(operands[:2])
+        elif node.op == "Mul" and len(set(operands)) == 1:
+            last = "Pow", False
+        elif len(computed) == 1 and (node.operator.moves or node.op in _AFTER_CLASSIFIER):
+            last = found.get(computed[0], _AN_INPUT)
+        else:
+            last = node.op, False
+        found |= dict.fromkeys(node.outputs, last)
+    return found

@@ -1,6 +1,6 @@
 """Telling apart the pieces that a final Concat joins into one output, such as boxes and scores."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
@@ -14,25 +14,39 @@ _ELEMENTWISE = frozenset(("Add", "Sub", "Mul", "Div", "Clip", "Cast", "Relu", "S
 _FILL = frozenset(("OneHot", "Pad", "Trilu"))  # They move values, but also make some.
 
 
+def pieces_of(graph: Graph, outputs: Iterable[str]) -> dict[str, "Pieces"]:
+    """Return the pieces of each of these tensors."""
+    varying, sources = roles_of(graph).varying, dict[str, list[str]]()
+    for node in graph.nodes:
+        passed = _passed_on(node, varying)
+        if passed and (node.op == "Concat" or passed[0] in sources):
+            sources |= dict.fromkeys(node.outputs, passed)
+    return {output: Pieces(graph, output, sources) for output in outputs}
+
+
 class Pieces:
     """The tensors from which an output is put together, and the nodes that do it."""
 
-    def __init__(self, graph: Graph, output: str) -> None:
-        self._output, self._varying = output, roles_of(graph).varying
-        steps: dict[int, Node] = {}
+    def __init__(self, graph: Graph, output: str, sources: Mapping[str, list[str]]) -> None:
+        """``sources`` has the inputs that give each joined tensor its values."""
+        steps: dict[int, tuple[Node, set[str]]] = {}
         pending, reached = [output], {output}
         while pending:
-            index = graph.producers.get(pending.pop())
-            if index is not None and (joined := self._joined(graph.nodes[index])):
-                steps[index] = graph.nodes[index]
-                pending += [name for name in joined if name not in reached]
-                reached.update(joined)
-        self._steps = [steps[index] for index in sorted(steps)]
-        made = {name for node in self._steps for name in node.outputs}
-        self.tensors = sorted(reached - made)  # The output itself, if nothing is joined.
+            if (name := pending.pop()) in sources:
+                index = graph.producers[name]
+                steps[index] = graph.nodes[index], set(sources[name])
+                pending += steps[index][1] - reached
+                reached.update(sources[name])
+        self._output, self._steps = output, [steps[index] for index in sorted(steps)]
+        self.tensors = sorted(reached - sources.keys())  # The output itself, if nothing is joined.
         if len(self.tensors) == 1:
             self.tensors, self._steps = [output], []
-        self.needs = {name for node in self._steps for name in node.inputs if name} - made
+        self.needs = {
+            name
+            for node, passed in self._steps
+            for name in node.inputs
+            if name and not (name in passed and name in sources)
+        }
 
     def numbers(self, values: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """Return for each value of the output the position of its piece in ``tensors``.
@@ -43,8 +57,7 @@ class Pieces:
             return None
         dtype = np.uint8 if len(self.tensors) <= 256 else np.int32
         found = {n: np.full(values[n].shape, i, dtype) for i, n in enumerate(self.tensors)}
-        for node in self._steps:
-            joined = dict.fromkeys(self._joined(node))
+        for node, joined in self._steps:
             given = [found[n] if n in joined else values.get(n) for n in node.inputs]
             if node.operator.moves:
                 count = len(node.outputs)
@@ -55,12 +68,13 @@ class Pieces:
             found.update(zip(node.outputs, outputs, strict=True))
         return found[self._output]
 
-    def _joined(self, node: Node) -> list[str]:
-        """Return the inputs whose values a node passes on, or none if it is the end of a piece."""
-        inputs, operator = node.value_inputs(), node.operator
-        if node.within or "Sequence" in node.op or operator.joins or node.op in _FILL:
-            return []
-        if node.op == "Concat" or (operator.moves and len(inputs) == 1):
-            return inputs
-        varying = [name for name in inputs if name in self._varying]
-        return varying if node.op in _ELEMENTWISE and len(varying) == 1 else []
+
+def _passed_on(node: Node, varying: Container[str]) -> list[str]:
+    """Return the inputs whose values a node passes on, or none if it makes new ones."""
+    inputs, operator = node.value_inputs(), node.operator
+    if node.within or "Sequence" in node.op or operator.joins or node.op in _FILL:
+        return []
+    if node.op == "Concat" or (operator.moves and len(inputs) == 1):
+        return inputs
+    computed = [name for name in inputs if name in varying]
+    return computed if node.op in _ELEMENTWISE and len(computed) == 1 else []
