@@ -21,6 +21,7 @@ from explorer.io.data.labels import ClassNames
 from explorer.io.data.loaders import read_loader
 from explorer.io.data.number_tables import number_delimiter, read_numbers, without_tokenizer
 from explorer.io.data.preprocessing import Features, Prepared, Preprocessing, Rows
+from explorer.io.data.pretrained import MAX_CHARACTERS
 from explorer.io.data.text_tables import TABLE_SUFFIXES, read_texts, text_header
 
 TEXTS_PER_BATCH = 8  # A language model's logits take megabytes for each text.
@@ -186,7 +187,9 @@ class SampleReader:
         return Samples(batches, table.labels)
 
     def _texts(self, texts: Sequence[str]) -> Samples:
-        parts = _parts(texts, TEXTS_PER_BATCH)
+        # A tokenizer works on all of a batch before it cuts the texts.
+        size = MAX_CHARACTERS // max(max(map(len, texts)), 1)
+        parts = _parts(texts, min(max(size, 1), TEXTS_PER_BATCH))
         return Samples(limits.collected(map(self._encoded, parts), len(parts)))
 
     def _encoded(self, texts: Sequence[str]) -> Given:
