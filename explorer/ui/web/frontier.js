@@ -160,6 +160,7 @@ export function frontier(store) {
   const on = {
     apply: (point) => store.edit("apply", { key: point.key }),
     aim(point) {
+      plot.style.cursor = point ? "pointer" : "";
       for (const part of [plot, list])
         for (const each of part.querySelectorAll("[data-key]"))
           each.classList.toggle("pe-aimed", each.dataset.key === point?.key);
@@ -192,7 +193,7 @@ export function frontier(store) {
     const lines = points.map((point) => planLine(store, point, on));
     replace(list, lines);
     lines.find((line) => line.dataset.key === focused)?.focus({ preventScroll: true });
-    showCurrent();
+    setTimeout(showCurrent); // After the frame, when it needs no layout of its own.
   });
   store.onResize(list, showCurrent);
   return [legend, plot, list];

@@ -36,7 +36,7 @@ export function formatShape(shape) {
 }
 
 export function counted(count, noun) {
-  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+  return `${count < 1000 ? count : count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
 // Passes over layers that were not measured, and gives NaN if none was.
