@@ -43,13 +43,19 @@ function sampleCard({ sample, drift, input, label, before, after, differs }) {
   );
 }
 
+function whyNoSamples(store) {
+  const { value } = store.get("verdict").cards.find((card) => card.key === "drift");
+  return value === formatDrift(NaN)
+    ? "The outputs have nothing to compare."
+    : "Every sample's output is the reference's.";
+}
+
 export function changedSamples(store) {
   const list = html(".pe-samples.pe-measured");
-  store.watch("changes figures", () => {
+  store.watch("changes figures verdict", () => {
     const { samples, error } = store.isCurrent("changes") ? store.get("changes") : {};
-    const instead =
-      error ?? (samples ? "Every sample's output is the reference's." : "Comparing the samples…");
-    if (!samples?.length) return replace(list, placeholder(instead));
+    if (!samples) return replace(list, placeholder(error ?? "Comparing the samples…"));
+    if (!samples.length) return replace(list, placeholder(whyNoSamples(store)));
     const heading = html(
       ".pe-quiet",
       "The samples whose ",
