@@ -19,8 +19,9 @@ THREADS, WARP = 256, 32
 MAX_BLOCKS = 4096
 NULL = np.uintp(0)
 KINDS = {fmt.dtype: kind for kind, fmt in enumerate((FLOAT32, FLOAT16, BFLOAT16))}
-# How the driver, NVRTC, the runtime, Thrust and the libraries of mathematics say that memory ran
-# out. Without room for a handle, cuBLAS is "not initialized".
+_OUT_OF_MEMORY = 2  # The status, to the driver and to the runtime.
+# How NVRTC, Thrust and the libraries of mathematics say that memory ran out. Without room for a
+# handle, cuBLAS is "not initialized".
 _SHORTAGE = re.compile(
     "_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|std::bad_alloc|_ALLOC_FAILED"
     "|CUBLAS_STATUS_NOT_INITIALIZED"
@@ -36,6 +37,8 @@ def is_shortage(error: BaseException) -> bool:
     """Whether an error of CuPy's means too little memory. Each library has a class of its own."""
     if isinstance(error, cupy.cuda.compiler.CompileException) and error.__context__:
         error = error.__context__  # It has only the log of NVRTC, whose own error came first.
+    if isinstance(error, cupy.cuda.driver.CUDADriverError | cupy.cuda.runtime.CUDARuntimeError):
+        return error.status == _OUT_OF_MEMORY
     is_foreign = isinstance(error, RuntimeError) and not isinstance(error, ExplorerError)
     return isinstance(error, MemoryError) or (is_foreign and bool(_SHORTAGE.search(str(error))))
 

@@ -196,7 +196,8 @@ def native_format(
     }
     if not ranks:
         return None
-    deciding = widest(formats[slot] for slot, rank in ranks.items() if rank == max(ranks.values()))
+    highest = max(ranks.values())
+    deciding = widest(formats[slot] for slot, rank in ranks.items() if rank == highest)
     if statistics := [fmt for slot, fmt in formats.items() if slot in operator.wide]:
         # BatchNorm's float32 parameters go with any data but float64.
         return FLOAT64 if FLOAT64 in statistics else FLOAT32 if deciding is FLOAT64 else deciding

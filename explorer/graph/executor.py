@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -39,8 +39,6 @@ class Executor:
         self.device = device
         self.weights = weights or Weights(graph)
         self._roles = roles_of(graph)
-        random = (index for index, node in enumerate(graph.nodes) if node.operator.draws)
-        self._random = {index: ordinal for ordinal, index in enumerate(random)}
         self._stored = stored or StoredReader(graph, device, self.weights, keeps_copies=True)
 
     def run(
@@ -255,6 +253,12 @@ class Executor:
         """Take an activation through a narrow format, and back to ``fmt``."""
         probe = measurements.probe((*place, NARROWED)) if measurements else None
         return narrowed(self.device, x, narrowing, probe, fmt)
+
+    @cached_property
+    def _random(self) -> dict[int, int]:
+        """The ordinal of each random node, by its position."""
+        random = (index for index, node in enumerate(self.graph.nodes) if node.operator.draws)
+        return {index: ordinal for ordinal, index in enumerate(random)}
 
     def _floor(self, name: str) -> float | None:
         return MASK_FLOOR if name in self._roles.masks else None

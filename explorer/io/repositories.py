@@ -13,6 +13,8 @@ from explorer.io.sentence_modules import MODULES, SETTINGS, modules_in
 
 Fetch = Callable[[str], Path]  # From a file's name in the repository to its local path.
 _CONFIGS = ("config.json", "generation_config.json", MODULES, *SETTINGS)
+_RARE_VOCABULARIES = ("*vocab*.json", "*vocab*.txt", "dict*.txt", "*.tokenizer", "tekken.json")
+_PATTERNS = (*_CONFIGS, *FILES, *_RARE_VOCABULARIES)
 
 
 def has_pytorch_model(files: Collection[str]) -> bool:
@@ -87,5 +89,5 @@ def settings_in(folder: str, files: Collection[str]) -> list[str]:
         file
         for file in files
         if posixpath.dirname(file) == folder
-        and any(fnmatch(posixpath.basename(file), each) for each in (*_CONFIGS, *FILES))
+        and any(fnmatch(posixpath.basename(file), each) for each in _PATTERNS)
     ]

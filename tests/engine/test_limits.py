@@ -55,7 +55,13 @@ def cupy_errors():
     import cupy
     from cupy_backends.cuda.libs import cublas, nvrtc
 
-    runtime, driver = cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError
+    def driver(status):
+        # Its constructor asks the driver for the wording, and emulation has none.
+        error = cupy.cuda.driver.CUDADriverError.__new__(cupy.cuda.driver.CUDADriverError)
+        error.status = status
+        return error
+
+    runtime = cupy.cuda.runtime.CUDARuntimeError
     wrapped = cupy.cuda.compiler.CompileException("", "", "kernel.cu", (), "nvrtc")
     wrapped.__context__ = nvrtc.NVRTCError(1)
     shortages = [runtime(2), driver(2), cublas.CUBLASError(3), nvrtc.NVRTCError(1), wrapped]

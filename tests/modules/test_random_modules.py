@@ -27,6 +27,7 @@ def test_module_that_draws_is_checked_and_drifts_by_rounding_alone(torch, rng):
     assert np.std(outputs["normal"] - h) == pytest.approx(5**0.5, rel=0.1)
     assert (outputs["dropped"] == 0).mean() == pytest.approx(0.25, abs=0.05)
     ex.set("*", "float16")
+    ex.set("Less", "float32")  # Rounded, a draw near 0.75 would fall on the other side.
     assert 0 < ex.run().drift < 2e-3
     assert 0 < explorer.apply({"fc": "float16"}, module, inputs=x).drift < 5e-3
 

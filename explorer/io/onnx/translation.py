@@ -39,6 +39,7 @@ class Translator:
         self._builder, self._inliner, self._path = builder, inliner, path
         self._places, self._used = dict(places), used
         self._splits: dict[str, tuple[list[str], dict[str, Any]]] = {}
+        self._edges: dict[str, list[tuple[int, int]]] = {}  # Of each part of a split.
 
     def add_body(self, body: Body) -> None:
         for name, tensor in body.initializers.items():
@@ -190,7 +191,9 @@ class Translator:
         if not sizes.ndim:
             edges = at * int(sizes), (at + 1) * int(sizes)
         elif -len(sizes) <= at < len(sizes):
-            edges = list(itertools.pairwise([0, *itertools.accumulate(sizes.tolist())]))[at]
+            if sequence not in self._edges:
+                self._edges[sequence] = list(itertools.pairwise([0, *np.cumsum(sizes).tolist()]))
+            edges = self._edges[sequence][at]
         else:
             raise ModelError(f"{output!r} is part {at} of a split into {len(sizes)}.")
         bounds = [builder.constant(np.array([value], np.int64)) for value in (*edges, axis)]

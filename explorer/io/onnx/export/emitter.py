@@ -192,9 +192,9 @@ class NodeEmitter:
             if operator.reads_values(slot)
         ):
             floats = {slot: widest((fmt, FLOAT32)) for slot, fmt in floats.items()}
-        groups: dict[str, list[FloatFormat]] = {}
+        groups: dict[str, set[FloatFormat]] = {}
         for slot, fmt in floats.items():
-            groups.setdefault(schemas.type_parameter(op, slot), []).append(fmt)
+            groups.setdefault(schemas.type_parameter(op, slot), set()).add(fmt)
         typed = list(inputs)
         for slot, x in enumerate(inputs):
             if x and slot in floats:

@@ -39,7 +39,7 @@ def write_loop(writer: "Writer", index: int) -> None:
     states = {graph.nodes[each].outputs[0]: each for each in graph.parts.get((token, "states"), ())}
     results = {each: graph.nodes[each] for each in graph.parts[token, "results"]}
     stacked = [each for each, node in results.items() if node.op == "LoopStack"]
-    carried = [each for each in results if each not in stacked]
+    carried = [each for each in results if results[each].op != "LoopStack"]
     carried.sort(key=lambda each: not results[each].attributes.get("condition"))
     names = [results[each].inputs[1] for each in carried]
     initial = [_read(writer, states[name], 1) for name in names]
@@ -74,7 +74,7 @@ def write_loop(writer: "Writer", index: int) -> None:
     )
     for each, y in zip([*carried[has_condition:], *stacked], outputs, strict=True):
         node = results[each]
-        if each in stacked:
+        if node.op == "LoopStack":
             y = _arranged(writer, y, node.outputs[0], **node.attributes)
         writer.values[node.outputs[0]] = y
 

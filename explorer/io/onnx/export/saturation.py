@@ -1,5 +1,9 @@
 """Values that derive from stored ones saturate in a run, where ONNX's Cast would overflow."""
 
+import functools
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from explorer.devices import CPU
@@ -16,34 +20,64 @@ class Saturation:
 
     def __init__(self, graph: Graph, assignment: Assignment) -> None:
         self._graph, self._assignment, self._roles = graph, assignment, roles_of(graph)
-        self._makers = {name: node for node in graph.nodes for name in node.outputs}
-        self._largest: dict[str, float] = {}
-        self._fixed = set(graph.stored)
-        for node in graph.nodes:
-            if not node.within and not node.operator.opens and self._fixed >= {*node.inputs} - {""}:
-                self._fixed.update(node.outputs)
+        self._stored: dict[str, float] = {}
 
     def reaches(self, name: str, fmt: FloatFormat) -> bool:
         """Whether a tensor saturates, and may hold a finite value at a format's limit or beyond."""
-        return name in self._roles.saturating and self._bound(name) >= fmt.max
+        if name not in self._roles.saturating:
+            return False
+        return self._bound(name, {} if name in self._graph.stored else self._computed) >= fmt.max
 
-    def _bound(self, name: str) -> float:
-        if name not in self._largest:
-            self._largest[name] = self._find_bound(name)
-        return self._largest[name]
+    def _bound(self, name: str, computed: Mapping[str, float]) -> float:
+        if name not in self._graph.stored:
+            return computed.get(name, np.inf)
+        if name not in self._stored:
+            self._stored[name] = _largest_finite(self._graph.stored[name])
+        return self._stored[name]
 
-    def _find_bound(self, name: str) -> float:
-        if name in self._graph.stored:
-            return _largest_finite(self._graph.stored[name])
-        node = self._makers[name]
-        if node.op == "ConstantOfShape":
-            return _largest_finite(np.asarray(node.attributes.get("value", 0)))
-        if node.operator.moves and node.op != "LoopResult":
-            data = self._roles.floats.intersection(node.value_inputs())
-            return max([abs(node.attributes.get("value", 0)), *map(self._bound, data)])
-        if name in self._fixed:
-            return _largest_finite(Executor(self._graph, CPU).run(self._assignment, {}, [name])[0])
-        return np.inf
+    @functools.cached_property
+    def _computed(self) -> dict[str, float]:
+        """The bound of each computed float that saturates."""
+        roles, bounds = self._roles, self._measured()
+        for node in self._graph.nodes:
+            if not (outputs := roles.saturating.intersection(node.outputs) & roles.floats):
+                continue
+            if node.op == "ConstantOfShape":
+                value = np.asarray(node.attributes.get("value", 0))
+                bounds |= dict.fromkeys(outputs, _largest_finite(value))
+            elif node.operator.moves and node.op != "LoopResult":
+                data = roles.floats.intersection(node.value_inputs())
+                found = [self._bound(name, bounds) for name in data]
+                bounds |= dict.fromkeys(
+                    outputs, max([abs(node.attributes.get("value", 0)), *found])
+                )
+        return bounds
+
+    def _measured(self) -> dict[str, float]:
+        """Run, once, the arithmetic that depends on stored values alone."""
+        graph, fixed, candidates = self._graph, set(self._graph.stored), []
+        for index, node in enumerate(graph.nodes):
+            is_plain = not (node.within or node.operator.opens or node.operator.draws)
+            if is_plain and fixed >= {*node.inputs} - {""}:
+                fixed.update(node.outputs)
+                candidates.append((index, node))
+        last_reader: dict[str, int] = {}
+        schedule = []
+        for index, node in reversed(candidates):
+            computes = not node.operator.moves and node.op != "ConstantOfShape"
+            measured = self._roles.floats.intersection(node.outputs) if computes else set()
+            if measured or any(name in last_reader for name in node.outputs):
+                schedule.append((index, node, measured))
+                last_reader |= {name: index for name in node.inputs if name not in last_reader}
+        executor, values, bounds = Executor(graph, CPU).sibling(), dict[str, Any](), {}
+        for index, node, measured in reversed(schedule):
+            outputs = executor.run_node(self._assignment, index, values, verify=True)
+            values.update(zip(node.outputs, outputs, strict=True))
+            bounds |= {name: _largest_finite(values[name]) for name in measured}
+            for name in (*node.inputs, *node.outputs):
+                if last_reader.get(name, index) == index:
+                    values.pop(name, None)
+        return bounds
 
 
 def saturated(g: NodeEmitter, x: Value, fmt: FloatFormat) -> Value:
