@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from explorer.analysis.reruns.batch_pass import Cancelled
@@ -18,6 +18,7 @@ from explorer.ui.worker import LatestOnly
 
 Tone = Literal["good", "bad", "calm", "question"]
 
+_MOST_EXPORTS = 4  # That stay on offer for download.
 _IDS = itertools.count()
 
 
@@ -27,12 +28,17 @@ class Outcome:
 
     message: str
     tone: Tone
-    line: str | None = None  # By default, the one that is named after the job.
     plan: Plan | None = None  # That the job applied or wrote.
     files: tuple[Download, ...] = ()
     yes: str | None = None  # The button that answers a question.
     go_on: Callable[[], None] = lambda: None  # After that answer.
+    job: str = ""  # Its name, which Jobs fills in.
     id: int = field(default_factory=_IDS.__next__)
+
+    @property
+    def line(self) -> str:
+        """Each file that was written has one, and each kind of job has one for all else."""
+        return str(self.files[0].path) if self.files else self.job
 
 
 @dataclass(frozen=True)
@@ -90,10 +96,10 @@ class Jobs:
                 outcome = Outcome(explain(error), "bad")
             finally:
                 if outcome:
-                    self._show(outcome.line or name, outcome)
+                    self._add(replace(outcome, job=name))
                 self._view.task = {}
 
-        self._show(name, None)
+        self._remove(name)
         self._view.task = {"name": name, "running": True}
         if here:
             run()
@@ -109,7 +115,7 @@ class Jobs:
 
     def dismiss(self, outcome: int) -> None:
         if line := self._line_of(outcome):
-            self._show(line, None)
+            self._remove(line)
 
     def download(self, outcome: int, file: int, piece: int) -> State:
         """Answer with a piece of a file that a job wrote. An empty piece is the end."""
@@ -123,6 +129,7 @@ class Jobs:
             self._view.outcomes = {
                 line: {
                     "id": each.id,
+                    "job": each.job,
                     "message": each.message,
                     "tone": each.tone,
                     "yes": each.yes,
@@ -137,11 +144,18 @@ class Jobs:
         with self._showing:
             return next((line for line, each in self._outcomes.items() if each.id == outcome), None)
 
-    def _show(self, line: str, outcome: Outcome | None) -> None:
+    def _add(self, outcome: Outcome) -> None:
+        with self._showing:
+            self._outcomes.pop(outcome.line, None)
+            self._outcomes[outcome.line] = outcome
+            exports = [line for line, each in self._outcomes.items() if each.files]
+            for line in exports[:-_MOST_EXPORTS]:
+                del self._outcomes[line]
+            self.follow_plan()
+
+    def _remove(self, line: str) -> None:
         with self._showing:
             self._outcomes.pop(line, None)
-            if outcome:
-                self._outcomes[line] = outcome
             self.follow_plan()
 
     def _report(self, step: str) -> None:

@@ -87,22 +87,22 @@ class Tasks:
             backend, ending = self._backend, path.lower()
             if occupants := backend.occupants(path):
                 job.confirm(f"{' '.join(occupants)} Replace {'them' if occupants[1:] else 'it'}?")
-            overwrite, loads = bool(occupants), None
-            paths: tuple[Path, ...] = (as_path(path),)
-            result = backend.run(job.plan)
+            overwrite, result = bool(occupants), backend.run(job.plan)
+
+            def outcome(message: str, tone: Tone, *paths: Path) -> Outcome:
+                return Outcome(message, tone, job.plan, tuple(map(Download, paths)))
+
             if ending.endswith((".html", ".htm")):
                 backend.report(job.plan, path, overwrite)
-                line, message = "report", f"Wrote the report to {path}."
-            elif ending.endswith(".json") and not ending.endswith("-symbol.json"):
+                return outcome(f"Wrote the report to {path}.", "calm", as_path(path))
+            if ending.endswith(".json") and not ending.endswith("-symbol.json"):
                 result.plan.save(path, overwrite=overwrite)
-                line, message = "plan", f"Wrote the plan to {path}."
+                done = outcome(f"Wrote the plan to {path}.", "good", as_path(path))
             else:
                 written = backend.export(job.plan, path, overwrite)
-                line, message = "model", reworded(repr(written))
-                paths, loads = written.paths, written.loads_in_onnxruntime
-            tone: Tone = "bad" if loads is False else "good"
-            files = tuple(map(Download, paths))
-            return _judged(Outcome(message, tone, line, job.plan, files), result)
+                tone: Tone = "bad" if written.loads_in_onnxruntime is False else "good"
+                done = outcome(reworded(repr(written)), tone, *written.paths)
+            return _judged(done, result)
 
         self._start("export", work)
 
@@ -111,5 +111,6 @@ def _judged(outcome: Outcome, result: Result) -> Outcome:
     """A job that went well is no success if its plan harms the model."""
     if not (alarms := alarms_of(result)):
         return outcome
-    warning = f"Check this plan before you use it: {', '.join(alarms)}."
+    subject = "The exported plan" if outcome.files else "The plan that was found"
+    warning = f"{subject} needs checking: {', '.join(alarms)}."
     return replace(outcome, message=f"{warning}\n{outcome.message}", tone="bad")

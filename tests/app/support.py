@@ -23,5 +23,10 @@ def run_job(ex, action, **details):
     return view.outcomes
 
 
+def exported(ex, path):
+    """Click Export, and return the outcome of writing that file."""
+    return run_job(ex, "export", path=str(path))[str(path)]
+
+
 def card(view, key):
     return next(each for each in view.verdict["cards"] if each["key"] == key)

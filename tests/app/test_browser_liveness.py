@@ -21,8 +21,12 @@ REOPEN = """async () => {
     panel.dispose();
     await jupyterapp.commands.execute("docmanager:open", { path });
 }"""
-# Throttling alone passes anywidget's limit of two seconds for loading our module only now and then.
+# Under throttling, two waits run out now and then: anywidget's for our module, and JupyterLab's
+# for the widget's model. This makes both do so every time.
 STALL = """{
+    const later = setTimeout;
+    window.setTimeout = (call, delay, ...rest) =>
+        later(call, delay === 100 && Error().stack.includes("get_model") ? 5000 : delay, ...rest);
     const create = URL.createObjectURL;
     const wait = "await new Promise((resolve) => setTimeout(resolve, 2500));";
     URL.createObjectURL = (blob) =>

@@ -5,7 +5,6 @@ import re
 from playwright.sync_api import expect
 
 import explorer
-from tests.app.lab import Widget
 
 CELLS = [
     "%load_ext explorer\nimport numpy, time\n"
@@ -30,7 +29,7 @@ def submit(widget, label, text):
 def test_user_keeps_their_work_from_pins_to_export(notebook):
     nb = notebook(CELLS)
     nb.run(0)
-    widget = Widget(nb.page)
+    widget = nb.widget()
     pin_a_layer(widget)
     keep_rename_and_delete(widget)
     assert nb.run(1).strip() == "['head'] ['best'] bfloat16 float16"
@@ -66,6 +65,7 @@ def keep_rename_and_delete(widget):
     expect(widget.root.get_by_role("button", name="Cancel")).to_be_focused()
     widget.page.keyboard.press("Enter")
     expect(line(widget, "keep")).to_be_hidden()
+    expect(widget.field("Name of the plan")).to_have_value("first")
     submit(widget, "Name of the plan", "2")
     expect(names).to_have_text(["first", "2"])
     widget.press("Rename 2")
@@ -98,15 +98,15 @@ def export_and_download(widget, folder):
     expect(line(widget, "export")).to_contain_text("Replace it?")
     assert exported.read_text() == "mine"
     widget.press("Replace")
-    expect(line(widget, "model")).to_have_attribute("data-tone", "good")
+    expect(line(widget, "m.safetensors")).to_have_attribute("data-tone", "good")
     submit(widget, "File name", "m.gguf")
     expect(line(widget, "export")).to_contain_text("Cannot tell a format from 'm.gguf'")
     for name, written in (("m.HTML", "report"), ("m.json", "plan")):
         submit(widget, "File name", name)
-        expect(line(widget, written)).to_contain_text(f"Wrote the {written} to {name}.")
+        expect(line(widget, name)).to_contain_text(f"Wrote the {written} to {name}.")
     assert explorer.Plan.load(folder / "m.json") == explorer.load(exported).plan
 
-    button = line(widget, "model").get_by_role("button", name="Download")
+    button = line(widget, "m.safetensors").get_by_role("button", name="Download")
     with widget.page.expect_download() as download:
         button.click()
     assert download.value.path().read_bytes() == exported.read_bytes()
@@ -114,7 +114,7 @@ def export_and_download(widget, folder):
     button.click()
     expect(widget.root.get_by_role("alert")).to_contain_text("has been rewritten since")
     widget.choose("dtype of stem", "float64")
-    expect(line(widget, "model")).to_contain_text("The plan has changed since this export")
+    expect(line(widget, "m.safetensors")).to_contain_text("The plan has changed since this export")
 
 
 def pick_other_inputs_and_then_another_model(widget, nb):

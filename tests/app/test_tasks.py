@@ -8,7 +8,7 @@ import pytest
 
 from explorer.analysis.study import Study
 from explorer.ui import downloads
-from tests.app.support import card, click, run_job, shown
+from tests.app.support import card, click, exported, run_job, shown
 from tests.support import f32, node
 
 
@@ -132,17 +132,15 @@ def downloaded(view, outcome, file=0):
     return b"".join(pieces)
 
 
-@pytest.mark.parametrize(
-    ("ending", "line"),
-    [(".safetensors", "model"), (".ONNX", "model"), ("-symbol.json", "model"), (".json", "plan")],
-)
-def test_export_says_what_it_wrote_and_sends_each_file(ex, tmp_path, monkeypatch, ending, line):
+@pytest.mark.parametrize("ending", [".safetensors", ".ONNX", "-symbol.json", ".json"])
+def test_export_says_what_it_wrote_and_sends_each_file(ex, tmp_path, monkeypatch, ending):
     monkeypatch.setattr(downloads, "_PIECE", 50_000)
     ex.set("stage3", "float16")
-    outcome = run_job(ex, "export", path=str(tmp_path / f"m{ending}"))[line]
+    outcome = exported(ex, tmp_path / f"m{ending}")
     assert (outcome["tone"], f"m{ending}" in outcome["message"]) == ("good", True)
     assert sorted(outcome["files"]) == sorted(file.name for file in tmp_path.iterdir())
     run_job(ex, "keep", name="another job")
+    exported(ex, tmp_path / "other.safetensors")
     run_job(ex, "export", path=str(tmp_path / "absent" / "m.onnx"))
     for place, name in enumerate(outcome["files"]):
         assert downloaded(shown(ex), outcome, place) == (tmp_path / name).read_bytes()
@@ -151,7 +149,7 @@ def test_export_says_what_it_wrote_and_sends_each_file(ex, tmp_path, monkeypatch
 @pytest.mark.parametrize("change", ["same size and time", "longer", "shorter", "removed"])
 def test_download_refuses_a_file_that_is_not_as_it_was_exported(ex, tmp_path, change):
     path = tmp_path / "m.safetensors"
-    outcome = run_job(ex, "export", path=str(path))["model"]
+    outcome = exported(ex, path)
     content, before = path.read_bytes(), path.stat()
     contents = {"longer": content + b" ", "shorter": content[:-1]}
     path.write_bytes(contents.get(change, content[::-1]))
@@ -179,20 +177,20 @@ def test_export_replaces_a_file_only_after_a_yes(ex, tmp_path, name, present):
     run_job(ex, "confirm", outcome=refused["id"])  # A late answer to the earlier question.
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"mine"]
     (written,) = run_job(ex, "confirm", outcome=asked["id"]).values()
-    assert (written["tone"], (tmp_path / present).stat().st_size > 100) == ("good", True)
+    assert (present in written["files"], (tmp_path / present).stat().st_size > 100) == (True, True)
 
 
 def test_export_of_a_harmed_model_is_bad_and_counts_the_findings(explore, tmp_path):
     ex = explore([node("Exp", "x", "y", "exp")], {"x": f32([20])})
     ex.set("*", "float16")
-    outcome = run_job(ex, "export", path=str(tmp_path / "m.safetensors"))["model"]
+    outcome = exported(ex, tmp_path / "m.safetensors")
     assert (outcome["tone"], "1 harmful finding" in outcome["message"]) == ("bad", True)
     ex.close()
 
 
 def test_export_that_onnx_runtime_will_not_load_is_bad(ex, tmp_path):
     ex.set("*", "bfloat16")  # Its CPU provider has no such convolution.
-    outcome = run_job(ex, "export", path=str(tmp_path / "m.onnx"))["model"]
+    outcome = exported(ex, tmp_path / "m.onnx")
     assert ex.export(tmp_path / "m.onnx").loads_in_onnxruntime is False
     assert (outcome["tone"], card(shown(ex), "drift")["bad"]) == ("bad", False)
 
@@ -201,7 +199,7 @@ def test_export_and_search_are_marked_while_another_plan_is_in_force(ex, tmp_pat
     view = shown(ex)
     search = {"formats": ["float16"], "budget": {"max_drift": 0.01}, "target": None}
     export = {"path": str(tmp_path / "m.onnx")}
-    for action, line, details in (("export", "model", export), ("search", "search", search)):
+    for action, line, details in (("export", export["path"], export), ("search", "search", search)):
         assert not run_job(ex, action, **details)[line]["earlier"]
         ex.set("head", "int4")
         ex.wait()

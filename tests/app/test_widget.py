@@ -16,7 +16,7 @@ from explorer.precision.formats import FORMATS
 from explorer.precision.scaled import NARROW_FORMATS
 from explorer.ui.appearance import look_of
 from explorer.ui.wording import reworded
-from tests.app.support import card, click, run_job, shown
+from tests.app.support import card, click, exported, shown
 from tests.support import f32, node, onnx_model
 
 
@@ -172,10 +172,10 @@ def test_run_with_nothing_to_compare_reads_as_unmeasured_and_is_never_good(explo
     view = shown(ex)
     ex.set("*", "float16")
     ex.sensitivity()
-    outcomes = run_job(ex, "export", path=str(tmp_path / "m.safetensors"))
+    outcome = exported(ex, tmp_path / "m.safetensors")
     drift = card(view, "drift")
     assert (drift["value"], drift["bad"], view.verdict["can_fix"]) == ("unmeasured", True, False)
-    assert (outcomes["model"]["tone"], "zero or NaN" in view.verdict["unmeasured"]) == ("bad", True)
+    assert (outcome["tone"], "zero or NaN" in view.verdict["unmeasured"]) == ("bad", True)
     json.dumps(view.get_state(), allow_nan=False)
     ex.close()
 

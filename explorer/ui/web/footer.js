@@ -178,6 +178,6 @@ export function footer(store) {
   return [
     html(".pe-footer", searchControls(store), exporting),
     taskStatus(store, ["search"]),
-    taskStatus(store, ["export", "model", "report", "plan"]),
+    taskStatus(store, ["export"]),
   ];
 }

@@ -88,10 +88,11 @@ export function keptPlans(store) {
   });
   const [table, code] = [html("table.pe-kept"), html("pre.pe-code.pe-measured")];
   const keep = button("Keep", () => {
-    if (!name.reportValidity()) return;
-    store.send("keep", { name: name.value.trim() });
-    name.value = "";
+    name.value = name.value.trim();
+    if (name.reportValidity()) store.send("keep", { name: name.value });
   });
+  // The name stays until the plan has it, since the user may yet say no.
+  store.listen("kept", () => store.get("kept")[name.value]?.current && (name.value = ""));
   const copy = button("Copy as code", async () => {
     try {
       await navigator.clipboard.writeText(code.textContent);

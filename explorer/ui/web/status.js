@@ -36,10 +36,25 @@ export function filterLink(store, word, text = "Show the layers") {
   return html("button.pe-link.pe-action", { onclick: () => store.emit("filter", word) }, text);
 }
 
-// The progress of the job that the first name stands for, and the outcome on each named line.
+// The progress of the named jobs, and their outcomes with the latest first.
 export function taskStatus(store, names) {
-  const lines = names.map((name) => outcomeLine(store, name));
-  return html(".pe-statuses", progressLine(store, names[0]), lines);
+  const progress = names.map((name) => progressLine(store, name));
+  const root = html(".pe-statuses", progress);
+  const lines = new Map(); // By id, since a line that was made anew would lose a download.
+  store.watch("outcomes", () => {
+    const outcomes = Object.values(store.get("outcomes")).filter(({ job }) => names.includes(job));
+    for (const [id, { line }] of lines) {
+      if (outcomes.some((each) => each.id === id)) continue;
+      line.remove();
+      lines.delete(id);
+    }
+    for (const outcome of outcomes) {
+      if (!lines.has(outcome.id))
+        lines.set(outcome.id, outcomeLine(store, outcome, progress.at(-1)));
+      lines.get(outcome.id).update(outcome);
+    }
+  });
+  return root;
 }
 
 function progressLine(store, name) {
@@ -59,25 +74,23 @@ function progressLine(store, name) {
   return line;
 }
 
-function outcomeLine(store, name) {
-  const [text, actions] = [html(".pe-grow"), html(".pe-row")];
-  const line = html(".pe-status", { role: "status", "data-line": name }, text, actions);
-  let shown; // The outcome whose buttons are there, which a download must not lose.
-  store.watch("outcomes", () => {
-    const outcome = store.get("outcomes")[name];
-    const { id, message, tone, earlier, files } = outcome ?? {};
-    line.hidden = !outcome;
+function outcomeLine(store, outcome, above) {
+  const { job, message, tone, files, yes } = outcome;
+  const text = html(".pe-grow");
+  const actions = html(".pe-row", (yes ? answers : offers)(store, outcome));
+  const line = html(".pe-status", { role: "status", "data-line": files[0] ?? job }, text, actions);
+  above.after(line);
+  // Cancel gets the focus, so that a second Enter replaces nothing.
+  if (yes && line.closest(".pe-explorer")?.contains(document.activeElement))
+    actions.lastChild.focus();
+
+  function update({ earlier }) {
+    const since = files.length ? "export. Export again to write the new one" : job;
     line.dataset.tone = earlier && tone === "good" ? "calm" : tone;
-    const since = files?.length ? "export. Export again to write the new one" : "search";
     replace(text, earlier && html("b", `The plan has changed since this ${since}.\n`), message);
-    if (id === shown) return;
-    shown = id;
-    replace(actions, outcome && (outcome.yes ? answers : offers)(store, outcome, name));
-    // Cancel gets the focus, so that a second Enter replaces nothing.
-    const hasFocus = line.closest(".pe-explorer")?.contains(document.activeElement);
-    if (outcome?.yes && hasFocus) actions.lastChild.focus();
-  });
-  return line;
+  }
+
+  return { line, update };
 }
 
 function answers(store, { id, yes }) {
@@ -91,10 +104,10 @@ function answers(store, { id, yes }) {
   return controls;
 }
 
-function offers(store, outcome, name) {
+function offers(store, outcome) {
   const onclick = () => store.send("dismiss", { outcome: outcome.id });
   return [
-    name === "search" && outcome.applied && filterLink(store, "changed"),
+    outcome.job === "search" && outcome.applied && filterLink(store, "changed"),
     outcome.files.map((_, file) => downloadButton(store, outcome, file)),
     html("button.pe-link", { "aria-label": "Dismiss", onclick }, "✕"),
   ];

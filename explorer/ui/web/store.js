@@ -1,7 +1,7 @@
 // What the parts of one view share: the kernel's traits, and the selection and the filter.
 
 import { connect, keepListening } from "./connection.js";
-import { followPicture } from "./picture.js";
+import { followPicture, redrawIfNotFound } from "./reload.js";
 
 const TRAITS =
   `plan pinned changed verdict figures sensitivity frontier kept own detail changes code
@@ -9,13 +9,17 @@ const TRAITS =
 const CHANGES_OF_PLAN = ["set", "apply", "restore", "undo", "reset"];
 const LOST = "A click was lost on its way. The widget shows what the kernel has.";
 
+let isRendered = false; // anywidget loads this module anew for each model.
+
 // What a page does once for a widget, however many views it has.
 export function initializeModel({ model }) {
   followPicture(model);
   keepListening(model);
+  redrawIfNotFound(model, () => isRendered);
 }
 
 export function createStore(model) {
+  isRendered = true;
   const events = new EventTarget();
   const structure = model.get("structure");
   const everyLayer = structure.layers.map((_, place) => place);
