@@ -54,7 +54,7 @@ function sizeAxis(points, { left, right, bottom }) {
   return [x, labels];
 }
 
-// A logarithmic axis has no place for 0, infinity or the unmeasured, so each gets a line of its own.
+// A logarithmic axis has no place for 0, infinity or the unmeasured, so each gets its own line.
 function driftAxis(points, box) {
   const drifts = points.map((point) => point.drift);
   const lines = new Map([[0, [box.bottom, "0"]]]);

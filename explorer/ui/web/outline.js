@@ -71,7 +71,7 @@ export function repeatable(store) {
   return [...(store.selected.size || !isFiltered(store) ? store.selected : store.matching)];
 }
 
-// Returns the layers that have the place of one of those in any repeated block, whatever the filter.
+// Returns the layers with the place of one of those in any repeated block, whatever the filter.
 export function inEveryBlock(store) {
   const roles = new Set(repeatable(store).map((place) => store.layers[place].role));
   return store.everyLayer.filter((place) => roles.has(store.layers[place].role));

@@ -32,9 +32,7 @@ function driftShapes(store, { x, step }, box) {
     return `M${x(place) - width / 2},${box.top}h${width}V${box.bottom}h${-width}z`;
   };
   const note = unmeasured.length
-    ? unmeasured.length < store.layers.length
-      ? "No drift where it was measured"
-      : "Unmeasured"
+    ? "Shaded layers are unmeasured"
     : "No drift: choose a narrower format";
   const [centre, middle] = [(box.left + box.right) / 2, (box.top + box.bottom) / 2];
   return [

@@ -2,7 +2,7 @@
 
 import { FIELDS } from "./formats.js";
 
-// Returns a test for a glob anywhere in a text. Its pieces are sought in turn, with no backtracking.
+// Returns a test for a glob anywhere in a text. It seeks piece after piece, and never backtracks.
 function globTest(glob) {
   const translate = (token) => {
     const [, not, members] = /^\[(!?)(.+)\]$/.exec(token) ?? [];
