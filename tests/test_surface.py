@@ -22,8 +22,8 @@ NAMES = {
 }
 
 SIGNATURES = """
-load(model, checkpoint=None, *, inputs=None, labels=None, metric=None, device='auto', \
-reference=None, cache_bytes=None)
+load(model, checkpoint=None, *, inputs=None, labels=None, outputs=None, metric=None, \
+device='auto', reference=None, cache_bytes=None, revision=None)
 demo(*, device='auto')
 apply(plan, module, checkpoint=None, *, inputs=None)
 Explorer.set(pattern, dtype=None, *, weights=None, inputs=None, group_size=None)
@@ -39,12 +39,12 @@ Explorer.changes(count=8)
 Explorer.plot(kind, layer=None)
 Explorer.keep(name)
 Explorer.export(path, *, overwrite=False)
-Explorer.report(path)
+Explorer.report(path, *, overwrite=False)
 FloatFormat(*, exponent_bits, mantissa_bits)
 Precision(dtype=None, weights=None, inputs=None, *, group_size=None)
 Plan.set(pattern, dtype=None, *, weights=None, inputs=None, group_size=None)
 Plan.updated(changes)
-Plan.save(path)
+Plan.save(path, *, overwrite=False)
 Plan.load(path)
 array(source_array, ctx=None, dtype=None)
 autograd.record(train_mode=True)
@@ -64,7 +64,7 @@ nn.Tensor.backward(out_grad=None, retain_graph=False, train_mode=True)
 # By an expression that gives one.
 MEMBERS = {
     "ex": """calibrate changes close code detail device export fix keep kept layers plan plot report
-        reset run search sensitivity set undo wait""",
+        reset run search sensitivity set undo wait pin pinned unpin rename_kept delete_kept""",
     "ex.plan": "calibration get items keys load save set upcasts updated values",
     "ex.plan.calibration": "fingerprint percentile ranges",
     "ex.plan['head']": "dtype inputs weights",
@@ -73,7 +73,7 @@ MEMBERS = {
     "ex.plan['head'].weights": "name",
     "result": """accuracy agreement cosine device drift findings inference kl_divergence layers
         measured memory metric notes outputs plan recomputed reference reference_accuracy
-        reference_memory reference_metric seconds to_csv to_dataframe""",
+        reference_memory reference_metric seconds to_csv to_dataframe output_drifts unmeasured""",
     "result.layers['head']": """absmax bytes clipped drift dtype effective headroom inherited kind
         measured nans output_bytes overflows own precision shape""",
     "result.memory": "activations parameters",
@@ -85,7 +85,7 @@ MEMBERS = {
     "ex.detail('head').channels[0]": "drift index largest share",
     "ex.changes()[0]": "after before differs drift input label output sample",
     "ex.export(folder / 'm.safetensors')": """bytes drift dtypes loads_in_onnxruntime notes opset
-        paths""",
+        paths harmful""",
     "explorer.nn.Block()": """apply cast collect_params export forward hybridize initialize
         load_parameters name name_scope params prefix register_child reset_ctx save_parameters
         zero_grad""",
@@ -94,6 +94,7 @@ MEMBERS = {
 }
 # The engine reads these of the same objects. They are not in the manual, and may change.
 INTERNAL = {
+    "ex.plan": "differences select",
     "ex.plan['head'].dtype": "arithmetic bytes dtype holds is_native",
     "ex.plan['head'].weights": "block element in_groups_of is_calibrated per resizable rules scale",
     "result.findings[0]": "incident",

@@ -282,6 +282,7 @@ def test_reference_of_nans_or_zeros_is_unmeasured(explore, rng, tmp_path, capsys
     ex = explore(*model)
     result = run(ex, "float16")
     assert math.isnan(result.drift)
+    assert math.isnan(result.layers["Relu"].drift)
     assert "unmeasured" in repr(result)
     assert any("nothing to compare" in note for note in result.notes)
     assert math.isnan(ex.sensitivity("int8")["fc", "int8"])

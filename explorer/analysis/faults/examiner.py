@@ -132,6 +132,7 @@ class Examiner:
             ran = any(name in statistics for name in found) or measured
             absmax = _absmax(list(found.values())) if ran else math.nan
             drift = max(max(self.lineage.drift(n, statistics), final.get(n, 0)) for n in exits)
+            measured &= bool(drift) or path not in self.coverage.blank_layers
             results[path] = LayerResult(
                 kind=_kind([node.op for node in nodes]),
                 dtype=program.plan[path].dtype,

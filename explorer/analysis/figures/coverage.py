@@ -52,6 +52,8 @@ class Coverage:
         # Such as an expert whose gate is always zero.
         silenced = self._layers_before(pieces) - self._layers_before(shown, past_zeros=False)
         silenced &= self._operands.weighted
+        # Their own outputs leave nothing to compare either.
+        self.blank_layers = set(filter(self._gives_nothing, self._behind_blank))
         self.unmeasured = self.unreached | self._behind_blank | silenced
 
     def narrowed(self, plan: Plan, trusted: Collection[Plan]) -> tuple[str, ...]:
@@ -104,6 +106,9 @@ class Coverage:
         ]
         is_weighted = path in self._operands.weighted
         return is_weighted and bool(operands) and all(map(self._is_zero, operands))
+
+    def _gives_nothing(self, path: str) -> bool:
+        return all(map(self._is_zero, self._graph.nodes[self._graph.layers[path][-1]].outputs))
 
     def _is_zero(self, tensor: str) -> bool:
         """Whether it never had a finite value other than zero."""
