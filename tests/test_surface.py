@@ -52,10 +52,10 @@ zoo.get_model(name, *, pretrained=False, ctx=None, **options)
 nn.Block.initialize(init=None, ctx=None, verbose=False, force_reinit=False)
 nn.Block.cast(dtype)
 nn.Block.collect_params(select=None)
-nn.Block.save_parameters(filename, deduplicate=False)
+nn.Block.save_parameters(filename, deduplicate=False, *, overwrite=False)
 nn.Block.load_parameters(filename, ctx=None, allow_missing=False, ignore_extra=False, \
 cast_dtype=False, dtype_source='current')
-nn.Block.export(path, epoch=0, remove_amp_cast=True)
+nn.Block.export(path, epoch=0, remove_amp_cast=True, *, overwrite=False)
 nn.SymbolBlock.imports(symbol_file, input_names, param_file=None, ctx=None, allow_missing=False, \
 ignore_extra=False)
 nn.Tensor.backward(out_grad=None, retain_graph=False, train_mode=True)
