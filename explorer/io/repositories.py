@@ -31,7 +31,7 @@ def fetch_pytorch_model(files: Collection[str], fetch: Fetch) -> list[Path]:
     folders = {""}
     if MODULES in files:
         folders |= {folder for _, folder in modules_in(fetch(MODULES))}
-    paths = []
+    paths: list[Path] = []
     for folder in sorted(folders):
         paths += map(fetch, settings_in(folder, files))
         if weights := _weights_in(folder, files):

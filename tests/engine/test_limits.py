@@ -1,5 +1,7 @@
-"""Tensors that are too large, memory that runs out, and advice on installing CuPy."""
+"""Tensors that are too large, growth, memory that runs out, and advice on installing CuPy."""
 
+import cProfile
+import pstats
 import re
 import subprocess
 from types import SimpleNamespace
@@ -11,6 +13,10 @@ import pytest
 import explorer
 from explorer.devices import CPU, installation
 from explorer.graph import executor
+from explorer.graph.recast import recast
+from explorer.io.castable.file import castable_content
+from explorer.io.onnx.export.model import draft
+from explorer.io.onnx.reader import read_onnx
 from tests.support import constant, f32, node, onnx_model
 
 X = {"x": np.ones((1, 1), np.float32)}
@@ -111,3 +117,21 @@ def test_advice_follows_the_gpu_and_never_adds_a_second_cupy(monkeypatch, gpus, 
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=gpus))
     monkeypatch.setattr("importlib.metadata.packages_distributions", lambda: {"cupy": installed})
     assert re.search(advice, installation.advice())
+
+
+def test_reading_and_drafting_make_as_many_calls_for_each_layer(tmp_path):
+    def calls(count):
+        nodes = [node("Neg", f"w{n}", f"v{n}") for n in range(count)]
+        nodes += [node("Add", f"x v{n}", f"t{n}") for n in range(count)]
+        parts = " ".join(f"t{n}" for n in range(count))
+        nodes += [node("Concat", parts, "y", axis=0)]
+        weights = {f"w{n}": f32([n]) for n in range(count)}
+        onnx.save(onnx_model(nodes, X, weights, f"y {parts}"), tmp_path / "m.onnx")
+        with cProfile.Profile() as profile:
+            graph = read_onnx(tmp_path / "m.onnx").graph
+            graph = recast(graph, graph.plan.set("*", "float16"))
+            draft(graph, {}, castable_content(graph, 0.0))
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # It fills the caches.
+    assert calls(160) < 4.2 * calls(40)

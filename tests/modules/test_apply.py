@@ -13,7 +13,7 @@ import explorer
 from explorer import ExplorerError, Plan
 from tests.formats_reference import narrowed
 from tests.modules.support import in_torch, module_of
-from tests.support import error_of, f32, only
+from tests.support import error_of, f32, only, score_drift_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Eager PyTorch cannot follow")
 
@@ -82,7 +82,7 @@ def test_narrow_weights_give_the_engines_outputs_and_drift(torch, ex, tmp_path, 
     report = explorer.apply(ex.plan, module, path, inputs=(IDS, MASK))
     y, reference = in_torch(module, IDS, MASK), in_torch(tagger(torch), IDS, MASK)
     assert error_of(y, only(ex.run().outputs)) < 1e-5
-    drift = np.linalg.norm((y - reference)[MASK == 1]) / np.linalg.norm(reference[MASK == 1])
+    drift = score_drift_of(y[MASK == 1], reference[MASK == 1])
     assert report.drift == pytest.approx(drift, rel=1e-3) == pytest.approx(ex.run().drift, rel=1e-3)
     assert layers_of(report, "untied") == {"table", "head"}
     assert {"table", "block.linear1", "block.self_attn"} < layers_of(report, "dequantised")

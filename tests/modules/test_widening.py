@@ -39,7 +39,7 @@ def test_every_way_of_reading_a_weight_gives_float32s_bits(torch, widening, dtyp
 
     module, ids = Odd().to(getattr(torch, dtype)), torch.arange(6).reshape(3, 2)
     plain = copy.deepcopy(module).float()
-    take_weights(module, None)
+    take_weights(module, {})
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             want = plain(ids)

@@ -1,5 +1,6 @@
 """Giving PyTorch's random functions the engine's draws, so that two runs can be compared."""
 
+import importlib
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -97,19 +98,22 @@ _FORMULAS: dict[str, Callable[[_Source, dict[str, Any]], Any]] = {
 }
 
 
+def _onnx() -> Any:
+    """Return ONNX's operators. They take seconds to import, and only a conversion needs them."""
+    return importlib.import_module("onnxscript").opset18
+
+
 def _uniform(shape: Any, low: float, high: float, dtype: int = 1, **_placement: Any) -> Any:
     """The exporter cannot translate ``Tensor.uniform_``."""
-    from onnxscript import opset18 as op
     from onnxscript.function_libs.torch_lib.ops.core import aten_rand
 
-    x = aten_rand(shape, dtype)
+    op, x = _onnx(), aten_rand(shape, dtype)
     return op.Add(op.Mul(x, op.CastLike(high - low, x)), op.CastLike(low, x))
 
 
 def _bernoulli(chance: Any) -> Any:
     """The exporter would write a Bernoulli, for which ONNX Runtime gives 1 with chance 1 - p."""
-    from onnxscript import opset18 as op
-
+    op = _onnx()
     return op.CastLike(op.Less(op.RandomUniformLike(chance), chance), chance)
 
 

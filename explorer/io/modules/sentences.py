@@ -119,7 +119,7 @@ def as_encoder(model: Any, *, for_export: bool) -> Iterator[Any]:
 
 def attach(model: Any, head: Head) -> contextlib.ExitStack:
     """Add the head to a model of transformers, and its output. Closing the result undoes that."""
-    signature, states = inspect.signature(model.forward), []
+    signature, states = inspect.signature(model.forward), list[torch.Tensor]()
 
     def keep(_encoder: nn.Module, _args: Any, outputs: Any) -> None:
         states[:] = [outputs[0]]

@@ -69,7 +69,8 @@ class Saturation:
             if measured or any(name in last_reader for name in node.outputs):
                 schedule.append((index, node, measured))
                 last_reader |= {name: index for name in node.inputs if name not in last_reader}
-        executor, values, bounds = Executor(graph, CPU).sibling(), dict[str, Any](), {}
+        executor = Executor(graph, CPU).sibling()
+        values, bounds = dict[str, Any](), dict[str, float]()
         for index, node, measured in reversed(schedule):
             outputs = executor.run_node(self._assignment, index, values, verify=True)
             values.update(zip(node.outputs, outputs, strict=True))
