@@ -14,13 +14,21 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None) -> None:
         import huggingface_hub  # It takes a moment to import.
+        from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
         self.name, self._revision, self._hub = name, revision, huggingface_hub
         self._folder: Path | None = None
         self._is_offline = False
         try:
             with self._explaining():
-                self.files = sorted(huggingface_hub.list_repo_files(name, revision=revision))
+                # Unlike a listing, this call is not retried for half a minute when it fails.
+                found = huggingface_hub.model_info(
+                    name, revision=revision, timeout=HF_HUB_ETAG_TIMEOUT
+                )
+                files = [each.rfilename for each in found.siblings or ()]
+                self.files = sorted(
+                    files or huggingface_hub.list_repo_files(name, revision=revision)
+                )
         except FileAccessError:
             self._folder, self._is_offline = self._cached_folder(), True
             if self._folder is None or not (files := _files_in(self._folder)):

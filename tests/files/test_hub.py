@@ -27,19 +27,19 @@ def digest(content):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlparse(self.path).path)
-        is_listing = "/tree/" in path
+        is_listing = path.startswith("/api/")
         if hub.failure and (hub.fails_listing or not is_listing):
             return self.reply(*hub.failure)
-        revision, _, name = path.partition("/tree/" if is_listing else "/resolve/")[2].partition(
-            "/"
-        )
+        rest = path.partition("/revision/" if is_listing else "/resolve/")[2]
+        revision, _, name = (rest or "main").partition("/")
         commits = {digest(branch.encode()): files for branch, files in hub.branches.items()}
         commit = revision if revision in commits else digest(revision.encode())
         if commit not in commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if is_listing:
-            files = [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in commits[commit]]
-            return self.reply(200, {}, json.dumps(files).encode())
+            files = [{"rfilename": name} for name in commits[commit]]
+            found = {"id": "me/m", "sha": commit, "siblings": files}
+            return self.reply(200, {}, json.dumps(found).encode())
         content = commits[commit][name]
         hub.fetched.add(name)
         return self.reply(200, {"X-Repo-Commit": commit, "ETag": digest(content)}, content)
