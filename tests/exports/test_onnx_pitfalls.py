@@ -140,7 +140,7 @@ def test_external_data_is_chosen_by_the_exported_size(explore, export, rng, monk
     assert_reloads(ex, written, inputs)
     # Its data is a source too, whatever the model's own file is called.
     renamed = explorer.load(model.rename(tmp_path / "renamed.onnx"), inputs=inputs, device="cpu")
-    with pytest.raises(explorer.ExplorerError, match=r"export\.onnx\.data is what the model was"):
+    with pytest.raises(explorer.ExplorerError, match=r"export\.onnx\.data is one of the files"):
         export(renamed)
     assert {path.name for path in tmp_path.iterdir()} == {"model.onnx", "renamed.onnx", data.name}
 

@@ -68,7 +68,8 @@ def write_tensors(
     tensors: Mapping[str, np.ndarray],
     metadata: dict[str, str] | None = None,
 ) -> None:
-    destination = target if isinstance(target, Destination) else Destination(target, WEIGHTS)
+    """A plain path is overwritten, so one that a user chose comes as a Destination."""
+    destination = target if isinstance(target, Destination) else Destination(target, WEIGHTS, True)
     path = destination.path
     # safetensors writes memory as it lies, which would scramble a transposed array.
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
