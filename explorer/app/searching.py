@@ -19,7 +19,6 @@ from explorer.graph.assignment import assign
 from explorer.io.targets import can_hold
 from explorer.precision.formats import FLOAT32, FLOAT64
 from explorer.precision.layer import Precision
-from explorer.precision.patterns import select_layers
 from explorer.precision.plan import Plan
 
 MoreData = Callable[[Any, Any], Study]  # The same model, on other inputs and labels.
@@ -95,7 +94,7 @@ def _choices(
     patterns = (
         patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
     )
-    pinned = {path for pattern in patterns for path in select_layers(plan, pattern)}
+    pinned = {path for pattern in patterns for path in plan.select(pattern)}
 
     def allowed(path: str, precision: Precision) -> bool:
         return request.target is None or can_hold(request.target, study.graph, path, precision)

@@ -308,7 +308,7 @@ except explorer.ExplorerError as error:
 def test_without_cupy_the_error_says_what_to_install():
     message = refusal("import sys; sys.modules['cupy'] = None")
     assert "CuPy is not installed" in message
-    assert "cuda12" in message
+    assert re.search(r"pip install \S*cuda1[23]", message)
 
 
 def test_without_a_driver_or_a_device_the_error_says_which():

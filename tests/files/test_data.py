@@ -224,7 +224,7 @@ def test_shuffling_loader_keeps_each_label_with_its_sample(tmp_path):
         explorer.load(nn.Activation("relu"), inputs=pairs)
 
 
-def test_batch_encoding_of_torch_tensors_is_taken_by_name(text_model):
+def test_batch_encoding_of_torch_tensors_is_taken_by_name(torch, text_model):
     file = str(text_model.parents[1] / "tokenizer.json")
     tokenizer = module("transformers").PreTrainedTokenizerFast(
         tokenizer_file=file, pad_token="[PAD]"
