@@ -100,7 +100,7 @@ def load_smollm2(
     if model == SMOLLM2:
         import transformers
 
-        from explorer.app.pytorch import module_sources  # noqa: F401
+        from explorer.importers.torch import source as module_sources  # noqa: F401
 
         transformers.LlamaForCausalLM  # noqa: B018
     warm_up(folder)

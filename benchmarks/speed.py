@@ -32,7 +32,7 @@ import transformers
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import explorer
-from explorer.io.modules.cache import cache_folder
+from explorer.importers.torch.cache import cache_folder
 
 Inputs = dict[str, np.ndarray]
 Work = Callable[[], object]
@@ -172,7 +172,7 @@ class Stopwatch:
 def whole_pass(ex: explorer.Explorer, dtype: str, **narrow: str) -> Work:
     """Return a run that finds the reference cached and nothing of its own, not even weights."""
     ex.reset()
-    ex._study.forget_plans()
+    ex._evaluator.forget_plans()
     ex.set("*", dtype, **narrow)
     return ex.run
 

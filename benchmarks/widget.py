@@ -39,8 +39,8 @@ stock.on_click(lambda _: setattr(stock, "description", str(int(stock.description
 stock.add_class("stock")
 """,
     """
-finished, run = [], ex._study.run
-ex._study.run = lambda *arguments: (run(*arguments), finished.append(time.time() * 1000))[0]
+finished, run = [], ex._evaluator.run
+ex._evaluator.run = lambda *arguments: (run(*arguments), finished.append(time.time() * 1000))[0]
 """,
     "print(json.dumps(finished))",
 ]

@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from explorer import autograd, init, linalg, nn, zoo
     from explorer.app.demo import demo
     from explorer.app.explorer import Explorer
-    from explorer.app.opening.loading import load
-    from explorer.app.pytorch.applying import apply
+    from explorer.app.loading import load
     from explorer.errors import ExplorerError
-    from explorer.nn.calls.functional import F as nd
-    from explorer.nn.tensors.context import cpu, gpu
-    from explorer.nn.tensors.tensor import array
-    from explorer.precision.formats import FloatFormat
-    from explorer.precision.layer import Precision
-    from explorer.precision.plan import Plan
+    from explorer.formats.floats import FloatFormat
+    from explorer.gluon.calls.functional import F as nd
+    from explorer.gluon.tensors.context import cpu, gpu
+    from explorer.gluon.tensors.tensor import array
+    from explorer.plan.plan import Plan
+    from explorer.plan.precision import Precision
+    from explorer.targets.torch.apply import apply
 
 __all__ = [
     "Explorer",
@@ -43,16 +43,16 @@ _MODULES = ("autograd", "init", "linalg", "nn", "zoo")
 _HOMES = {
     "Explorer": "app.explorer",
     "ExplorerError": "errors",
-    "FloatFormat": "precision.formats",
-    "Plan": "precision.plan",
-    "Precision": "precision.layer",
-    "apply": "app.pytorch.applying",
-    "array": "nn.tensors.tensor",
-    "cpu": "nn.tensors.context",
+    "FloatFormat": "formats.floats",
+    "Plan": "plan.plan",
+    "Precision": "plan.precision",
+    "apply": "targets.torch.apply",
+    "array": "gluon.tensors.tensor",
+    "cpu": "gluon.tensors.context",
     "demo": "app.demo",
-    "gpu": "nn.tensors.context",
-    "load": "app.opening.loading",
-    "nd": "nn.calls.functional",
+    "gpu": "gluon.tensors.context",
+    "load": "app.loading",
+    "nd": "gluon.calls.functional",
 }
 
 

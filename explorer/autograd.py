@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from explorer.errors import InputError, UnsupportedError
-from explorer.nn.state import STATE
-from explorer.nn.tensors import tape
+from explorer.gluon.state import STATE
+from explorer.gluon.tensors import tape
 
 __all__ = [
     "backward",

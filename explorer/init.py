@@ -1,6 +1,6 @@
 """Initializers, as in ``mx.init``, and the seed that they and Dropout draw from."""
 
-from explorer.nn.parameters.initializers import (
+from explorer.gluon.parameters.initializers import (
     Constant,
     Initializer,
     MSRAPrelu,
@@ -11,7 +11,7 @@ from explorer.nn.parameters.initializers import (
     Xavier,
     Zero,
 )
-from explorer.nn.state import seed
+from explorer.gluon.state import seed
 
 __all__ = [
     "Constant",

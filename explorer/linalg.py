@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from explorer.nn.calls.functional import F
-from explorer.nn.tensors.tensor import Tensor
+from explorer.gluon.calls.functional import F
+from explorer.gluon.tensors.tensor import Tensor
 
 __all__ = ["gelqf", "gemm2"]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 from explorer.devices import CPU
-from explorer.io.onnx.support import is_supported
+from explorer.importers.onnx.support import is_supported
 from tests.conformance import DISPUTED, PASSED, REFUSED, all_cases, is_counted, outcome
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "onnx.md"

@@ -10,10 +10,10 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
 from explorer.errors import UnsupportedError
-from explorer.graph.assignment import assign
-from explorer.graph.executor import Executor
-from explorer.io.onnx.reader import graph_from_model
-from explorer.precision.formats import format_of
+from explorer.formats.floats import format_of
+from explorer.importers.onnx.reader import graph_from_model
+from explorer.runtime.compile import compile
+from explorer.runtime.executor import Executor
 
 PASSED, REFUSED, DISPUTED = "passed", "refused", "disputed"
 _LEFT_OUT = ("String", "Regex", "Random", "Bernoulli", "Multinomial", "Optional", "ImageDecoder")
@@ -57,7 +57,7 @@ def outcome(case, backend):
         for inputs, expected in case.data_sets:
             feeds = {p.tensor: _array(x) for p, x in zip(graph.inputs, inputs, strict=True)}
             wanted = [port.tensor for port in graph.outputs]
-            outputs = Executor(graph, backend).run(assign(graph, graph.plan), feeds, wanted)
+            outputs = Executor(graph, backend).run(compile(graph, graph.plan), feeds, wanted)
             ours = [
                 (p.dtype, backend.download(y)) for p, y in zip(graph.outputs, outputs, strict=True)
             ]

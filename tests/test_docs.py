@@ -14,7 +14,7 @@ from PIL import Image
 import explorer
 from explorer import nn
 from explorer.app.cli import main
-from explorer.io.mxnet.operators.registry import translation_names
+from explorer.gluon.mxnet.operators.registry import translation_names
 from tests.support import ROOT, f32, node, only, onnx_model
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

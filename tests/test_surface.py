@@ -97,7 +97,7 @@ INTERNAL = {
     "ex.plan": "differences select",
     "ex.plan['head'].dtype": "arithmetic bytes dtype holds is_native",
     "ex.plan['head'].weights": "block element in_groups_of is_calibrated per resizable rules scale",
-    "result.findings[0]": "incident",
+    "result.findings[0]": "violation",
     "found.uniform[0]": "description",
 }
 

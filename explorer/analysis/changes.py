@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from explorer.analysis.figures.drift import Layout, drift_of
-from explorer.analysis.figures.output_kinds import Description, Kind
-from explorer.analysis.figures.samples import samples_in
-from explorer.analysis.reruns.runner import Outputs
-from explorer.analysis.reruns.station import Cancel, Case
-from explorer.analysis.study import Study
+from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.runner import Outputs
 from explorer.errors import InputError
-from explorer.io.data.preprocessing import Vocabulary
-from explorer.precision.plan import Plan
+from explorer.importers.data.preprocessing import Vocabulary
+from explorer.objectives.drift import Layout, drift_of
+from explorer.objectives.output_kinds import Description, Kind
+from explorer.plan.plan import Plan
+from explorer.runtime.samples import samples_in
+from explorer.runtime.worker import BatchState, Cancel
 
 Picture = np.ndarray  # Height, width and 1 or 3 colours, in uint8.
 Answer = tuple[str, ...] | Picture
@@ -40,32 +40,32 @@ class Change:
 
 
 def changes_of(
-    study: Study, plan: Plan, vocabulary: Vocabulary, count: int, cancelled: Cancel
+    evaluator: Evaluator, plan: Plan, vocabulary: Vocabulary, count: int, cancelled: Cancel
 ) -> list[Change]:
     """Samples with another answer come first, and otherwise those that drift most."""
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise InputError(f"count must be a positive whole number, not {count!r}.")
-    measured = study.run(study.reference_plan).measured
+    measured = evaluator.run(evaluator.reference_plan).measured
     name = measured.get("accuracy") or measured.get("kl_divergence") or measured.get("cosine")
-    starts = tuple(itertools.accumulate(map(samples_in, study.batches), initial=0))
-    judge = _Judge(name or study.comparison.ports[0].name, vocabulary, count, starts)
-    changes = itertools.chain.from_iterable(study.judged(plan, judge, cancelled))
+    starts = tuple(itertools.accumulate(map(samples_in, evaluator.batches), initial=0))
+    reducer = _Reducer(name or evaluator.comparison.ports[0].name, vocabulary, count, starts)
+    changes = itertools.chain.from_iterable(evaluator.reduce(plan, reducer, cancelled))
     return sorted(changes, key=lambda each: (not each.differs, -each.drift))[:count]
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _Reducer:
     output: str
     vocabulary: Vocabulary
     count: int
     starts: tuple[int, ...]  # The number of each batch's first sample.
 
     def __call__(self, outputs: Outputs) -> list[Change]:
-        case, layout = outputs.case, outputs.layouts[self.output]
+        state, layout = outputs.state, outputs.layouts[self.output]
         y, reference = outputs.run[self.output], outputs.reference[self.output]
         if y.shape != reference.shape:  # A shape that depends on the data has changed.
             y = np.full(reference.shape, np.nan, np.result_type(reference, np.float32))
-        if reference.shape[:1] != (samples_in(case.feeds),):  # The batch counts as one sample.
+        if reference.shape[:1] != (samples_in(state.feeds),):  # The batch counts as one sample.
             y, reference = y[None], reference[None]
             pieces = None if layout.pieces is None else layout.pieces[None]
             plain = replace(layout.description, kind=Kind.OTHER)
@@ -93,17 +93,17 @@ class _Judge:
                 ranked.append((differs, drift, sample))
         changes = []
         for differs, drift, sample in sorted(ranked, key=lambda r: (-r[0], -r[1]))[: self.count]:
-            after, before = [self._neighbour(case, *each[sample]) for each in nearest] or (
+            after, before = [self._neighbour(state, *each[sample]) for each in nearest] or (
                 self._answers(*pair(sample), description, None if real is None else real[sample])
             )
             changes.append(
                 Change(
-                    sample=self.starts[case.number] + sample,
+                    sample=self.starts[state.number] + sample,
                     output=self.output,
                     drift=drift,
                     differs=differs,
-                    input=self._input(case, sample),
-                    label=self._label(case, sample),
+                    input=self._input(state, sample),
+                    label=self._label(state, sample),
                     before=before,
                     after=after,
                 )
@@ -126,11 +126,11 @@ class _Judge:
             return [_picture(_top(scores, kind)[None], classes) for scores in both]
         return _most_moved(np.asarray(y), np.asarray(reference), real)
 
-    def _neighbour(self, case: Case, other: int, similarity: float) -> Answer:
+    def _neighbour(self, state: BatchState, other: int, similarity: float) -> Answer:
         if other < 0:
             return ("NaN",)
-        name = f"sample {self.starts[case.number] + other}"
-        if isinstance(text := self._input(case, other), str):
+        name = f"sample {self.starts[state.number] + other}"
+        if isinstance(text := self._input(state, other), str):
             name = f"“{text[:_SHOWN_CHARACTERS]}{'…' * (len(text) > _SHOWN_CHARACTERS)}”"
         return f"nearest to {name}", f"similarity {similarity:.3f}"
 
@@ -158,19 +158,19 @@ class _Judge:
             for token, text in zip(ids, texts, strict=True)
         )
 
-    def _input(self, case: Case, sample: int) -> str | Picture | None:
-        for name, x in case.feeds.items():
+    def _input(self, state: BatchState, sample: int) -> str | Picture | None:
+        for name, x in state.feeds.items():
             if x.ndim == 4 and sample < len(x) and _colour_axis(x[sample]) is not None:
                 return _picture(x[sample], x[sample])
             if name == "input_ids" and x.ndim == 2:
-                mask = case.feeds.get("attention_mask", x[:0])
+                mask = state.feeds.get("attention_mask", x[:0])
                 ids = x[sample][mask[sample] != 0] if mask.shape == x.shape else x[sample]
                 return self.vocabulary.text_of(ids.tolist()) or " ".join(map(str, ids))
         return None
 
-    def _label(self, case: Case, sample: int) -> str | None:
-        labels = case.labels
-        if labels is None or labels.dtype.kind != "i" or labels.size != samples_in(case.feeds):
+    def _label(self, state: BatchState, sample: int) -> str | None:
+        labels = state.labels
+        if labels is None or labels.dtype.kind != "i" or labels.size != samples_in(state.feeds):
             return None
         return self._classes([label])[0] if (label := int(labels.flat[sample])) >= 0 else None
 

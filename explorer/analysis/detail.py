@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from explorer.analysis.reruns.batch_pass import Cancelled
-from explorer.analysis.reruns.replay import Replay
-from explorer.analysis.reruns.station import Cancel
-from explorer.analysis.study import Study
+from explorer.analysis.evaluator import Evaluator
 from explorer.devices import Array
 from explorer.graph.graph import Graph
 from explorer.graph.roles import MASK_FLOOR, roles_of
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
+from explorer.runtime.batch_pass import Cancelled
+from explorer.runtime.replay import Replay
+from explorer.runtime.worker import Cancel
 
 _CHUNK = 2**20  # Values at a time, since logits and embeddings are too large to copy freely.
 _CHANNELS = 5
@@ -44,9 +44,9 @@ class Detail:
     axis: int  # Of the channels.
 
 
-def detail_of(study: Study, plan: Plan, path: str, cancelled: Cancel) -> Detail:
+def detail_of(evaluator: Evaluator, plan: Plan, path: str, cancelled: Cancel) -> Detail:
     plan[path]  # It raises if there is no such layer.
-    graph, roles = study.graph, roles_of(study.graph)
+    graph, roles = evaluator.graph, roles_of(evaluator.graph)
     nodes = [graph.nodes[index] for index in graph.layers[path]]
     names = {name for node in nodes for name in (*node.value_inputs(), *node.outputs)}
     names = (names & roles.floats) - roles.protected
@@ -58,19 +58,19 @@ def detail_of(study: Study, plan: Plan, path: str, cancelled: Cancel) -> Detail:
     made |= {port.tensor: 0 for port in graph.inputs}
     computed = (names & made.keys()) - roles.saturating
     outputs = [name for node in nodes for name in node.outputs if name in computed]
-    output = ([name for name in outputs if name in roles.exits] or outputs or [""])[-1]
-    axis = _channel_axis(graph, output, study.shapes)
+    output = ([name for name in outputs if name in roles.layer_outputs] or outputs or [""])[-1]
+    axis = _channel_axis(graph, output, evaluator.shapes)
 
     def tensors(replay: Replay, batch: int, wanted: set[str]) -> Iterator[tuple[str, np.ndarray]]:
         needs: dict[int, set[str]] = {}
         for name in wanted:
             needs.setdefault(made[name], set()).add(name)
         for place, values in replay.walk(batch, needs):
-            yield from ((name, _on_host(study, values[name])) for name in needs[place])
+            yield from ((name, _on_host(evaluator, values[name])) for name in needs[place])
 
     def measure(reference: Replay, ours: Replay) -> tuple[_Magnitudes, _ChannelErrors]:
         activations, errors = _Magnitudes(), _ChannelErrors()
-        for batch, feeds in enumerate(study.batches):
+        for batch, feeds in enumerate(evaluator.batches):
             if cancelled():
                 raise Cancelled
             for name, x in tensors(reference, batch, computed):
@@ -78,11 +78,11 @@ def detail_of(study: Study, plan: Plan, path: str, cancelled: Cancel) -> Detail:
                 activations.add(x if keep is None else x[keep])
                 if name == output and x.ndim:
                     (y,) = dict(tensors(ours, batch, {name})).values()
-                    real = study.comparison.padding.real_positions(feeds, name, x.shape)
+                    real = evaluator.comparison.padding.real_positions(feeds, name, x.shape)
                     errors.add(y, x, axis, _counted(x, keep, real))
         return activations, errors
 
-    with study.replaying(plan) as (reference, ours):
+    with evaluator.replaying(plan) as (reference, ours):
         activations, errors = reference.retrying(lambda: measure(reference, ours))
     return Detail(
         weights=weights.histogram(),
@@ -92,8 +92,8 @@ def detail_of(study: Study, plan: Plan, path: str, cancelled: Cancel) -> Detail:
     )
 
 
-def _on_host(study: Study, x: Array) -> np.ndarray:
-    return np.asarray(study.device.download(study.device.widen(x)))
+def _on_host(evaluator: Evaluator, x: Array) -> np.ndarray:
+    return np.asarray(evaluator.device.download(evaluator.device.widen(x)))
 
 
 def _counted(x: np.ndarray, keep: np.ndarray | None, real: np.ndarray | None) -> np.ndarray:

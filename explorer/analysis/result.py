@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from explorer.analysis.faults.findings import Finding
-from explorer.analysis.figures import layer_table
-from explorer.analysis.figures.inference import Inference
-from explorer.analysis.figures.memory import Memory
-from explorer.destinations import Destination
-from explorer.files import PathLike
-from explorer.precision.formats import FloatFormat
-from explorer.precision.layer import Precision
-from explorer.precision.plan import Plan
+from explorer.analysis import layer_table
+from explorer.analysis.diagnostics.findings import Finding
+from explorer.analysis.memory import Memory
+from explorer.formats.floats import FloatFormat
+from explorer.plan.plan import Plan
+from explorer.plan.precision import Precision
+from explorer.runtime.inference import Inference
+from explorer.storage.destinations import Destination
+from explorer.storage.files import PathLike
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from explorer.app.demo import DATA
 from explorer.app.terminal.commands import add_commands
 from explorer.app.terminal.selfcheck import add_selfcheck
-from explorer.destinations import Destination, Kind
 from explorer.errors import ExplorerError
-from explorer.files import read_bytes
+from explorer.storage.destinations import Destination, Kind
+from explorer.storage.files import read_bytes
 
 _NOTEBOOK = "quickstart.ipynb"
 _QUICK_START = Kind("a copy of the quick start", lambda _: False)  # A copy may hold a user's work.

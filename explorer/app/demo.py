@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from explorer.app.explorer import Explorer
-from explorer.app.opening.loading import load
-from explorer.io.containers.numpy_files import read_npz
+from explorer.app.loading import load
+from explorer.storage.numpy_files import read_npz
 
 DATA = Path(__file__).with_name("data")
 

@@ -8,26 +8,26 @@ from typing import Any
 
 from explorer.analysis.changes import Change
 from explorer.analysis.detail import Detail
+from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
-from explorer.analysis.search.found import Found
-from explorer.analysis.sensitivities.sensitivity import (
+from explorer.analysis.search.result import SearchResult
+from explorer.analysis.sensitivity.sensitivity import (
     SEARCHED_FORMATS,
     USUAL_FORMATS,
     Drifts,
 )
-from explorer.analysis.study import Study
 from explorer.app import cells
 from explorer.app.clusters import Clusters
 from explorer.app.display import Display
 from explorer.app.exporting import Export
-from explorer.app.progress import progress
 from explorer.app.searching import MoreData
 from explorer.app.session import Session
-from explorer.files import PathLike
-from explorer.io.models import Model
-from explorer.precision.calibration import Calibration
-from explorer.precision.plan import Plan, describe, with_calibration
+from explorer.importers.models import Model
+from explorer.plan.calibration import Calibration
+from explorer.plan.plan import Plan, describe, with_calibration
+from explorer.progress import progress
+from explorer.storage.files import PathLike
 
 
 class Explorer:
@@ -36,8 +36,10 @@ class Explorer:
     Exploring never changes the weights, so any plan can be taken back without loss.
     """
 
-    def __init__(self, model: Model, study: Study, more_data: MoreData, clusters: Clusters) -> None:
-        self._session = Session(model, study, more_data)
+    def __init__(
+        self, model: Model, evaluator: Evaluator, more_data: MoreData, clusters: Clusters
+    ) -> None:
+        self._session = Session(model, evaluator, more_data)
         self._display = Display(self._session)
         self._clusters = clusters
 
@@ -49,12 +51,12 @@ class Explorer:
     @property
     def device(self) -> str:
         """``"cpu"`` or ``"gpu"``."""
-        return self._study.device.name
+        return self._evaluator.device.name
 
     @property
     def plan(self) -> Plan:
         """Each layer's Precision. In a plan that is assigned, layers left out are as loaded."""
-        return self._study.calibrator.calibrated(self._session.plan)
+        return self._evaluator.calibrator.calibrated(self._session.plan)
 
     @plan.setter
     def plan(self, plan: Mapping[str, object]) -> None:
@@ -151,7 +153,7 @@ class Explorer:
         validate_labels: Any = None,
         headroom: float = 2,
         client: Any = None,
-    ) -> Found:
+    ) -> SearchResult:
         """Find the smallest plan within a budget of error, or the closest within ``max_bytes``.
 
         The plan in force stays: ``ex.plan = found.plan`` applies the new one.
@@ -225,7 +227,7 @@ class Explorer:
     @property
     def kept(self) -> Mapping[str, Result]:
         """By name. ``ex.plan = ex.kept[name].plan`` restores one."""
-        return MappingProxyType(self._session.journal.kept)
+        return MappingProxyType(self._session.history.kept)
 
     def code(self) -> str:
         """Return the few calls that rebuild the current plan and its pins."""
@@ -297,5 +299,5 @@ class Explorer:
         return self._session.model
 
     @property
-    def _study(self) -> Study:
-        return self._session.study
+    def _evaluator(self) -> Evaluator:
+        return self._session.evaluator

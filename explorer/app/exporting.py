@@ -8,20 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.result import Result, format_bytes
 from explorer.analysis.search.budget import is_measured
-from explorer.analysis.study import Study
 from explorer.app.naming import name_of
-from explorer.destinations import Destination
+from explorer.castable.file import CASTABLE, castable_content, write_castable
+from explorer.castable.tensors import Entries
 from explorer.errors import InputError
-from explorer.files import PathLike, as_path
+from explorer.gluon.mxnet.from_graph import symbol_from_graph
+from explorer.gluon.mxnet.writer import SUFFIX, symbol_destinations, write_export
 from explorer.graph.recast import lossy_formats, recast
-from explorer.io.castable.file import CASTABLE, castable_content, write_castable
-from explorer.io.castable.packing import Entries
-from explorer.io.models import Model
-from explorer.io.mxnet.from_graph import symbol_from_graph
-from explorer.io.mxnet.writer import SUFFIX, symbol_destinations, write_export
-from explorer.precision.plan import PLAN_FILE, Plan
+from explorer.importers.models import Model
+from explorer.plan.plan import PLAN_FILE, Plan
+from explorer.storage.destinations import Destination
+from explorer.storage.files import PathLike, as_path
 
 _CASTABLE_NOTE = "explorer.load runs it, and a Block or a PyTorch module can take its weights."
 
@@ -51,20 +51,24 @@ class Export:
         return "\n".join((heading, *self.notes))
 
 
-def export(model: Model, study: Study, plan: Plan, path: PathLike, *, overwrite: bool) -> Export:
+def export(
+    model: Model, evaluator: Evaluator, plan: Plan, path: PathLike, *, overwrite: bool
+) -> Export:
     check_export(path, overwrite, model.sources)
     writers = {".safetensors": _as_castable, ".onnx": _as_onnx, SUFFIX: _as_symbol}
     destinations = _destinations(path, overwrite, model.sources)
-    return writers[_format(path)](model, study, study.run(plan), destinations)
+    return writers[_format(path)](model, evaluator, evaluator.run(plan), destinations)
 
 
-def report(model: Model, study: Study, plan: Plan, path: PathLike, *, overwrite: bool) -> None:
+def report(
+    model: Model, evaluator: Evaluator, plan: Plan, path: PathLike, *, overwrite: bool
+) -> None:
     # matplotlib takes a moment to import.
     from explorer.ui.report import report_of
 
     destination = report_destination(path, overwrite, model.sources)
     destination.check()
-    page = report_of(name_of(model), study.samples, study.run(plan), model.sources)
+    page = report_of(name_of(model), evaluator.samples, evaluator.run(plan), model.sources)
     destination.write(page.encode(errors="replace"))
 
 
@@ -105,7 +109,7 @@ def occupants(model: Model, path: PathLike) -> list[str]:
 
 
 def _is_always_inline(model: Model) -> bool:
-    from explorer.io.onnx.export.saving import LARGEST_INLINE_FILE
+    from explorer.targets.onnx.saving import LARGEST_INLINE_FILE
 
     widest = np.dtype(np.float64).itemsize
     return sum(widest * x.size for x in model.graph.stored.values()) <= LARGEST_INLINE_FILE
@@ -130,33 +134,39 @@ def _destinations(
         found = symbol_destinations(as_path(path))
     elif _format(path) == ".onnx":
         # onnx takes a moment to import.
-        from explorer.io.onnx.export.saving import onnx_destinations
+        from explorer.targets.onnx.saving import onnx_destinations
 
         found = onnx_destinations(as_path(path))
     return [replace(each, overwrite=overwrite, sources=sources) for each in found]
 
 
-def _as_castable(model: Model, study: Study, run: Result, files: list[Destination]) -> Export:
-    content = castable_content(recast(model.graph, run.plan), _recorded_drift(model, study, run))
+def _as_castable(
+    model: Model, evaluator: Evaluator, run: Result, files: list[Destination]
+) -> Export:
+    content = castable_content(
+        recast(model.graph, run.plan), _recorded_drift(model, evaluator, run)
+    )
     write_castable(files[0], content)
     return _summary(files, content.tensors, content.entries, run, (_CASTABLE_NOTE,))
 
 
-def _as_onnx(model: Model, study: Study, run: Result, files: list[Destination]) -> Export:
-    from explorer.io.onnx.export.checked import Sample, write_onnx
-    from explorer.io.onnx.export.model import check_formats
+def _as_onnx(model: Model, evaluator: Evaluator, run: Result, files: list[Destination]) -> Export:
+    from explorer.targets.onnx.checked import Sample, write_onnx
+    from explorer.targets.onnx.model import check_formats
 
     graph = recast(model.graph, run.plan)
     check_formats(graph)
-    content = castable_content(graph, _recorded_drift(model, study, run))
+    content = castable_content(graph, _recorded_drift(model, evaluator, run))
     content = replace(content, metadata={**model.properties, **content.metadata})
-    sample = Sample(study.batches[0], run.outputs, run.reference, study.shapes, study.device)
+    sample = Sample(
+        evaluator.batches[0], run.outputs, run.reference, evaluator.shapes, evaluator.device
+    )
     written = write_onnx(files, graph, content, sample)
     summary = _summary(written.destinations, content.tensors, content.entries, run, written.notes)
     return replace(summary, opset=written.opset, loads_in_onnxruntime=written.loads_in_onnxruntime)
 
 
-def _as_symbol(model: Model, study: Study, run: Result, files: list[Destination]) -> Export:
+def _as_symbol(model: Model, evaluator: Evaluator, run: Result, files: list[Destination]) -> Export:
     symbol, arrays = symbol_from_graph(model.graph, run.plan)
     write_export(files, symbol, arrays)
     dtypes = {precision.dtype.name for precision in run.plan.values()}
@@ -171,14 +181,14 @@ def _as_symbol(model: Model, study: Study, run: Result, files: list[Destination]
     return _summary(files, arrays, {}, run, (note,))
 
 
-def _recorded_drift(model: Model, study: Study, run: Result) -> float:
+def _recorded_drift(model: Model, evaluator: Evaluator, run: Result) -> float:
     """Return NaN unless the whole loss was measured.
 
     An export of an export must not pass off the little that it adds as the whole.
     """
     if not is_measured(run):
         return math.nan
-    is_own_reference = study.station.reference.graph is model.graph
+    is_own_reference = evaluator.worker.reference.graph is model.graph
     if not (model.exported_drift and is_own_reference and lossy_formats(model.graph)):
         return run.drift
     loaded = model.graph.plan

@@ -8,7 +8,7 @@ from IPython.core.magic import Magics, line_magic, magics_class
 
 from explorer.app.demo import DATA, demo
 from explorer.app.explorer import Explorer
-from explorer.app.opening.loading import load
+from explorer.app.loading import load
 from explorer.app.picking import PickedExplorer
 from explorer.errors import ExplorerError, InputError
 

@@ -1,6 +1,6 @@
 """What to call a model, of which the file is often just ``model.onnx``."""
 
-from explorer.io.models import Model
+from explorer.importers.models import Model
 
 
 def name_of(model: Model) -> str:

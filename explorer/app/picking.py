@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from explorer.app.explorer import Explorer
-from explorer.app.progress import reporting_to
+from explorer.progress import reporting_to
 
 if TYPE_CHECKING:
     from explorer.ui.picker import Picker

@@ -5,23 +5,23 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from explorer.analysis.faults.fix import checked_headroom
-from explorer.analysis.figures.memory import parameter_bytes
+from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.fix import checked_headroom
+from explorer.analysis.memory import parameter_bytes
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.choices import Choices
-from explorer.analysis.search.found import Found
-from explorer.analysis.search.ledger import Ledger, Report
+from explorer.analysis.search.result import SearchResult
 from explorer.analysis.search.searcher import Searcher
-from explorer.analysis.sensitivities.sensitivity import Formats, named_formats
-from explorer.analysis.study import Study
+from explorer.analysis.search.trials import Report, TrialLog
+from explorer.analysis.sensitivity.sensitivity import Formats, named_formats
 from explorer.errors import InputError, PlanError, listing
-from explorer.graph.assignment import assign
-from explorer.io.targets import can_hold
-from explorer.precision.formats import FLOAT32, FLOAT64
-from explorer.precision.layer import Precision
-from explorer.precision.plan import Plan
+from explorer.formats.floats import FLOAT32, FLOAT64
+from explorer.plan.plan import Plan
+from explorer.plan.precision import Precision
+from explorer.runtime.compile import compile
+from explorer.targets.registry import can_hold
 
-MoreData = Callable[[Any, Any], Study]  # The same model, on other inputs and labels.
+MoreData = Callable[[Any, Any], Evaluator]  # The same model, on other inputs and labels.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,26 +35,26 @@ class Request:
     headroom: float = 2
 
 
-def least_bytes(study: Study, plan: Plan, request: Request) -> int:
+def least_bytes(evaluator: Evaluator, plan: Plan, request: Request) -> int:
     """Return the parameter bytes of the smallest plan that a search may choose."""
-    choices = _choices(study, plan, request, _formats(study, request), None)
+    choices = _choices(evaluator, plan, request, _formats(evaluator, request), None)
     sizes = ([option.bytes for option in group.options] for group in choices.groups)
     smallest = choices.plan([each.index(min(each)) for each in sizes])
-    return parameter_bytes(study.graph, assign(study.graph, smallest))
+    return parameter_bytes(evaluator.graph, compile(evaluator.graph, smallest))
 
 
 def search(
-    study: Study,
+    evaluator: Evaluator,
     plan: Plan,
     request: Request,
     more_data: MoreData,
     cancelled: Callable[[], bool],
     report: Report,
-) -> Found:
+) -> SearchResult:
     """Pinned layers keep what they have in ``plan``."""
     request.budget.check_searchable()
-    formats = _formats(study, request)
-    _check_measurable(study, request.budget, "labels= to load")
+    formats = _formats(evaluator, request)
+    _check_measurable(evaluator, request.budget, "labels= to load")
     validation = None
     if request.validate is not None:
         report("the reference on the validation data")
@@ -67,28 +67,32 @@ def search(
         raise InputError(
             "validate_labels were given without validate, the inputs of which they are."
         )
-    choices = _choices(study, plan, request, formats, validation)
-    ledger = Ledger(study, validation, choices, request.budget, cancelled, report)
-    return Searcher(ledger, formats).search()
+    choices = _choices(evaluator, plan, request, formats, validation)
+    log = TrialLog(evaluator, validation, choices, request.budget, cancelled, report)
+    return Searcher(log, formats).search()
 
 
-def _check_measurable(study: Study, budget: Budget, labels: str) -> None:
-    reference = study.run(study.reference_plan)
+def _check_measurable(evaluator: Evaluator, budget: Budget, labels: str) -> None:
+    reference = evaluator.run(evaluator.reference_plan)
     if math.isnan(reference.drift):
-        raise InputError(study.examiner.coverage.blank_note())
+        raise InputError(evaluator.diagnostics.coverage.blank_note())
     budget.check_measurable(reference, labels)
 
 
-def _formats(study: Study, request: Request) -> Formats:
+def _formats(evaluator: Evaluator, request: Request) -> Formats:
     formats = named_formats(request.formats)
-    held = {precision.dtype for precision in study.reference_plan.values()}
-    if held == {FLOAT64} and any(each.dtype is FLOAT32 for each in study.graph.plan.values()):
+    held = {precision.dtype for precision in evaluator.reference_plan.values()}
+    if held == {FLOAT64} and any(each.dtype is FLOAT32 for each in evaluator.graph.plan.values()):
         return named_formats(FLOAT32) | formats  # No layer must grow to stay as it is.
     return formats
 
 
 def _choices(
-    study: Study, plan: Plan, request: Request, formats: Formats, validation: Study | None
+    evaluator: Evaluator,
+    plan: Plan,
+    request: Request,
+    formats: Formats,
+    validation: Evaluator | None,
 ) -> Choices:
     patterns = () if request.pinned is None else request.pinned
     patterns = (
@@ -97,10 +101,10 @@ def _choices(
     pinned = {path for pattern in patterns for path in plan.select(pattern)}
 
     def allowed(path: str, precision: Precision) -> bool:
-        return request.target is None or can_hold(request.target, study.graph, path, precision)
+        return request.target is None or can_hold(request.target, evaluator.graph, path, precision)
 
     headroom = checked_headroom(request.headroom)
-    choices = Choices(study, formats, plan, pinned, headroom, allowed, validation)
+    choices = Choices(evaluator, formats, plan, pinned, headroom, allowed, validation)
     if beyond := [path for path in plan if not allowed(path, choices.base[path])]:
         remedy = "Change or unpin them" if pinned.issuperset(beyond) else "Choose another target"
         raise PlanError(

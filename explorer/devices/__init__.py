@@ -7,9 +7,9 @@ from types import ModuleType
 
 import numpy as np
 
-from explorer.devices import installation
 from explorer.devices.base import Array, Device
-from explorer.devices.cpu import CPU
+from explorer.devices.cpu.device import CPU
+from explorer.devices.cuda import installation
 from explorer.errors import DeviceError, InputError
 
 __all__ = ["CPU", "Array", "Device", "device_of", "is_on_gpu", "namespace", "select_device"]
@@ -76,7 +76,7 @@ def _gpu() -> Device:
             "the NVIDIA driver sees no device. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
     try:
-        from explorer.devices.gpu import Gpu  # It loads cuBLAS.
+        from explorer.devices.cuda.device import Gpu  # It loads cuBLAS.
 
         return Gpu()
     except Exception as error:  # A missing CUDA library raises any of several types.

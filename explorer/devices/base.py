@@ -13,15 +13,15 @@ import numpy as np
 from explorer.devices.fusion import Sweep
 from explorer.devices.statistics import COLUMNS
 from explorer.errors import DeviceError
-from explorer.precision.formats import FLOAT32, FloatFormat
-from explorer.precision.narrowing import Narrowing
-from explorer.precision.scaled import Element
+from explorer.formats.floats import FLOAT32, FloatFormat
+from explorer.formats.layout import QuantLayout
+from explorer.formats.quantized import Element
 
 Array = Any  # A NumPy or a CuPy array; CuPy has no type stubs.
 
 
 @dataclass(frozen=True, slots=True)
-class Probe:
+class StatsRequest:
     """A request to measure a tensor in the pass that rounds it."""
 
     row: Array  # Zeros on the device, which receive the Statistics.
@@ -84,7 +84,7 @@ class Device(abc.ABC):
         fmt: FloatFormat,
         *,
         saturate: bool = False,
-        probe: Probe | None = None,
+        probe: StatsRequest | None = None,
         overwrite: bool = False,
     ) -> Array:
         """Round floats to ``fmt``, to nearest even, and measure them in the same pass.
@@ -116,7 +116,7 @@ class Device(abc.ABC):
         *,
         rescale: bool = True,
         fmt: FloatFormat = FLOAT32,
-        probe: Probe | None = None,
+        probe: StatsRequest | None = None,
     ) -> Array:
         """Divide each block by its scale, round to an element, saturate, and multiply back.
 
@@ -170,14 +170,14 @@ class Device(abc.ABC):
         target: FloatFormat,
         *,
         saturate: bool = False,
-        probe: Probe | None = None,
+        probe: StatsRequest | None = None,
     ) -> Array:
         """Take values from one format to another. ``probe`` is filled only if that can lose."""
         if target.holds(source):
             return self.hold(x, target)
         return self.round(x, target, saturate=saturate, probe=probe)
 
-    def measure(self, x: Array, fmt: FloatFormat, probe: Probe) -> None:
+    def measure(self, x: Array, fmt: FloatFormat, probe: StatsRequest) -> None:
         """Find what rounding with saturation would do to ``x``, which stays as it is."""
         self.round(x, fmt, saturate=True, probe=probe)
 
@@ -194,7 +194,7 @@ class Device(abc.ABC):
         scales: Array,
         block: int,
         element: Element,
-        probe: Probe | None,
+        probe: StatsRequest | None,
     ) -> Array:
         """``quantize`` into any format: in one pass, unless it computes in float64."""
         if fmt.arithmetic == np.float32:
@@ -204,10 +204,10 @@ class Device(abc.ABC):
     def narrow_at_once(
         self,
         x: Array,
-        narrowing: Narrowing,
+        layout: QuantLayout,
         scale: float | None,
         fmt: FloatFormat,
-        probe: Probe | None,
+        probe: StatsRequest | None,
     ) -> Array | None:
         """Widen, find the scales and ``quantize_into``, or return None to have it done in steps.
 

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from explorer.errors import ModelError, UnsupportedError, listing
+from explorer.formats.floats import FLOAT32, FLOAT64, FloatFormat, format_of, widest
 from explorer.graph.casts import absorb_casts
 from explorer.graph.graph import Call, Graph, Node, Port, Shape
 from explorer.graph.naming import Place, name_layers
 from explorer.graph.roles import roles_of
 from explorer.ops import OPSET, Operator, find_operator
-from explorer.precision.formats import FLOAT32, FLOAT64, FloatFormat, format_of, widest
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
 
 
 class Emitter(Protocol):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from explorer.formats.floats import FloatFormat, format_of
 from explorer.graph.graph import Call, Graph
 from explorer.graph.roles import roles_of
-from explorer.precision.formats import FloatFormat, format_of
 
 
 def absorb_casts(graph: Graph, dtypes: Mapping[str, np.dtype[Any]]) -> tuple[Graph, set[str]]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from explorer.formats.floats import FloatFormat
+from explorer.formats.layout import QuantLayout
 from explorer.ops import OPSET, Operator, find_operator
-from explorer.precision.formats import FloatFormat
-from explorer.precision.narrowing import Narrowing
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
 
-Storage = FloatFormat | Narrowing  # How one copy of a weight is stored.
+Storage = FloatFormat | QuantLayout  # How one copy of a weight is stored.
 Shape = tuple[int | str | None, ...]  # A name or None stands for an axis of any length.
 DEEPEST_REGION = 24  # How far If and Loop may nest.
 
@@ -85,7 +85,7 @@ class Graph:
     calls: tuple[Call, ...] = ()  # Only for a model from MXNet or from a Block.
     # A weight as an export stored it, which rounding it again would miss: an array for a float
     # format, and a Quantized for a narrow one.
-    variants: Mapping[tuple[str, Storage], Any] = field(default_factory=dict)
+    prequantized: Mapping[tuple[str, Storage], Any] = field(default_factory=dict)
 
     @functools.cached_property
     def stored(self) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from explorer.precision.patterns import containers_of
+from explorer.plan.patterns import containers_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ from explorer.graph.graph import Graph, Node
 from explorer.graph.origins import Axes, Origin, moved, picks_one_row
 from explorer.graph.origins import Place as Place
 from explorer.graph.roles import roles_of
-from explorer.precision.layer import Precision, narrow_fields
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
+from explorer.plan.precision import Precision, narrow_fields
 
 PROBABILITIES = -2  # Stands for the slot of the operand that arises inside a fused Attention.
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from explorer.devices import CPU
+from explorer.formats.floats import FloatFormat, format_of
 from explorer.graph.graph import Graph
-from explorer.precision.formats import FloatFormat, format_of
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
 
 
 def recast(graph: Graph, plan: Plan) -> Graph:
@@ -25,13 +25,13 @@ def lossy_formats(graph: Graph) -> list[str]:
     """Name the formats below float32 in which a graph's weights were loaded."""
     formats = {format_of(array.dtype) for array in graph.weights.values()}
     names = {fmt.name for fmt in formats if fmt and fmt.bits < 32}
-    names |= {each.name for _, each in graph.variants}
+    names |= {each.name for _, each in graph.prequantized}
     return sorted(names - {"float32", "float64"})
 
 
 def stored_as(graph: Graph, name: str, fmt: FloatFormat) -> np.ndarray:
     """Round once and saturate, exactly as a run does. The cast that follows loses nothing."""
-    array: np.ndarray = graph.variants.get((name, fmt), graph.stored[name])
+    array: np.ndarray = graph.prequantized.get((name, fmt), graph.stored[name])
     if array.dtype == fmt.dtype and fmt.is_native:
         return array
     with np.errstate(invalid="ignore"):

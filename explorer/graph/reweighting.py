@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from explorer.formats.floats import FloatFormat, format_of, widest
 from explorer.graph.graph import Graph
 from explorer.graph.roles import roles_of
-from explorer.precision.formats import FloatFormat, format_of, widest
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
 
 
 def with_weights(graph: Graph, arrays: Mapping[str, np.ndarray]) -> Graph:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from explorer.formats.floats import format_of
 from explorer.graph.graph import Graph, Node
-from explorer.precision.formats import format_of
 
 _MASK_CONSTANT = -9984  # -1e4, as bfloat16 stores it.
 MASK_FLOOR = -5e3  # A mask with a score added to it still lies below this.
@@ -224,21 +224,23 @@ class Roles:
         return False
 
     @functools.cached_property
-    def exits(self) -> set[str]:
+    def layer_outputs(self) -> set[str]:
         """The layers' outputs: what reaches another layer or leaves the model."""
         readers: dict[str, set[str | None]] = {port.tensor: {None} for port in self._graph.outputs}
-        exits = set()
+        layer_outputs = set()
         for node in reversed(self._graph.nodes):
             onward = set().union(*(readers.get(name, ()) for name in node.outputs))
             if node.layer is not None:
-                exits |= {name for name in node.outputs if readers.get(name, set()) - {node.layer}}
+                layer_outputs |= {
+                    name for name in node.outputs if readers.get(name, set()) - {node.layer}
+                }
                 onward = {node.layer}
             elif node.op == "LoopResult":
                 onward = {None}
             for slot, name in enumerate(node.inputs):
                 if slot not in node.operator.shapes:
                     readers.setdefault(name, set()).update(onward)
-        return exits
+        return layer_outputs
 
     @functools.cached_property
     def reselected(self) -> set[str]:

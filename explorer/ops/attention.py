@@ -6,11 +6,11 @@ from typing import Any
 
 from explorer.devices import Array, device_of, namespace
 from explorer.devices.fusion import Formula
+from explorer.formats.floats import FLOAT32
 from explorer.ops.activations import softmax
 from explorer.ops.helpers import check_range
 from explorer.ops.products import matmul
 from explorer.ops.registry import op
-from explorer.precision.formats import FLOAT32
 
 
 def _split_heads(x: Array, heads: int | None) -> Array:

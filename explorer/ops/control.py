@@ -2,7 +2,7 @@
 
 A node that opens a region gives a token: whether the first branch is taken, or the number of the
 iteration. Each value that leaves the region does so through a node of its own, so each has a
-format of its own. ``explorer.graph.regions`` decides which nodes run, and how often.
+format of its own. ``explorer.runtime.regions`` decides which nodes run, and how often.
 """
 
 from typing import Any

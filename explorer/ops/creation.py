@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from explorer.devices import CPU, Array, namespace
+from explorer.formats.floats import FLOAT32, format_of
 from explorer.ops.helpers import NARROW_DTYPES, checked_shape, ints, onnx_dtype, positive_axis
 from explorer.ops.narrow import held, narrowed
 from explorer.ops.registry import op
-from explorer.precision.formats import FLOAT32, format_of
 
 _ZERO = np.zeros(1, np.float32)
 

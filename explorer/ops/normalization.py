@@ -6,9 +6,9 @@ import numpy as np
 
 from explorer.devices import Array, device_of, namespace
 from explorer.devices.fusion import Formula
+from explorer.formats.floats import FLOAT32
 from explorer.ops.helpers import all_but_channels, per_channel, positive_axis
 from explorer.ops.registry import op
-from explorer.precision.formats import FLOAT32
 
 
 def _standardize(x: Array, axes: tuple[int, ...], epsilon: float) -> tuple[Array, Array, Array]:

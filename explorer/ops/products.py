@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from explorer.devices import Array, device_of, namespace
+from explorer.devices.cpu.parallel import serial_blas
 from explorer.devices.fusion import Formula
-from explorer.devices.threads import serial_blas
 from explorer.errors import UnsupportedError
 from explorer.ops.helpers import unbroadcast, with_bias
 from explorer.ops.registry import op

@@ -7,12 +7,12 @@ import numpy as np
 
 from explorer.devices import Array, namespace
 from explorer.errors import UnsupportedError
+from explorer.formats.floats import format_of
 from explorer.ops.convolution import convolve
 from explorer.ops.helpers import along, onnx_dtype, per_channel, positive_axis
 from explorer.ops.narrow import holder_of, limits_of, narrowed
 from explorer.ops.products import matmul
 from explorer.ops.registry import op
-from explorer.precision.formats import format_of
 
 _UINT8 = 2  # In TensorProto.DataType.
 

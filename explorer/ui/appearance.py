@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from explorer.precision.formats import FloatFormat
-from explorer.precision.layer import Precision
-from explorer.precision.plan import Plan
-from explorer.precision.scaled import NarrowFormat
+from explorer.formats.floats import FloatFormat
+from explorer.formats.quantized import QuantFormat
+from explorer.plan.plan import Plan
+from explorer.plan.precision import Precision
 
-Format = FloatFormat | NarrowFormat
+Format = FloatFormat | QuantFormat
 Outline = tuple[tuple[float, float], ...]
 
 ALARM = "#e0452a"
@@ -51,7 +51,7 @@ CUSTOM = Look("#a09a55", _star(8, 45, 0.45))
 
 def look_of(fmt: Format) -> Look:
     """int4 looks the same in groups of any size, and all custom formats look alike."""
-    name = fmt.element.name if isinstance(fmt, NarrowFormat) and fmt.resizable else fmt.name
+    name = fmt.element.name if isinstance(fmt, QuantFormat) and fmt.resizable else fmt.name
     return _LOOKS.get(name, CUSTOM)
 
 

@@ -6,16 +6,16 @@ from typing import Any, Protocol
 
 from explorer.analysis.changes import Change
 from explorer.analysis.detail import Detail
-from explorer.analysis.faults.fix import Repair
-from explorer.analysis.journal import Journal
-from explorer.analysis.reruns.station import Cancel
+from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.fix import Repair
 from explorer.analysis.result import Result
-from explorer.analysis.search.found import Found
-from explorer.analysis.search.ledger import Report
-from explorer.analysis.sensitivities.sensitivity import Drifts
-from explorer.analysis.study import Study
-from explorer.io.models import Model
-from explorer.precision.plan import Plan
+from explorer.analysis.search.result import SearchResult
+from explorer.analysis.search.trials import Report
+from explorer.analysis.sensitivity.sensitivity import Drifts
+from explorer.app.history import History
+from explorer.importers.models import Model
+from explorer.plan.plan import Plan
+from explorer.runtime.worker import Cancel
 
 
 class Written(Protocol):
@@ -28,8 +28,8 @@ class Written(Protocol):
 class Backend(Protocol):
     model: Model
     name: str
-    study: Study
-    journal: Journal
+    evaluator: Evaluator
+    history: History
 
     @property
     def plan(self) -> Plan: ...
@@ -51,7 +51,7 @@ class Backend(Protocol):
     def run(self, plan: Plan, cancelled: Cancel = ...) -> Result: ...
     def fix(self, *, cancelled: Cancel) -> Repair: ...
     def sensitivity(self, formats: object, report: Report, cancelled: Cancel) -> Drifts: ...
-    def search(self, report: Report, cancelled: Cancel, **request: Any) -> Found: ...
+    def search(self, report: Report, cancelled: Cancel, **request: Any) -> SearchResult: ...
     def least_bytes(self, formats: object, target: str | None) -> int: ...
     def detail(self, plan: Plan, layer: str, cancelled: Cancel = ...) -> Detail: ...
     def changes(self, plan: Plan, count: int, cancelled: Cancel) -> list[Change]: ...

@@ -11,9 +11,9 @@ import numpy as np
 
 from explorer.analysis.changes import Change
 from explorer.analysis.detail import Detail
-from explorer.analysis.reruns.batch_pass import Cancelled
-from explorer.analysis.reruns.station import Cancel
 from explorer.analysis.result import LayerResult, Result
+from explorer.runtime.batch_pass import Cancelled
+from explorer.runtime.worker import Cancel
 from explorer.ui.appearance import look_of
 from explorer.ui.backend import Backend
 from explorer.ui.ranges import spans_for, window_of
@@ -75,7 +75,9 @@ class Closeups:
         def own() -> State:
             time.sleep(_PAUSE)
             return {
-                "own": list(map(number, backend.study.own_errors(result.plan, outdated).values()))
+                "own": list(
+                    map(number, backend.evaluator.local_errors(result.plan, outdated).values())
+                )
             }
 
         def publish(trait: str, work: Callable[[], State], of: object = None) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from explorer.precision.layer import Precision
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
+from explorer.plan.precision import Precision
 from explorer.ui import state
 from explorer.ui.backend import Backend
 
@@ -28,12 +28,12 @@ class Edits:
 
     def apply(self, key: str) -> state.State:
         """Take the plan of a point on the frontier's plot."""
-        points = (point for each in self._backend.journal.points().values() for point in each)
+        points = (point for each in self._backend.history.points().values() for point in each)
         chosen = next((point for point in points if state.key_of(point) == key), None)
         return {"remark": chosen and self._backend.apply(chosen.plan)}
 
     def restore(self, name: str) -> state.State:
-        return {"remark": self._backend.apply(self._backend.journal.kept_as(name).plan)}
+        return {"remark": self._backend.apply(self._backend.history.kept_as(name).plan)}
 
     def undo(self) -> None:
         self._backend.undo()

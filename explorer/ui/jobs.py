@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from explorer.analysis.reruns.batch_pass import Cancelled
 from explorer.errors import InputError
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
+from explorer.runtime.batch_pass import Cancelled
 from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
 from explorer.ui.state import State

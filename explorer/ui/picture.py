@@ -8,8 +8,8 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from explorer.analysis.reruns.station import Cancel
 from explorer.analysis.result import Result
+from explorer.runtime.worker import Cancel
 from explorer.ui.worker import LatestOnly
 
 Bundle = dict[str, str]

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from explorer.precision.formats import BFLOAT16, FLOAT16, FloatFormat
-from explorer.precision.layer import Precision
-from explorer.precision.scaled import TF32_VALUES
+from explorer.formats.floats import BFLOAT16, FLOAT16, FloatFormat
+from explorer.formats.quantized import TF32_VALUES
+from explorer.plan.precision import Precision
 from explorer.ui.appearance import Format
 
 _WIDEST = 70  # Powers of two. Smaller values are drawn at the left edge.
@@ -32,7 +32,7 @@ def spans_for(precision: Precision, field: str, largest: float) -> list[Span]:
 
 def _span(fmt: Format, largest: float) -> Span:
     """A scaled format is shown with the scale that the largest value would give it."""
-    if isinstance(fmt, FloatFormat) or fmt.per is None:
+    if isinstance(fmt, FloatFormat) or fmt.granularity is None:
         values = fmt if isinstance(fmt, FloatFormat) else TF32_VALUES
         return Span(fmt, values.smallest_subnormal, values.smallest_normal, values.max)
     element, scale = fmt.element, largest / fmt.element.max

@@ -8,9 +8,9 @@ from html import escape
 from pathlib import Path
 
 from explorer.analysis.result import LayerResult, Result, format_bytes
-from explorer.destinations import Kind, starting_with
-from explorer.precision import plan_json
-from explorer.precision.plan import plan_to_json
+from explorer.plan import serialization as plan_json
+from explorer.plan.plan import plan_to_json
+from explorer.storage.destinations import Kind, starting_with
 from explorer.ui import plots
 from explorer.ui.appearance import format_drift, format_size
 from explorer.ui.summary import cards_of, formats_of

@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from explorer.analysis.faults.near_overflow import near_overflow
+from explorer.analysis.diagnostics.near_overflow import near_overflow
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import is_measured
-from explorer.analysis.search.found import Point
-from explorer.analysis.sensitivities.sensitivity import SEARCHED_FORMATS
+from explorer.analysis.search.result import Point
+from explorer.analysis.sensitivity.sensitivity import SEARCHED_FORMATS
+from explorer.formats.floats import FORMATS
+from explorer.formats.quantized import PRESETS
 from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
-from explorer.io.targets import TARGETS
-from explorer.precision.blocks import repeated_blocks, role_of
-from explorer.precision.formats import FORMATS
-from explorer.precision.patterns import containers_of
-from explorer.precision.plan import Plan, describe
-from explorer.precision.scaled import NARROW_FORMATS
+from explorer.plan.patterns import containers_of
+from explorer.plan.plan import Plan, describe
+from explorer.plan.repeated_modules import repeated_blocks, role_of
+from explorer.targets.registry import TARGETS
 from explorer.ui import summary, tree
 from explorer.ui.appearance import CUSTOM, Format, leading_format, look_of, look_of_plan
 from explorer.ui.backend import Backend
@@ -43,12 +43,12 @@ def structure(backend: Backend, reference: Result) -> State:
     graph = backend.model.graph
     paths, operands = list(reference.layers), operands_of(graph)
     blocks = repeated_blocks(paths)
-    formats: list[Format] = [*FORMATS, *NARROW_FORMATS]
+    formats: list[Format] = [*FORMATS, *PRESETS]
     looks = {fmt.name: look_of(fmt) for fmt in formats}
     budgets = {"max_accuracy_drop": reference.accuracy, "max_metric_drop": reference.metric}
     return {
         "name": backend.name,
-        "samples": backend.study.samples,
+        "samples": backend.evaluator.samples,
         "layers": [
             {
                 "path": path,
@@ -66,7 +66,7 @@ def structure(backend: Backend, reference: Result) -> State:
         "sections": tree.sections_of(paths),
         "dtypes": [fmt.name for fmt in FORMATS],
         "searched": SEARCHED_FORMATS,
-        "narrow": [fmt.name for fmt in NARROW_FORMATS],
+        "narrow": [fmt.name for fmt in PRESETS],
         "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},
         "budgets": ["max_drift", *(k for k, v in budgets.items() if v is not None), "max_bytes"],
         "targets": [target for target in TARGETS if target != "mxnet" or graph.calls],
@@ -91,11 +91,11 @@ def positions(paths: Collection[str], among: Iterable[str]) -> list[int]:
 
 
 def verdict(result: Result, backend: Backend) -> State:
-    journal, coverage = backend.journal, backend.study.examiner.coverage
+    history, coverage = backend.history, backend.evaluator.diagnostics.coverage
     gaps = [] if is_measured(result) else coverage.notes(result.unmeasured)
     places = {path: place for place, path in enumerate(result.layers)}
     repair = (
-        journal.repair if journal.repair and journal.repair.result.plan == result.plan else None
+        history.repair if history.repair and history.repair.result.plan == result.plan else None
     )
     is_harmed = any(not each.harmless and each.kind in _FIXABLE for each in result.findings)
     return {

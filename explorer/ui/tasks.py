@@ -6,9 +6,9 @@ from typing import Any
 
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
-from explorer.analysis.sensitivities.forecast import parts_of
-from explorer.analysis.sensitivities.sensitivity import USUAL_FORMATS, named_formats
-from explorer.files import as_path
+from explorer.analysis.sensitivity.forecast import parts_of
+from explorer.analysis.sensitivity.sensitivity import USUAL_FORMATS, named_formats
+from explorer.storage.files import as_path
 from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
 from explorer.ui.jobs import Job, Jobs, Outcome, Tone
@@ -32,8 +32,8 @@ class Tasks:
         def work(job: Job) -> None:
             backend, wanted = self._backend, named_formats(USUAL_FORMATS)
             for path, precision in job.plan.items():
-                wanted |= parts_of(precision, backend.study.reference_plan[path])
-            known = {name for _, name in backend.journal.sensitivities}
+                wanted |= parts_of(precision, backend.evaluator.reference_plan[path])
+            known = {name for _, name in backend.history.sensitivities}
             if formats := [each for name, each in wanted.items() if name not in known]:
                 backend.sensitivity(formats, job.report, job.cancelled)
 
@@ -56,7 +56,7 @@ class Tasks:
 
     def keep(self, name: str) -> None:
         def work(job: Job) -> None:
-            kept = self._backend.journal.kept.get(name)
+            kept = self._backend.history.kept.get(name)
             if kept and kept.plan != job.plan:
                 job.confirm(f"Another plan is kept as “{name}”. Replace it?")
             self._backend.keep(job.plan, name)
@@ -65,8 +65,8 @@ class Tasks:
 
     def rename_kept(self, name: str, new_name: str) -> None:
         def work(job: Job) -> None:
-            journal = self._backend.journal
-            if new_name != name and new_name in journal.kept and journal.kept_as(name):
+            history = self._backend.history
+            if new_name != name and new_name in history.kept and history.kept_as(name):
                 job.confirm(f"Another plan is kept as “{new_name}”. Replace it?")
                 self._backend.delete_kept(new_name)
             self._backend.rename_kept(name, new_name)

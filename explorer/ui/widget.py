@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from explorer.analysis.reruns.batch_pass import Cancelled
-from explorer.analysis.reruns.station import Cancel
-from explorer.analysis.sensitivities.forecast import forecast
-from explorer.precision.plan import Plan
+from explorer.analysis.sensitivity.forecast import forecast
+from explorer.plan.plan import Plan
+from explorer.runtime.batch_pass import Cancelled
+from explorer.runtime.worker import Cancel
 from explorer.ui import state
 from explorer.ui.backend import Backend
 from explorer.ui.closeups import Closeups
@@ -27,7 +27,7 @@ _GAP = 0.02  # Seconds between refreshes, so that a loop of calls does not send 
 class ExplorerWidget:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._wanted = backend, backend.plan
-        self._reference = backend.run(backend.study.reference_plan)
+        self._reference = backend.run(backend.evaluator.reference_plan)
         self._shown = backend.run(self._wanted)
         self._writing = threading.RLock()  # Between a new plan and the figures of the one before.
         self._refreshes, self._runs, self._picture = LatestOnly(), LatestOnly(), Picture()
@@ -109,20 +109,20 @@ class ExplorerWidget:
         self.view.close()
 
     def _current_state(self) -> dict[str, object]:
-        backend, plan, journal = self._backend, self._wanted, self._backend.journal
+        backend, plan, history = self._backend, self._wanted, self._backend.history
         return {
             "plan": state.plan(plan, can_undo=backend.can_undo, can_reset=backend.can_reset),
             "pinned": state.positions(backend.pinned, plan),
             "changed": state.positions(backend.automatic, plan),
             "verdict": state.verdict(self._shown, backend),
-            "sensitivity": state.sensitivity(journal.sensitivities, list(plan)),
-            "kept": state.kept(journal.kept, plan),
-            "frontier": self._frontier.of(journal.points(), plan),
-            "search": {"target": journal.target},
+            "sensitivity": state.sensitivity(history.sensitivities, list(plan)),
+            "kept": state.kept(history.kept, plan),
+            "frontier": self._frontier.of(history.points(), plan),
+            "search": {"target": history.target},
         }
 
     def _estimate(self, plan: Plan) -> float | str | None:
-        graph, known = self._backend.model.graph, self._backend.journal.sensitivities
+        graph, known = self._backend.model.graph, self._backend.history.sensitivities
         if not known:
             return None
         drift = forecast(graph, known, plan, reference=self._reference, latest=self._shown)

@@ -4,7 +4,7 @@ import contextvars
 import threading
 from collections.abc import Callable
 
-from explorer.analysis.reruns.station import Cancel
+from explorer.runtime.worker import Cancel
 
 Job = Callable[[Cancel], None]  # It is given a way to ask whether it is outdated.
 

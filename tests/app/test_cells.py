@@ -82,7 +82,7 @@ def test_saved_picture_follows_the_plan_and_the_picker_in_an_output_of_its_own(e
 
 def test_progress_line_of_a_slow_step_leaves_nothing_in_the_cell(editor):
     slow = """
-from explorer.app import progress
+from explorer import progress
 import unittest.mock
 with unittest.mock.patch.object(progress, "_PATIENCE", 0), progress.progress("Loading"):
     print("done")
@@ -136,9 +136,11 @@ def test_saved_picture_follows_a_plan_that_is_set_under_capture(editor):
 
 def test_saved_picture_has_no_figures_while_the_plan_has_none(editor):
     editor.run(LOAD + "ex", "shown")
-    editor.run("ex._study.run = None; ex.set('*', 'int4'); ex._display.open().refresh()", "other")
+    editor.run(
+        "ex._evaluator.run = None; ex.set('*', 'int4'); ex._display.open().refresh()", "other"
+    )
     assert list(editor.pictures.values()) == [None]
-    editor.run("del ex._study.run; ex.set('*', 'int8'); ex.wait()", "other")
+    editor.run("del ex._evaluator.run; ex.set('*', 'int8'); ex.wait()", "other")
     assert next(iter(editor.pictures.values())) == still_of(editor)
 
 

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 import explorer
 from explorer.analysis.changes import changes_of
-from explorer.io.data.preprocessing import Vocabulary
+from explorer.importers.data.preprocessing import Vocabulary
 from tests.app.support import click, shown
 from tests.support import body, f32, node, only, score_drift_of, self_attention
 
@@ -90,7 +90,7 @@ def test_changes_of_a_language_model_are_tokens_without_padding(explore):
     ex = explore(nodes, batches, {"w": table}, outputs="logits y")
     ex.set("*", "bfloat16")
     words = Vocabulary(text_of=lambda ids: " ".join(f"w{each}" for each in ids))
-    (change,) = changes_of(ex._study, ex.plan, words, 8, lambda: False)
+    (change,) = changes_of(ex._evaluator, ex.plan, words, 8, lambda: False)
     assert (change.sample, change.input) == (1, "w1 w2")
     assert (change.before, change.after) == (("w6", "w8"), ("w6", "w7"))
     assert ex.changes()[0].after == ("#6", "#7")

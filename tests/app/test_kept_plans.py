@@ -7,7 +7,7 @@ import pytest
 
 import explorer
 from explorer import Plan
-from explorer.precision.plan_code import as_code
+from explorer.plan.code import as_code
 from tests.app.support import click, run_job, shown
 
 

@@ -5,7 +5,8 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 import explorer
-from explorer.app import magic, progress
+from explorer import progress
+from explorer.app import magic
 from explorer.app.demo import DATA
 from explorer.app.picking import PickedExplorer
 from tests.app.support import run_job, shown
@@ -124,7 +125,7 @@ def test_picker_shows_the_steps_of_a_long_load_and_ends_on_an_interrupt(monkeypa
 def test_loading_a_pretrained_model_leaves_no_progress_bar(torch, tmp_path, capfd):
     import transformers
 
-    from explorer.io.modules.pretrained import load_pretrained
+    from explorer.importers.torch.pretrained import load_pretrained
 
     sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 4}
     transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path)

@@ -9,7 +9,7 @@ import pytest
 
 import explorer
 from explorer import Plan
-from explorer.analysis.history import History
+from explorer.app.undo import History
 from tests.app.support import click, run_job, shown
 from tests.support import f32, node
 
@@ -21,7 +21,7 @@ def test_pins_hold_through_every_change_of_plan(ex):
     click(view, "pin", layers=[head], pinned=True)
     assert (ex.pinned, view.pinned) == (["head"], [head])
 
-    def assign():
+    def compile():
         with pytest.warns(UserWarning, match="Pinned layers kept their formats: head"):
             ex.plan = {"*": "float64"}
 
@@ -30,7 +30,7 @@ def test_pins_hold_through_every_change_of_plan(ex):
         (ex.reset, "float32"),
         (lambda: click(view, "set", layers=[0, head], field="dtype", value="float16"), "float16"),
         (lambda: click(view, "reset"), "float32"),
-        (assign, "float64"),
+        (compile, "float64"),
         (lambda: click(view, "restore", name="loaded"), "float32"),
     ]:
         change()

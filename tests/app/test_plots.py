@@ -3,7 +3,7 @@ import pytest
 from matplotlib.colors import to_hex
 
 import explorer
-from explorer.analysis.search.found import Point
+from explorer.analysis.search.result import Point
 from explorer.ui.appearance import look_of
 from explorer.ui.plots.frontier import frontier_figure
 from tests.app.encoder import INPUTS, save_encoder

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from explorer.analysis.study import Study
+from explorer.analysis.evaluator import Evaluator
 from explorer.ui import downloads
 from tests.app.support import card, click, exported, run_job, shown
 from tests.support import f32, node
@@ -91,8 +91,8 @@ def test_search_that_is_cancelled_or_refused_leaves_the_plan(ex, monkeypatch):
     assert view.outcomes["search"]["message"].startswith("Drift budget must be")
     assert view.outcomes["search"]["tone"] == "bad"
 
-    release, run = threading.Event(), Study.run
-    monkeypatch.setattr(Study, "run", lambda *arguments: release.wait() and run(*arguments))
+    release, run = threading.Event(), Evaluator.run
+    monkeypatch.setattr(Evaluator, "run", lambda *arguments: release.wait() and run(*arguments))
     click(view, "search", budget={"max_drift": 1e-3}, **request)
     assert view.task["running"]
     click(view, "cancel")

@@ -1,4 +1,4 @@
-from explorer.precision.blocks import repeated_blocks, role_of
+from explorer.plan.repeated_modules import repeated_blocks, role_of
 from explorer.ui.tree import rows_of
 
 

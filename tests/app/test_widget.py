@@ -10,10 +10,10 @@ import pytest
 
 import explorer
 from explorer import Precision
-from explorer.analysis.study import Study
+from explorer.analysis.evaluator import Evaluator
 from explorer.errors import DeviceError
-from explorer.precision.formats import FORMATS
-from explorer.precision.scaled import NARROW_FORMATS
+from explorer.formats.floats import FORMATS
+from explorer.formats.quantized import PRESETS
 from explorer.ui.appearance import look_of
 from explorer.ui.wording import reworded
 from tests.app.support import card, click, exported, shown
@@ -91,7 +91,7 @@ def test_each_control_changes_its_own_field_and_the_figures_are_the_runs(ex):
 
 def test_every_format_has_its_own_colour_and_marker():
     custom = explorer.FloatFormat(exponent_bits=4, mantissa_bits=3)
-    looks = [look_of(fmt) for fmt in (*FORMATS, *NARROW_FORMATS, custom)]
+    looks = [look_of(fmt) for fmt in (*FORMATS, *PRESETS, custom)]
     assert len({each.colour for each in looks}) == len(looks)
     assert len({frozenset(each.marker) for each in looks}) == len(looks)
 
@@ -114,17 +114,17 @@ def test_loop_of_calls_is_sent_as_a_few_plans(ex):
 
 
 def test_reruns_leave_the_main_thread_and_the_newest_wins(ex, monkeypatch):
-    started, release, finished, run = threading.Event(), threading.Event(), [], Study.run
+    started, release, finished, run = threading.Event(), threading.Event(), [], Evaluator.run
 
-    def slow(study, plan, *cancelled):
+    def slow(evaluator, plan, *cancelled):
         started.set()
         release.wait()
-        result = run(study, plan, *cancelled)
+        result = run(evaluator, plan, *cancelled)
         finished.append(plan)
         return result
 
     view = shown(ex)
-    monkeypatch.setattr(Study, "run", slow)
+    monkeypatch.setattr(Evaluator, "run", slow)
     ex.set("*", "bfloat16")
     assert started.wait(60)
     for place in range(20):
@@ -143,7 +143,7 @@ def test_failed_run_shows_in_the_widget_and_clears(ex, monkeypatch):
         raise DeviceError("It ran out of memory.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Study, "_measure", fail)
+        patch.setattr(Evaluator, "_measure", fail)
         ex.set("*", "float16")
         with pytest.raises(DeviceError):
             ex.wait()
@@ -235,7 +235,7 @@ def test_closed_explorer_that_is_still_held_frees_its_caches_and_can_run_again(e
     shown(ex)
     ex.set("*", "float16")
     ex.wait()
-    drift, cache = ex.run().drift, ex._study.station.cache
+    drift, cache = ex.run().drift, ex._evaluator.worker.cache
     before = cache.bytes
     ex.close()
     assert cache.bytes < before / 100

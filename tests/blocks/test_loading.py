@@ -3,7 +3,7 @@ import pytest
 
 import explorer
 from explorer import ExplorerError, nn, zoo
-from explorer.io.checkpoints.reader import read_checkpoint
+from explorer.importers.checkpoints.reader import read_checkpoint
 from tests.support import error_of, f32, fixture, mxnet_export, only
 
 

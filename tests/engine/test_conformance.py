@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from explorer.devices import CPU
-from explorer.io.onnx.support import is_supported
+from explorer.importers.onnx.support import is_supported
 from explorer.ops import find_operator
 from tests.conformance import PASSED, all_cases, is_counted, nodes_of, outcome
 

@@ -9,9 +9,9 @@ import onnxruntime
 import pytest
 
 import explorer
-from explorer.graph import regions
-from explorer.io.castable.graph_json import graph_from_json, graph_to_json
-from explorer.io.onnx.reader import graph_from_model
+from explorer.castable.graph_json import graph_from_json, graph_to_json
+from explorer.importers.onnx.reader import graph_from_model
+from explorer.runtime import regions
 from tests.support import body, constant, drift_of, f32, node, only, onnx_model
 
 YES, NO = np.array(True), np.array(False)

@@ -5,9 +5,9 @@ import gfloat.formats
 import numpy as np
 import pytest
 
-from explorer.devices.base import Probe
+from explorer.devices.base import StatsRequest
 from explorer.devices.statistics import Statistics
-from explorer.precision.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS
+from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS
 
 ORACLES = {
     FLOAT16: gfloat.formats.format_info_binary16,
@@ -41,7 +41,7 @@ def hard_values(fmt, dtype, rng):
 def measure(backend, x, fmt, *, saturate=False, floor=None, **arrays):
     table = backend.statistics_table(1)
     arrays = {name: backend.upload(array) for name, array in arrays.items()}
-    probe = Probe(table[0], floor=floor, **arrays)
+    probe = StatsRequest(table[0], floor=floor, **arrays)
     y = backend.round(backend.upload(x), fmt, saturate=saturate, probe=probe)
     return backend.download(y), Statistics.from_row(backend.download(table)[0])
 

@@ -7,8 +7,8 @@ import pytest
 from onnx import TensorProto
 
 import explorer
-from explorer.analysis.faults.fix import misfits
-from explorer.precision.formats import BFLOAT16, FLOAT16
+from explorer.analysis.fix import misfits
+from explorer.formats.floats import BFLOAT16, FLOAT16
 from tests.support import constant, f32, node, only, rms_norm
 
 
@@ -39,8 +39,8 @@ def test_headroom_decides_what_fits(explore, headroom, count):
     ex = explore(nodes, [{"x": f32([1])}, {"x": f32([200])}])
     result = fixed(ex, headroom=headroom)
     assert list(others(ex)) == ex.layers[:count]
-    assert misfits(ex._study, FLOAT16, headroom) == set(ex.layers[:count])
-    assert misfits(ex._study, BFLOAT16, headroom) == set()
+    assert misfits(ex._evaluator, FLOAT16, headroom) == set(ex.layers[:count])
+    assert misfits(ex._evaluator, BFLOAT16, headroom) == set()
     assert ("no layer to widen" in result.notes[0]) == (count == 0)
     assert min(layer.headroom for layer in result.layers.values()) >= headroom
 
@@ -63,7 +63,7 @@ def test_long_residual_stream_is_widened_as_a_whole(explore, blocks, headroom, w
     last = f"b{blocks - 1}"
     sums = {f"b{block}.Add" for block in range(blocks)} if whole else {f"{last}.Add"}
     assert set(others(ex)) == sums | ({f"{last}.dense"} if headroom > 1 else set())
-    assert misfits(ex._study, FLOAT16, headroom) == set(others(ex))
+    assert misfits(ex._evaluator, FLOAT16, headroom) == set(others(ex))
     assert ("5 fit but share a residual stream" in note) == whole
 
 
@@ -95,7 +95,7 @@ def test_sums_that_fit_are_widened_only_if_their_rounding_shows(
     assert set(others(ex)) - {"last"} == (norms | sums if whole else norms)
     assert f"After {runs} run" in result.notes[0]
     assert (result.drift > 0.003) == ((bool(step) and not whole) or last != "float16")
-    assert misfits(ex._study, FLOAT16, headroom) == norms
+    assert misfits(ex._evaluator, FLOAT16, headroom) == norms
 
 
 @pytest.mark.parametrize("headroom", [0.5, 0, math.nan, math.inf, "2", None, True])

@@ -9,19 +9,19 @@ import pytest
 
 from explorer import ExplorerError, FloatFormat, Precision
 from explorer.devices import CPU
-from explorer.devices.base import Probe
+from explorer.devices.base import StatsRequest
 from explorer.devices.statistics import Statistics
-from explorer.graph.quantized import narrowed
-from explorer.io.castable.bit_packing import pack_floats, unpack_floats
-from explorer.precision.narrowing import Narrowing
-from explorer.precision.scaled import find_narrow
+from explorer.formats.layout import QuantLayout
+from explorer.formats.packing import pack_floats, unpack_floats
+from explorer.formats.quantized import find_quant_format
+from explorer.quantize.tensor import narrowed
 from tests import formats_reference as reference
 from tests.support import f32
 
 
 def through(backend, x, name, axes=(1,), range=None, probe=None):
-    narrowing = Narrowing(find_narrow(name), axes, range)
-    return backend.download(narrowed(backend, backend.upload(x), narrowing, probe))
+    layout = QuantLayout(find_quant_format(name), axes, range)
+    return backend.download(narrowed(backend, backend.upload(x), layout, probe))
 
 
 def assert_same_bits(got, want):
@@ -39,7 +39,7 @@ def around(values):
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "mxfp4", "int8", "int4"])
 def test_elements_round_as_ml_dtypes_does_at_every_code_and_midpoint(backend, name):
-    element = find_narrow(name).element
+    element = find_quant_format(name).element
     codes = np.arange(2**element.bits, dtype=np.uint8).view(element.dtype).astype(np.float32)
     x = np.concatenate([around(codes), f32([1e6, -1e6, np.inf, -np.inf])])
     if element.is_integer:
@@ -91,7 +91,7 @@ def test_strided_operands_are_narrowed_and_then_rounded_to_the_layers_dtype(back
     for name in ("int8", "float8_e4m3fn", "float8_e5m2"):
         cases += [(name, (), top, reference.fixed(x, name, top)) for top in (1e-4, 3.0, 9e4)]
     for name, axes, top, want in cases:
-        got = narrowed(backend, operand, Narrowing(find_narrow(name), axes, top), fmt=fmt)
+        got = narrowed(backend, operand, QuantLayout(find_quant_format(name), axes, top), fmt=fmt)
         assert_same_bits(f32(backend.download(got)), in_dtype(want))
 
 
@@ -102,12 +102,12 @@ def test_devices_agree_on_every_16_bit_value(backend, name, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(fmt.dtype).reshape(-1, 256)
 
     def on(device, top):
-        row, narrowing = device.statistics_table(1)[0], Narrowing(find_narrow(name), (1,), top)
-        y = narrowed(device, device.round(device.upload(x), fmt), narrowing, Probe(row), fmt)
+        row, layout = device.statistics_table(1)[0], QuantLayout(find_quant_format(name), (1,), top)
+        y = narrowed(device, device.round(device.upload(x), fmt), layout, StatsRequest(row), fmt)
         found = Statistics.from_row(device.download(row))
         return f32(device.download(y)), (found.absmax, found.overflows, found.count)
 
-    for top in (None, 100.0) if find_narrow(name).per in ("tensor", "channel") else (None,):
+    for top in (None, 100.0) if find_quant_format(name).per in ("tensor", "channel") else (None,):
         (got, counted), (want, expected) = on(backend, top), on(CPU, top)
         assert_same_bits(got, want)
         assert counted == expected
@@ -118,7 +118,7 @@ def test_devices_agree_on_every_16_bit_value(backend, name, dtype):
 def test_nan_stays_and_infinities_saturate_without_spoiling_the_scale(backend, name):
     row = backend.statistics_table(1)[0]
     x = f32([[np.nan, np.inf, -np.inf, 1.5, -0.75], [0, 0, 0, 0, 0]])
-    got = through(backend, x, name, probe=Probe(row))
+    got = through(backend, x, name, probe=StatsRequest(row))
     assert np.isnan(got[0, 0])
     assert 1.5 <= got[0, 1] * 1.000001 < 2
     assert -2 < got[0, 2] <= -1.499999
@@ -129,7 +129,7 @@ def test_nan_stays_and_infinities_saturate_without_spoiling_the_scale(backend, n
 
 def test_float8_saturates_and_counts_what_it_clips(backend):
     row = backend.statistics_table(1)[0]
-    got = through(backend, f32([1000, 464, 465, -1000]), "fp8", (), 448.0, Probe(row))
+    got = through(backend, f32([1000, 464, 465, -1000]), "fp8", (), 448.0, StatsRequest(row))
     assert got.tolist() == [448, 448, 448, -448]
     assert Statistics.from_row(backend.download(row)).overflows == 3
 

@@ -13,12 +13,12 @@ import explorer
 from explorer import devices, nn
 from explorer.app.cli import main
 from explorer.app.terminal import selfcheck
-from explorer.devices.base import Probe
+from explorer.devices.base import StatsRequest
 from explorer.devices.statistics import COLUMNS, Statistics
-from explorer.graph.calling import compute
+from explorer.formats.floats import FLOAT16, FLOAT32, parse_format
+from explorer.formats.quantized import PRESETS
 from explorer.ops import find_operator
-from explorer.precision.formats import FLOAT16, FLOAT32, parse_format
-from explorer.precision.scaled import NARROW_FORMATS
+from explorer.ops.calling import compute
 from explorer.ui.summary import cards_of
 from tests.support import constant, f32, node
 
@@ -138,7 +138,7 @@ def test_narrow_rerun_takes_three_launches_a_node(counts, explore, model, narrow
 def test_operator_is_rounded_and_measured_in_its_own_kernel(counts, backend, op, shapes, launches):
     """Besides cuBLAS, only a convolution's gather takes another."""
     inputs = [backend.upload(np.ones(shape, np.float16)) for shape in shapes]
-    operator, probe = find_operator(op), Probe(backend.statistics_table(1)[0])
+    operator, probe = find_operator(op), StatsRequest(backend.statistics_table(1)[0])
     counts.clear()
     (y,) = compute(operator, inputs, {}, 1, backend, verify=False, fuse=True)
     if not operator.moves:
@@ -184,7 +184,7 @@ def test_float32_products_ignore_a_request_for_tf32(cupy, backend):
 def test_a_library_without_room_gets_the_pools_and_then_sheds_the_cache(cupy):
     from cupy_backends.cuda.libs import cublas
 
-    from explorer.devices.gpu_launch import with_room
+    from explorer.devices.cuda.launch import with_room
 
     pool = cupy.get_default_memory_pool()
     cupy.empty(pool.total_bytes() + 1, np.uint8)  # It lies idle in the pool afterwards.
@@ -204,13 +204,13 @@ def test_a_library_without_room_gets_the_pools_and_then_sheds_the_cache(cupy):
 @pytest.mark.parametrize(("shape", "block"), [((11, 333, 1), 150), ((2, 333, 3), 150)])
 def test_long_blocks_are_scaled_and_counted_by_whole_warps(backend, rng, shape, block):
     x = f32(rng.normal(size=shape))
-    (element,) = (fmt.element for fmt in NARROW_FORMATS if fmt.name == "int8")
+    (element,) = (fmt.element for fmt in PRESETS if fmt.name == "int8")
     absmax = np.maximum.reduceat(np.abs(x), range(0, shape[1], block), 1)
     found = backend.block_absmax(backend.upload(x), block)
     np.testing.assert_array_equal(backend.download(found), absmax)
 
     row, scales = backend.statistics_table(1)[0], backend.upload(np.full(absmax.shape, 2.0**-7))
-    backend.quantize(backend.upload(x), scales, block, element, probe=Probe(row))
+    backend.quantize(backend.upload(x), scales, block, element, probe=StatsRequest(row))
     steps, measured = np.rint(x * 2**7), Statistics.from_row(backend.download(row))
     clipped = (steps > 127) | (steps < element.lowest)
     assert (measured.absmax, measured.overflows) == (absmax.max(), clipped.sum())

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from explorer.graph.calling import compute, gradients_of
+from explorer.ops.calling import compute, gradients_of
 from explorer.ops.registry import OPSET, find_operator, operator_names
 
 X = (2, 3, 4)

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import scipy.special
 
-from explorer.analysis.figures.metrics import kl_divergences
 from explorer.devices import CPU
-from explorer.devices.base import Probe
+from explorer.devices.base import StatsRequest
 from explorer.devices.fusion import Formula
 from explorer.devices.statistics import Statistics
-from explorer.graph.calling import compute
+from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
+from explorer.objectives.metrics import kl_divergences
 from explorer.ops import find_operator
-from explorer.precision.formats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
-from explorer.precision.layer import Precision
+from explorer.ops.calling import compute
+from explorer.plan.precision import Precision
 from tests.support import f32
 
 pytestmark = [
@@ -81,7 +81,7 @@ def plain(op, inputs, attributes):
 
 def measured(backend, x, fmt, *, floor=None, **arrays):
     table = backend.statistics_table(1)
-    probe = Probe(table[0], floor=floor, **{k: backend.upload(v) for k, v in arrays.items()})
+    probe = StatsRequest(table[0], floor=floor, **{k: backend.upload(v) for k, v in arrays.items()})
     y = backend.round(Formula.of("relu", backend.upload(x)), fmt, probe=probe)
     return backend.download(y), Statistics.from_row(backend.download(table)[0])
 
@@ -165,7 +165,7 @@ def test_ordinary_values_round_as_all_others_do(bits, rng, monkeypatch):
     for fuses_from in (0, math.inf):
         monkeypatch.setattr(CPU, "fuses_from", fuses_from)
         row = CPU.statistics_table(1)[0]
-        found.append((CPU.round(x, fmt, probe=Probe(row)).view("u4"), row))
+        found.append((CPU.round(x, fmt, probe=StatsRequest(row)).view("u4"), row))
     for got, want in zip(*found, strict=True):
         np.testing.assert_array_equal(got, want)
 
@@ -226,7 +226,9 @@ def test_scaled_rounding_that_is_cut_into_tasks_is_whole(shape, block, rng):
     np.testing.assert_array_equal(CPU.block_absmax(x, block), absmax)
     scales, row = absmax / np.float32(200), CPU.statistics_table(1)[0]
     element = Precision(weights="int8").weights.element
-    y = CPU.quantize(x, scales.astype(float), block, element, rescale=False, probe=Probe(row))
+    y = CPU.quantize(
+        x, scales.astype(float), block, element, rescale=False, probe=StatsRequest(row)
+    )
     unclipped = np.rint(x / scales.repeat(block, axis=1)[:, : shape[1]])
     np.testing.assert_array_equal(y, unclipped.clip(element.lowest, element.max))
     found = Statistics.from_row(row)

@@ -11,12 +11,13 @@ import onnx
 import pytest
 
 import explorer
-from explorer.devices import CPU, installation
-from explorer.graph import executor
+from explorer.castable.file import castable_content
+from explorer.devices import CPU
+from explorer.devices.cuda import installation
 from explorer.graph.recast import recast
-from explorer.io.castable.file import castable_content
-from explorer.io.onnx.export.model import draft
-from explorer.io.onnx.reader import read_onnx
+from explorer.importers.onnx.reader import read_onnx
+from explorer.runtime import executor
+from explorer.targets.onnx.model import draft
 from tests.support import constant, f32, node, onnx_model
 
 X = {"x": np.ones((1, 1), np.float32)}

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from explorer import ExplorerError, Plan, Precision
-from explorer.precision import patterns, plan_json
-from explorer.precision.shared_list import SharedList
+from explorer.plan import patterns
+from explorer.plan import serialization as plan_json
+from explorer.plan.shared_list import SharedList
 from tests.support import DATA
 
 PATHS = ["stem", "block.1.dense", "block.1.Add", "block.10.dense", "odd[0]", "head.dense"]

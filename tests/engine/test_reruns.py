@@ -8,10 +8,12 @@ import pytest
 import threadpoolctl
 
 import explorer
-from explorer.analysis.reruns import recompute_costs
-from explorer.analysis.reruns.batch_pass import Cancelled
-from explorer.devices import buffers, cpu_scaling, cpu_windows
-from explorer.devices.crew import Crew
+from explorer.devices.cpu import buffers
+from explorer.devices.cpu import scaling as cpu_scaling
+from explorer.devices.cpu import windows as cpu_windows
+from explorer.devices.cpu.thread_pool import ThreadPool
+from explorer.runtime import recompute_costs
+from explorer.runtime.batch_pass import Cancelled
 from tests.support import constant, f32, node, onnx_model
 
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
@@ -47,7 +49,7 @@ def test_any_sequence_of_changes_equals_a_fresh_run(explore, seed, cache_bytes):
         np.testing.assert_array_equal(got.outputs["y"], want.outputs["y"], strict=True)
         assert (got.drift, got.memory, got.findings) == (want.drift, want.memory, want.findings)
         assert dict(got.layers) == dict(want.layers)
-        assert cache_bytes is None or ex._study.station.cache.bytes <= cache_bytes
+        assert cache_bytes is None or ex._evaluator.worker.cache.bytes <= cache_bytes
 
 
 def random_network(rng, count=16):
@@ -86,8 +88,8 @@ def test_kernels_threads_and_a_sparse_cache_change_no_bit(tmp_path, monkeypatch,
     monkeypatch.setattr(cpu_scaling, "_SHARED_PART", 64)
     for name in ("_FEWEST_COLUMNS", "_GATHERED_VALUES", "_SLIDING_TASK"):
         monkeypatch.setattr(cpu_windows, name, 64)
-    shared, run = [], Crew.run
-    monkeypatch.setattr(Crew, "run", lambda *given: shared.append(run(*given)))
+    shared, run = [], ThreadPool.run
+    monkeypatch.setattr(ThreadPool, "run", lambda *given: shared.append(run(*given)))
     rng = np.random.default_rng(seed)
     nodes, batches, weights, output = random_network(rng)
     onnx.save(onnx_model(nodes, batches[0], weights, output), path := tmp_path / "model.onnx")
@@ -159,7 +161,7 @@ def test_cancelled_run_leaves_nothing_half_counted(forked):
     forked.set("*", "float16")
     calls = iter([False, False, True])
     with pytest.raises(Cancelled):
-        forked._study.run(forked.plan, lambda: next(calls))
+        forked._evaluator.run(forked.plan, lambda: next(calls))
     result = forked.run()
     assert result.layers["sum"].drift == pytest.approx(result.drift)
     assert result.layers["a"].drift > 0

@@ -84,7 +84,7 @@ def test_layers_of_several_operators_masks_and_sequences(explore, rng):
     }
     ex = explore(nodes, {"x": f32(rng.normal(size=(96, 4, 8)))}, weights)
     runs = []
-    ex._study.sweep = lambda plans, *given, run=ex._study.sweep: run(
+    ex._evaluator.sweep = lambda plans, *given, run=ex._evaluator.sweep: run(
         (runs.append(plan) or plan for plan in plans), *given
     )
     ex.sensitivity(["float16", "int8"])

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from explorer.devices import CPU, buffers
+from explorer.devices import CPU
+from explorer.devices.cpu import buffers
+from explorer.devices.cpu.parallel import parallel_for, serial_blas
 from explorer.devices.fusion import Formula
-from explorer.devices.threads import serial_blas, spread
-from explorer.precision.formats import FLOAT16
+from explorer.formats.floats import FLOAT16
 from tests.support import f32, node
 
 pytestmark = pytest.mark.usefixtures("fusing")
@@ -49,7 +50,7 @@ def test_error_in_any_task_reaches_the_caller():
     with threadpoolctl.threadpool_limits(3):
         for failing in range(0, 40, 7):
             with pytest.raises(ZeroDivisionError):
-                spread(lambda task: np.ones(9999).sum() + 1 / task, range(-failing, 40))
+                parallel_for(lambda task: np.ones(9999).sum() + 1 / task, range(-failing, 40))
 
 
 def test_helpers_take_part_and_are_waited_for():
@@ -62,7 +63,7 @@ def test_helpers_take_part_and_are_waited_for():
         finished.append(task)
 
     with threadpoolctl.threadpool_limits(3):
-        spread(work, range(3))
+        parallel_for(work, range(3))
     assert sorted(finished) == [0, 1, 2]
 
 
@@ -106,7 +107,7 @@ def test_threads_that_share_one_heap_do_not_share_a_kernels_scratch():
 import numpy as np, threadpoolctl
 from explorer.devices import CPU
 from explorer.devices.fusion import Formula
-from explorer.precision.formats import FLOAT16
+from explorer.formats.floats import FLOAT16
 threadpoolctl.threadpool_limits(3)
 x = np.random.default_rng(0).normal(size=10**6).astype("f4")
 want = np.maximum(x, 0).astype("f2").astype("f4")

@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 import explorer
-from explorer.io.onnx.export import runtime
+from explorer.targets.onnx import runtime
 from tests.support import onnx_model
 
 

@@ -16,12 +16,12 @@ from safetensors.numpy import save_file
 
 import explorer
 from explorer import ExplorerError, Plan, nn
-from explorer.analysis.study import Study
+from explorer.analysis.evaluator import Evaluator
 from explorer.app import exporting
 from explorer.app.cli import main
-from explorer.destinations import Destination, writing
-from explorer.io.onnx.export import saving
-from explorer.precision.plan import PLAN_FILE
+from explorer.plan.plan import PLAN_FILE
+from explorer.storage.destinations import Destination, writing
+from explorer.targets.onnx import saving
 from explorer.ui import plots
 from explorer.ui.report import _without_folders
 from tests.support import DATA, ROOT, f32, node, onnx_model
@@ -41,7 +41,7 @@ WRITERS = {
 def _quick_and_in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(plots, "render", lambda _: (b"", b""))
-    monkeypatch.setattr("explorer.io.onnx.export.runtime.try_in_runtime", lambda *_: None)
+    monkeypatch.setattr("explorer.targets.onnx.runtime.try_in_runtime", lambda *_: None)
 
 
 @pytest.fixture
@@ -162,7 +162,7 @@ def test_side_files_are_replaced_only_with_their_own_export(ex, net, monkeypatch
     Path("o.onnx.data").write_text("mine")
     assert ex.export("o.onnx").paths == (Path("o.onnx"),)
     monkeypatch.setattr(saving, "LARGEST_INLINE_FILE", 0)
-    monkeypatch.setattr("explorer.io.onnx.export.model._LARGEST_INLINE", 0)
+    monkeypatch.setattr("explorer.targets.onnx.model._LARGEST_INLINE", 0)
     assert_refused(ex.export, "o.onnx", r"o\.onnx\.data exists")
     assert len(exporting.occupants(ex._session.model, "o.onnx")) == 2
     ex.export("o.onnx", overwrite=True)
@@ -212,7 +212,7 @@ def test_the_widget_can_learn_what_would_be_replaced(ex):
 @pytest.mark.parametrize("name", ["o.safetensors", "o.onnx", "o-symbol.json", "o.html"])
 def test_a_refusal_comes_before_the_run(ex, monkeypatch, name):
     Path(name).write_text("mine")
-    monkeypatch.setattr(Study, "run", lambda *_: pytest.fail("It ran."))
+    monkeypatch.setattr(Evaluator, "run", lambda *_: pytest.fail("It ran."))
     assert_refused(WRITERS[name](ex), name, "exists")
 
 
@@ -262,8 +262,8 @@ def test_a_report_cannot_take_the_place_of_an_exports_second_file(net):
 
 
 WAITING = """
-import sys, explorer.files
-with explorer.files.replacing("o.json") as scratch:
+import sys, explorer.storage.files
+with explorer.storage.files.replacing("o.json") as scratch:
     scratch.write_text("large")
     print(flush=True)
     sys.stdin.read()
@@ -315,7 +315,7 @@ def test_a_report_names_no_folder(tmp_path):
     save_onnx(folder / "m.onnx")
     (folder / "labels.txt").write_text("label\n0\n1\n")
     ex = explorer.load(folder / "m.onnx", inputs=X, labels=folder / "labels.txt", device="cpu")
-    ex._study._notes += (f"See {folder / 'a.txt'}.",)
+    ex._evaluator._notes += (f"See {folder / 'a.txt'}.",)
     shutil.rmtree(folder.parent)
     ex.set("*", "float16")
     ex.report("r.html")

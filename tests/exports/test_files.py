@@ -8,10 +8,10 @@ import pytest
 
 import explorer
 from explorer import ExplorerError, FloatFormat, Precision, nn
-from explorer.io.containers import safetensors
-from explorer.io.mxnet import writer as mxnet_writer
-from explorer.io.onnx.export import lowering, runtime_process, saving
-from explorer.io.targets import TARGETS, can_hold
+from explorer.gluon.mxnet import writer as mxnet_writer
+from explorer.storage import safetensors
+from explorer.targets.onnx import lowering, runtime_process, saving
+from explorer.targets.registry import TARGETS, can_hold
 from tests.exports.judges import assert_reloads, in_runtime, operators, saved
 from tests.support import DATA, drift_of, f32, node, only
 

@@ -7,8 +7,8 @@ import onnxruntime
 import pytest
 
 import explorer
-from explorer.io.onnx.export import saving
-from explorer.io.onnx.export.distance import distance
+from explorer.targets.onnx import saving
+from explorer.targets.onnx.distance import distance
 from tests.engine.test_control_flow import NO, YES, branches
 from tests.exports.judges import assert_reloads, in_reference, in_runtime, initializers, operators
 from tests.support import constant, f32, node, only

@@ -11,7 +11,7 @@ import explorer
 from explorer import ExplorerError, nn
 from explorer.devices import CPU
 from explorer.errors import UnsupportedError
-from explorer.io.onnx.reader import graph_from_model
+from explorer.importers.onnx.reader import graph_from_model
 from tests import conformance
 from tests.engine.test_control_flow import nested, recurrence
 from tests.exports.judges import assert_reloads, in_reference, in_runtime, initializers, saved

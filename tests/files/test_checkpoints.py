@@ -14,9 +14,9 @@ import safetensors.numpy
 
 import explorer
 from explorer import ExplorerError, nn
-from explorer.io.checkpoints.matching import match_checkpoint
-from explorer.io.checkpoints.reader import Checkpoint, read_checkpoint
-from explorer.io.containers.safetensors import write_tensors
+from explorer.importers.checkpoints.matching import match_checkpoint
+from explorer.importers.checkpoints.reader import Checkpoint, read_checkpoint
+from explorer.storage.safetensors import write_tensors
 from tests.support import f32, fixture, only, require
 
 DENSE = {"weight": f32([[3, 4]]), "bias": f32([5])}

@@ -16,10 +16,10 @@ import safetensors.numpy
 from PIL import Image
 
 from explorer import ExplorerError
-from explorer.io.checkpoints.reader import read_checkpoint
-from explorer.io.data.preprocessing import Preprocessing
-from explorer.io.data.reader import read_data
-from explorer.io.mxnet.params import MAGIC, write_params
+from explorer.importers.checkpoints.mxnet import MAGIC, write_params
+from explorer.importers.checkpoints.reader import read_checkpoint
+from explorer.importers.data.preprocessing import Preprocessing
+from explorer.importers.data.reader import read_data
 from tests.support import f32, fixture, require
 
 ARRAYS = {"a.weight": np.arange(6, dtype=np.float32).reshape(2, 3), "a.steps": np.array([7])}

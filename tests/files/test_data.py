@@ -10,8 +10,8 @@ from PIL import Image
 
 import explorer
 from explorer import ExplorerError, nn
-from explorer.io.data.preprocessing import Preprocessing
-from explorer.io.data.reader import read_data
+from explorer.importers.data.preprocessing import Preprocessing
+from explorer.importers.data.reader import read_data
 from tests.support import f32, node, only, onnx_model, require
 
 WORDS = ["[PAD]", "[UNK]", "good", "bad", "café"]

@@ -17,9 +17,9 @@ from PIL import Image
 
 import explorer
 from explorer import ExplorerError, nn
-from explorer.io.data import limits, tables
-from explorer.io.data.preprocessing import Preprocessing
-from explorer.io.data.reader import read_data
+from explorer.importers.data import limits, tables
+from explorer.importers.data.preprocessing import Preprocessing
+from explorer.importers.data.reader import read_data
 from tests.support import f32, node, only, onnx_model, require
 
 ROWS = [[1.5, -2, 1250], [0.25, 3, 7]]

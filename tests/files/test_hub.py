@@ -14,7 +14,7 @@ from huggingface_hub import constants, hf_api
 
 import explorer
 from explorer import ExplorerError
-from explorer.app.opening.recognition import located
+from explorer.importers.recognition import located
 from tests.support import f32, node, only, onnx_model
 
 X = f32([[1, 2]])
@@ -117,7 +117,7 @@ def test_several_onnx_files_are_listed_and_one_can_be_named(hub, tmp_path):
 def test_revision_chooses_the_weights_and_the_tokenizer(hub, tmp_path, torch):
     import transformers
 
-    from explorer.app.opening.recognition import as_module_source
+    from explorer.importers.recognition import as_module_source
 
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 2, "vocab_size": 8}
     models = {}

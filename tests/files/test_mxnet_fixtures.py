@@ -5,7 +5,7 @@ import pytest
 
 import explorer
 from explorer import nn
-from explorer.io.checkpoints.reader import read_checkpoint
+from explorer.importers.checkpoints.reader import read_checkpoint
 from tests.support import error_of, fixture, mxnet_export
 
 EXPORTS = {

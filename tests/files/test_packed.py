@@ -9,7 +9,7 @@ import safetensors
 
 import explorer
 from explorer import ExplorerError, FloatFormat, Plan, nn
-from explorer.io.containers.safetensors import read_tensors, write_tensors
+from explorer.storage.safetensors import read_tensors, write_tensors
 from tests import formats_reference as reference
 from tests.support import DATA, f32, mxnet_export, node, only
 

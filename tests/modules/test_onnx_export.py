@@ -48,7 +48,7 @@ def test_t5_in_float16_and_float32_runs_as_shown(torch, tmp_path):
     ex.set("*", "float16")
     result = ex.fix()
     assert {str(precision) for precision in ex.plan.values()} >= {"float16", "float32"}
-    logits = in_reference(ex.export(tmp_path / "m.onnx"), dict(ex._study.batches[0]))[0]
+    logits = in_reference(ex.export(tmp_path / "m.onnx"), dict(ex._evaluator.batches[0]))[0]
     assert np.isfinite(logits).all()
     # The run's own drift is that of its worst output, which is another.
     ours, theirs = (

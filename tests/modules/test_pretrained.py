@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import explorer
-from explorer import mapping
+from explorer.storage import mapping
 from tests.support import ROOT, error_of
 
 TEXTS = [
@@ -159,7 +159,7 @@ def check_folder(torch, model, folder, inputs):
 
 
 def test_tokenizer_that_is_saved_again_is_read_again(transformers, tmp_path):
-    from explorer.io.modules.huggingface import preprocessing_of
+    from explorer.importers.torch.huggingface import preprocessing_of
 
     transformers.BertModel(transformers.BertConfig(vocab_size=8, **TINY)).save_pretrained(tmp_path)
     model = transformers.AutoModel.from_pretrained(tmp_path)
@@ -221,9 +221,9 @@ def test_t5s_repaired_plan_goes_back_to_transformers(transformers, tmp_path):
 def test_a_folders_weights_stay_in_its_checkpoint(
     transformers, torch, tmp_path, monkeypatch, dtype
 ):
-    from explorer.io.modules import widening
-    from explorer.io.modules.mapped_weights import take_weights
-    from explorer.io.modules.pretrained import load_pretrained
+    from explorer.importers.torch import widening
+    from explorer.importers.torch.mapped_weights import take_weights
+    from explorer.importers.torch.pretrained import load_pretrained
 
     monkeypatch.setattr(mapping, "SMALLEST_FILE", 1)
     monkeypatch.setattr(mapping, "SMALLEST_ARRAY", 256)

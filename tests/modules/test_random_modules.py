@@ -43,8 +43,8 @@ def test_tf32_is_off_in_the_check_and_as_it_was_afterwards(torch):
         seen.add(settings())
         return self.fc(x)
 
-    from explorer.io.modules.adapter import Adapter, Call
-    from explorer.io.modules.snapshot import Snapshot
+    from explorer.importers.torch.adapter import Adapter, Call
+    from explorer.importers.torch.snapshot import Snapshot
 
     module = module_of(forward, fc=torch.nn.Linear(2, 2))
     adapter = Adapter(module, Call(["x"], by_name=False), Snapshot(module, values=False))

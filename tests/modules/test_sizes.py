@@ -5,7 +5,7 @@ import pytest
 
 import explorer
 from explorer import ExplorerError
-from explorer.io.data.size_conditions import holds
+from explorer.importers.data.size_conditions import holds
 from tests.modules.support import matching, module_of
 
 
@@ -80,7 +80,7 @@ def test_conditions_are_arithmetic_and_nothing_else(condition, verdict):
 @pytest.mark.slow
 def test_cached_conversion_of_another_branch_is_made_again(torch, monkeypatch):
     # A pretrained model's key, like this one, says nothing of the operators that it calls.
-    monkeypatch.setattr("explorer.io.modules.reader.fingerprint", lambda *_: "a configuration")
+    monkeypatch.setattr("explorer.importers.torch.reader.fingerprint", lambda *_: "a configuration")
     module = module_of(lambda self, x: x * 2 if x.shape[1] > 4 else x * 3)
     for length in (6, 3):
         matching(module, ones(2, length))

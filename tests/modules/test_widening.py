@@ -13,7 +13,7 @@ from tests.support import error_of
 
 @pytest.fixture
 def widening(torch, monkeypatch):
-    from explorer.io.modules import widening
+    from explorer.importers.torch import widening
 
     monkeypatch.setattr(widening, "SMALLEST_DEFERRED", 64)
     return widening
@@ -21,7 +21,7 @@ def widening(torch, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_way_of_reading_a_weight_gives_float32s_bits(torch, widening, dtype):
-    from explorer.io.modules.mapped_weights import take_weights
+    from explorer.importers.torch.mapped_weights import take_weights
 
     class Odd(torch.nn.Module):
         def __init__(self):
@@ -62,7 +62,7 @@ def saved(torch, tmp_path):
 
 
 def test_a_16_bit_folder_is_held_to_float32s_tolerance(torch, widening, saved, monkeypatch):
-    from explorer.io.modules import checking
+    from explorer.importers.torch import checking
 
     folder, ids = saved.name_or_path, np.arange(10).reshape(2, 5)
 

@@ -5,8 +5,8 @@ import pytest
 
 import explorer
 from explorer import nn
-from explorer.io.mxnet.operators import find_translation
-from explorer.io.mxnet.operators.registry import translation_names
+from explorer.gluon.mxnet.operators import find_translation
+from explorer.gluon.mxnet.operators.registry import translation_names
 from tests.support import error_of, f32
 
 X, IMAGE = (2, 3, 4), (2, 4, 7, 6)

@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 import explorer
-from explorer.analysis.reruns import cache
-from explorer.devices import host_memory
-from explorer.graph.executor import Executor
+from explorer.devices.cpu import memory as host_memory
+from explorer.runtime import cache
+from explorer.runtime.executor import Executor
 from tests.scale.support import batches_of, figures, residual_network
 from tests.support import onnx_model
 
@@ -54,7 +54,7 @@ def test_every_budget_gives_the_same_bits(network):
     for budget in (0, 8000):
         ex = load(budget)
         assert (history(ex), ex.sensitivity("int8"), ex.sensitivity("int8", exact=True)) == want
-        assert ex._study.station.cache.bytes <= budget
+        assert ex._evaluator.worker.cache.bytes <= budget
 
 
 def test_a_short_cache_restarts_near_the_change_in_every_batch(network, monkeypatch):
@@ -100,21 +100,23 @@ def test_16_bit_weights_are_not_all_held_in_float32(tmp_path, rng):
 
 def test_validation_data_shares_the_budget_and_leaves_with_the_search(network, rng):
     ex = network()(20_000)
-    whole = ex._study.station.cache
+    whole = ex._evaluator.worker.cache
     ex.search(max_drift=0.02, validate=batches_of(rng, 6))
     assert whole.bytes <= 20_000
     gc.collect()
     history(ex, CHANGES[:1])
-    assert {section for section, _, _ in whole._activations._arrays} == {ex._study._cache.number}
+    assert {section for section, _, _ in whole._activations._arrays} == {
+        ex._evaluator._cache.number
+    }
 
 
 def test_running_out_of_memory_retries_with_less_and_then_says_what_to_reduce(network, monkeypatch):
     load, run_node, failures = network(), Executor.run_node, []
 
-    def failing(self, assignment, index, *given, **options):
+    def failing(self, compiled, index, *given, **options):
         if index == 7 and failures and failures.pop():
             raise MemoryError("Unable to allocate 9 GiB")
-        return run_node(self, assignment, index, *given, **options)
+        return run_node(self, compiled, index, *given, **options)
 
     want, ex = history(load(None)), load(10**6)
     monkeypatch.setattr(Executor, "run_node", failing)
@@ -122,7 +124,7 @@ def test_running_out_of_memory_retries_with_less_and_then_says_what_to_reduce(ne
     ex.set(*CHANGES[0])
     with pytest.raises(explorer.ExplorerError, match=r"out of memory.*9 GiB.*smaller batches"):
         ex.run()
-    assert ex._study.station.cache.budget == 10**6
+    assert ex._evaluator.worker.cache.budget == 10**6
     failures[:] = [True, True, False, False]  # In the second batch.
     assert history(ex) == want
     assert not failures
@@ -137,18 +139,18 @@ def test_a_full_gpu_sheds_the_cache_and_then_the_weights(network, backend):
 
     fillers = []
 
-    def limit(room):
+    def limit(capacity):
         gc.collect()
         pool.set_limit(size=0)
         pool.free_all_blocks()
         # Gaps between other tests' arrays would be room too.
         while pool.free_bytes():
             fillers.append(pool.malloc(512))
-        pool.set_limit(size=pool.total_bytes() + room)
+        pool.set_limit(size=pool.total_bytes() + capacity)
 
     try:
-        for room in (3 * weights, weights):
-            limit(room)
+        for capacity in (3 * weights, weights):
+            limit(capacity)
             assert history(load(10**9), CHANGES[:2]) == want
         limit(weights // 50)
         with pytest.raises(explorer.ExplorerError, match=r"out of memory.*smaller batches"):

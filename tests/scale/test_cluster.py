@@ -13,7 +13,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import explorer
-from explorer.analysis.cluster import remote, site
+from explorer.runtime.cluster import backend as site
+from explorer.runtime.cluster import remote
 from tests.scale.support import batches_of, figures, residual_network
 from tests.support import f32, node, onnx_model
 
@@ -39,7 +40,7 @@ def load(tmp_path, rng):
     return load
 
 
-def parcels(client, kind):
+def payloads(client, kind):
     """How many each worker holds, and how many of those it has used."""
 
     def count(dask_worker):
@@ -71,26 +72,26 @@ def test_runs_equal_local_ones_and_send_the_model_once(client, load, monkeypatch
         for ex in (here, there):
             ex.set(pattern, **change)
         assert figures(there.run(client=client)) == figures(here.run())
-    assert sent.count(remote.ModelParcel) == 2
-    assert parcels(client, "ModelParcel") == [(1, 1), (1, 1)]
+    assert sent.count(remote.ModelPayload) == 2
+    assert payloads(client, "ModelPayload") == [(1, 1), (1, 1)]
 
     for ex in (here, there):  # A local run goes on from what the workers measured.
         ex.set("block3", "bfloat16")
     assert figures(there.run()) == figures(here.run())
     there.close()
     wait_until(
-        lambda: parcels(client, "CaseParcel") == parcels(client, "ModelParcel") == [(0, 0)] * 2
+        lambda: payloads(client, "BatchPayload") == payloads(client, "ModelPayload") == [(0, 0)] * 2
     )
 
 
 @pytest.mark.parametrize(("exact", "count"), [(False, 7), (True, 1), (True, 3)])
 def test_sensitivities_equal_local_ones(client, load, exact, count):
     gc.collect()
-    wait_until(lambda: parcels(client, "ModelParcel") == [(0, 0)] * 2)
+    wait_until(lambda: payloads(client, "ModelPayload") == [(0, 0)] * 2)
     ex, formats = load(count), ["float16", "int4"]
     found = ex.sensitivity(formats, exact=exact, client=client)
     assert found == load(count).sensitivity(formats, exact=exact)
-    assert parcels(client, "ModelParcel") == [(1, 1), (1, 1)]
+    assert payloads(client, "ModelPayload") == [(1, 1), (1, 1)]
 
 
 def test_search_with_validation_equals_the_local_one(client, load, rng):
@@ -156,7 +157,7 @@ def test_a_lost_worker_changes_nothing(client, load, tmp_path):
     client.wait_for_workers(2, 60)  # Its successor is sent the model in turn.
     here.plan = there.plan = {"*": "int8"}
     assert figures(there.run(client=client)) == figures(here.run())
-    assert all(used for _, used in parcels(client, "ModelParcel"))
+    assert all(used for _, used in payloads(client, "ModelPayload"))
 
 
 def test_a_cluster_without_workers_is_given_up(client, load, monkeypatch):

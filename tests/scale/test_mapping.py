@@ -12,10 +12,11 @@ import onnx
 import pytest
 
 import explorer
-from explorer import mapping, nn
-from explorer.io.checkpoints.reader import read_checkpoint
-from explorer.io.containers.safetensors import write_tensors
-from explorer.io.mxnet.params import write_params
+from explorer import nn
+from explorer.importers.checkpoints.mxnet import write_params
+from explorer.importers.checkpoints.reader import read_checkpoint
+from explorer.storage import mapping
+from explorer.storage.safetensors import write_tensors
 from tests.scale.support import batches_of, figures, residual_network
 from tests.support import ROOT, f32, onnx_model, require
 
@@ -84,8 +85,8 @@ def test_writing_into_the_file_changes_only_what_is_loaded_later(saved, monkeypa
 
 TRUNCATING = """
 import os, sys, numpy as np, explorer
-from explorer import mapping
-from explorer.graph.weights import Weights
+from explorer.storage import mapping
+from explorer.runtime.weights import Weights
 
 mapping.SMALLEST_FILE, mapping.SMALLEST_ARRAY = 1, 256
 ex = explorer.load(sys.argv[1], inputs=np.ones((2, 16), "f"), device="cpu", cache_bytes=0)

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from explorer.analysis.faults.fix import misfits
-from explorer.analysis.sensitivities.sensitivity import Drifts, Formats
-from explorer.analysis.study import Study
-from explorer.graph.assignment import assign
+from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.fix import misfits
+from explorer.analysis.sensitivity.sensitivity import Drifts, Formats
+from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.operands import operands_of
-from explorer.precision.formats import FLOAT32, FloatFormat
-from explorer.precision.layer import Precision, changed, keeps_dtype, narrow_fields
-from explorer.precision.plan import Plan
+from explorer.plan.plan import Plan
+from explorer.plan.precision import Precision, changed, keeps_dtype, narrow_fields
+from explorer.runtime.compile import compile
 
 Allowed = Callable[[str, Precision], bool]
 Picks = Sequence[int]  # For each group, the position of its option.
@@ -37,28 +37,28 @@ class Group:
 class Choices:
     def __init__(
         self,
-        study: Study,
+        evaluator: Evaluator,
         formats: Formats,
         start: Plan,
         pinned: Collection[str],
         headroom: float,
         allowed: Allowed,
-        validation: Study | None,
+        validation: Evaluator | None,
     ) -> None:
         """Pinned layers stay as in ``start``. Any other may stay at the reference's precision."""
-        graph, self._operands = study.graph, operands_of(study.graph)
+        graph, self._operands = evaluator.graph, operands_of(evaluator.graph)
         self._graph, self._allowed, self.headroom = graph, allowed, headroom
-        self._studies = [study, validation] if validation else [study]
+        self._evaluators = [evaluator, validation] if validation else [evaluator]
         free = [path for path in graph.layers if path not in pinned]
-        reference = study.reference_plan[free[0]] if free else Precision(FLOAT32)
+        reference = evaluator.reference_plan[free[0]] if free else Precision(FLOAT32)
         if not all(allowed(path, reference) for path in free):
             reference = Precision(FLOAT32)  # Runtimes lack many kernels in float64.
         self._reference = reference
         self._misfits: dict[FloatFormat, set[str]] = {reference.dtype: set()}
         # What the data says nothing about stays as it was loaded.
-        unseen = set().union(*(each.examiner.coverage.unmeasured for each in self._studies))
+        unseen = set().union(*(each.diagnostics.coverage.unmeasured for each in self._evaluators))
         self.unmeasured = [path for path in free if path in unseen]
-        loaded = study.original_plan
+        loaded = evaluator.original_plan
         start = start.updated(
             {p: loaded[p] if allowed(p, loaded[p]) else reference for p in self.unmeasured}
         )
@@ -157,7 +157,7 @@ class Choices:
 
     def _misfits_of(self, dtype: FloatFormat) -> set[str]:
         if dtype not in self._misfits:
-            found = (misfits(study, dtype, self.headroom) for study in self._studies)
+            found = (misfits(evaluator, dtype, self.headroom) for evaluator in self._evaluators)
             self._misfits[dtype] = set().union(*found)
         return self._misfits[dtype]
 
@@ -172,7 +172,7 @@ class Choices:
         return followers
 
     def _copies(self, plan: Plan, layers: Collection[str]) -> dict[str, set[tuple[str, Storage]]]:
-        graph, steps = self._graph, assign(self._graph, plan).steps
+        graph, steps = self._graph, compile(self._graph, plan).steps
         return {
             path: {
                 (name, storage)

@@ -2,38 +2,38 @@
 
 from types import MappingProxyType
 
-from explorer.analysis.figures.samples import separable
 from explorer.analysis.result import format_bytes
-from explorer.analysis.search.found import Found, Point, frontier_of
-from explorer.analysis.search.ledger import Ledger
+from explorer.analysis.search.result import Point, SearchResult, frontier_of
+from explorer.analysis.search.trials import TrialLog
 from explorer.errors import listing
+from explorer.runtime.samples import separable
 
 _ENOUGH_HELD_OUT = 8
 
 
-def concluded(ledger: Ledger, uniform: tuple[Point, ...], uncancelled: float) -> Found:
+def concluded(log: TrialLog, uniform: tuple[Point, ...], uncancelled: float) -> SearchResult:
     """``uncancelled`` is the best plan's drift to expect if no errors cancelled, or 0."""
-    drifts, caveats = _drifts_of_parts(ledger)
-    return Found(
-        plan=ledger.best.point.plan,
-        result=ledger.best_results[0],
-        met=ledger.best.holds,
-        frontier=frontier_of(each.point for each in ledger.tried.values() if each.eligible),
+    drifts, caveats = _drifts_of_parts(log)
+    return SearchResult(
+        plan=log.best.point.plan,
+        result=log.best_results[0],
+        met=log.best.holds,
+        frontier=frontier_of(each.point for each in log.tried.values() if each.eligible),
         uniform=uniform,
-        runs=ledger.runs,
+        runs=log.runs,
         drifts=MappingProxyType(drifts),
-        notes=(*_notes(ledger, uncancelled), *caveats),
+        notes=(*_notes(log, uncancelled), *caveats),
     )
 
 
-def _notes(ledger: Ledger, uncancelled: float) -> list[str]:
-    best, budget, floor = ledger.best, ledger.budget, ledger.base.point.drift
+def _notes(log: TrialLog, uncancelled: float) -> list[str]:
+    best, budget, floor = log.best, log.budget, log.base.point.drift
     notes = [] if best.holds else [f"No plan of these formats meets the {budget}."]
     if not best.holds and budget.max_bytes is None and floor:
         notes[0] += f" With no unpinned layer narrowed, the drift is {floor:.2g}."
-    if unmeasured := ledger.best_results[0].unmeasured:
+    if unmeasured := log.best_results[0].unmeasured:
         notes.append(f"No sample shows what the formats of the pinned {listing(unmeasured, 3)} do.")
-    if kept := ledger.choices.unmeasured:
+    if kept := log.choices.unmeasured:
         notes.append(
             f"No sample shows what a narrower format would do to {listing(kept, 3)}, which the "
             "search therefore left alone. To narrow them too, add inputs that use them."
@@ -43,7 +43,7 @@ def _notes(ledger: Ledger, uncancelled: float) -> list[str]:
             "The layers' errors partly cancel on these inputs. Where they do not, expect a "
             f"drift near {uncancelled:.2g}."
         )
-    loaded = ledger.bytes(ledger.study.graph.plan)
+    loaded = log.bytes(log.evaluator.graph.plan)
     if best.holds and budget.max_bytes is None and best.point.bytes > loaded:
         notes.append(
             f"The model as loaded is smaller, at {format_bytes(loaded)}. Allow more drift, or "
@@ -52,10 +52,10 @@ def _notes(ledger: Ledger, uncancelled: float) -> list[str]:
     return notes
 
 
-def _drifts_of_parts(ledger: Ledger) -> tuple[dict[str, float], list[str]]:
+def _drifts_of_parts(log: TrialLog) -> tuple[dict[str, float], list[str]]:
     """Return them with notes on how little they say of new data."""
-    results, held = ledger.best_results, ledger.held_out
-    if ledger.validation:
+    results, held = log.best_results, log.held_out
+    if log.validation:
         return {"inputs": results[0].drift, "validation": results[1].drift}, []
     if not separable(held[0], results[0].reference.values()):
         return {}, [
@@ -64,7 +64,7 @@ def _drifts_of_parts(ledger: Ledger) -> tuple[dict[str, float], list[str]]:
         ]
     count = sum(int(flags.sum()) for flags in held)
     parts = {"ranking": [~flags for flags in held], "held out": held}
-    drifts = ledger.study.drifts_of_subsets(ledger.best.point.plan, parts) if count else {}
+    drifts = log.evaluator.drifts_of_subsets(log.best.point.plan, parts) if count else {}
     if count >= _ENOUGH_HELD_OUT:
         return drifts, []
     return drifts, [

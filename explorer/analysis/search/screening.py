@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from explorer.analysis.search.choices import Choices, Picks
 from explorer.analysis.search.knapsack import Descent, Knapsack, Step, taken
-from explorer.analysis.sensitivities.estimates import Estimates
+from explorer.analysis.sensitivity.estimates import Estimates
 
 _DESCENTS = 32
 _DISORDER = 0.4  # The spread of the logarithm by which each descent misjudges the squared errors.

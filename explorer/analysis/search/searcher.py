@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from explorer.analysis.search.choices import Picks
 from explorer.analysis.search.conclusion import concluded
-from explorer.analysis.search.found import Found, Point
 from explorer.analysis.search.knapsack import Knapsack
-from explorer.analysis.search.ledger import Ledger, Trial
+from explorer.analysis.search.result import Point, SearchResult
 from explorer.analysis.search.screening import likely_plans
-from explorer.analysis.sensitivities.estimates import Estimates
-from explorer.analysis.sensitivities.sensitivity import Drifts, Formats, estimates
-from explorer.precision.plan import Plan
+from explorer.analysis.search.trials import Trial, TrialLog
+from explorer.analysis.sensitivity.estimates import Estimates
+from explorer.analysis.sensitivity.sensitivity import Drifts, Formats, estimates
+from explorer.plan.plan import Plan
 
 _MAX_RUNS = 12
 _PROBES = 6  # More than for a ranking alone, since the noise in it costs bytes.
@@ -24,28 +24,28 @@ _PLAUSIBLE = 2  # A uniform plan is not run if its predicted drift is so many ti
 
 
 class Searcher:
-    def __init__(self, ledger: Ledger, formats: Formats) -> None:
-        self._ledger, self._formats = ledger, formats
-        self._choices, self._budget = ledger.choices, ledger.budget
+    def __init__(self, log: TrialLog, formats: Formats) -> None:
+        self._log, self._formats = log, formats
+        self._choices, self._budget = log.choices, log.budget
         self._uncancelled: dict[Plan, float] = {}  # The drift to expect if no errors cancelled.
         self._drifts: Drifts = {}
         self._picks: dict[Plan, Picks] = {}
 
-    def search(self) -> Found:
-        self._ledger.run(self._choices.base)
+    def search(self) -> SearchResult:
+        self._log.run(self._choices.base)
         by_size = Knapsack(self._choices)
-        smallest = self._ledger.run(self._choices.plan(by_size.smallest()))
+        smallest = self._log.run(self._choices.plan(by_size.smallest()))
         for _ in range(_RETRIES):
             if smallest.is_lesson:
-                smallest = self._ledger.run(self._choices.plan(by_size.smallest()))
+                smallest = self._log.run(self._choices.plan(by_size.smallest()))
         if self._budget.max_bytes is not None:
             self._within_bytes(smallest, by_size)
-        elif not smallest.holds and self._ledger.base.holds:
+        elif not smallest.holds and self._log.base.holds:
             self._within_quality(smallest, _MAX_RUNS - min(len(self._formats), _MAX_RUNS // 3))
             self._try_uniform_pairs()
         uniform = self._uniform_points()
-        uncancelled = self._uncancelled.get(self._ledger.best.point.plan, 0)
-        return concluded(self._ledger, uniform, uncancelled)
+        uncancelled = self._uncancelled.get(self._log.best.point.plan, 0)
+        return concluded(self._log, uniform, uncancelled)
 
     def _try_uniform_pairs(self) -> None:
         """A dtype with a narrow format throughout can pass where the estimates say otherwise."""
@@ -56,29 +56,26 @@ class Searcher:
             predicted = math.hypot(*(self._drifts[path, name] for path in free for name in names))
             if len(names) > 1 and eligible and predicted <= limit:
                 plans.append(plan)
-        for plan in sorted(plans, key=self._ledger.bytes, reverse=True):
+        for plan in sorted(plans, key=self._log.bytes, reverse=True):
             singles = (self._choices.uniform(each) for each in self._formats.values())
             owed = sum(eligible and self._could_win(each) for each, eligible in singles)
-            if self._ledger.runs + owed < _MAX_RUNS and self._could_win(plan):
-                self._ledger.run(plan)
+            if self._log.runs + owed < _MAX_RUNS and self._could_win(plan):
+                self._log.run(plan)
 
     def _could_win(self, plan: Plan) -> bool:
-        return (
-            plan not in self._ledger.tried
-            and self._ledger.bytes(plan) < self._ledger.best.point.bytes
-        )
+        return plan not in self._log.tried and self._log.bytes(plan) < self._log.best.point.bytes
 
     def _uniform_points(self) -> tuple[Point, ...]:
         """If the runs do not suffice for all, those that could win come first."""
         uniform = {name: self._choices.uniform(each) for name, each in self._formats.items()}
-        sizes = {name: self._ledger.bytes(plan) for name, (plan, _) in uniform.items()}
-        limit, points = self._budget.max_bytes or self._ledger.best.point.bytes, {}
+        sizes = {name: self._log.bytes(plan) for name, (plan, _) in uniform.items()}
+        limit, points = self._budget.max_bytes or self._log.best.point.bytes, {}
         for name in sorted(
             uniform, key=lambda n: (not uniform[n][1] or sizes[n] > limit, -sizes[n])
         ):
             plan, eligible = uniform[name]
-            if self._ledger.runs < _MAX_RUNS or plan in self._ledger.tried:
-                points[name] = replace(self._ledger.run(plan, eligible=eligible).point, label=name)
+            if self._log.runs < _MAX_RUNS or plan in self._log.tried:
+                points[name] = replace(self._log.run(plan, eligible=eligible).point, label=name)
         return tuple(points[name] for name in uniform if name in points)
 
     def _within_quality(self, smallest: Trial, runs: int) -> None:
@@ -86,13 +83,13 @@ class Searcher:
         knapsack, totals = self._knapsack()
         if totals.has_signs and self._budget.max_drift:
             self._screen(knapsack, totals, self._budget.max_drift, runs - 2)
-        floor = self._ledger.base.point.drift
+        floor = self._log.base.point.drift
         latest, predicted = smallest, knapsack.error(knapsack.smallest())
         low, high, greedy = 0.0, predicted, False
         for _ in range(3 * runs):
             if (
-                self._ledger.runs >= runs
-                or self._ledger.best.point.bytes < smallest.point.bytes * _NEAR_LEAST
+                self._log.runs >= runs
+                or self._log.best.point.bytes < smallest.point.bytes * _NEAR_LEAST
             ):
                 break
             allowed = self._corrected(predicted, latest, floor)
@@ -100,16 +97,16 @@ class Searcher:
                 allowed = math.sqrt(low * high) if low else high / 16
             picks = knapsack.tidied(knapsack.smallest(allowed, greedy=greedy), allowed)
             plan = self._plan(picks)
-            if self._ledger.bytes(plan) > self._ledger.best.point.bytes * (1 - _CLOSE_ENOUGH):
+            if self._log.bytes(plan) > self._log.best.point.bytes * (1 - _CLOSE_ENOUGH):
                 low = allowed
             else:
-                latest, predicted = self._ledger.run(plan), knapsack.error(picks)
+                latest, predicted = self._log.run(plan), knapsack.error(picks)
                 if not latest.is_lesson:
                     low, high = (allowed, high) if latest.holds else (low, allowed)
             if high < low * 1.02:
                 # Errors can add up or cancel, so other plans of this size may do better.
                 greedy, high = not greedy, high * 1.3
-        if self._ledger.runs < runs:
+        if self._log.runs < runs:
             self._tidy_best(knapsack, floor)
 
     def _plan(self, picks: Picks) -> Plan:
@@ -119,11 +116,11 @@ class Searcher:
 
     def _tidy_best(self, knapsack: Knapsack, floor: float) -> None:
         """Its run shows how much of the budget is really left."""
-        best = self._ledger.best
+        best = self._log.best
         if picks := self._picks.get(best.point.plan):
             allowed = self._corrected(knapsack.error(picks), best, floor)
             if allowed > 0:
-                self._ledger.run(self._choices.plan(knapsack.tidied(picks, allowed)))
+                self._log.run(self._choices.plan(knapsack.tidied(picks, allowed)))
 
     def _corrected(self, predicted: float, trial: Trial, floor: float) -> float:
         """Return the predicted error that would just meet the budget, if it scales as it did."""
@@ -136,17 +133,17 @@ class Searcher:
         assert self._budget.max_bytes is not None
         fixed = smallest.point.bytes - by_size.bytes(by_size.smallest())
         room = int(self._budget.max_bytes) - fixed
-        if self._ledger.base.holds:
+        if self._log.base.holds:
             return
         if room < by_size.least_bytes:
-            self._ledger.run(self._choices.plan(by_size.best(room)))
+            self._log.run(self._choices.plan(by_size.best(room)))
             return
         knapsack, _ = self._knapsack()
         turns = [False, True]
         for greedy in turns:
             picks = knapsack.best(room, greedy=greedy)
             picks = knapsack.tidied(picks, _TIDYING * knapsack.error(picks))
-            trial = self._ledger.run(self._choices.plan(picks))
+            trial = self._log.run(self._choices.plan(picks))
             if trial.is_lesson and len(turns) < 2 + _RETRIES:
                 turns.append(greedy)
             # A small weight that several layers share may be stored once more than was counted.
@@ -154,11 +151,11 @@ class Searcher:
 
     def _knapsack(self) -> tuple[Knapsack, Estimates]:
         self._drifts, totals = estimates(
-            self._ledger.study,
+            self._log.evaluator,
             self._formats,
-            cancelled=self._ledger.cancelled,
-            progress=lambda share: self._ledger.report(f"sensitivities, {share:.0%}"),
-            ranked=None if self._ledger.validation else [~flags for flags in self._ledger.held_out],
+            cancelled=self._log.cancelled,
+            progress=lambda share: self._log.report(f"sensitivities, {share:.0%}"),
+            ranked=None if self._log.validation else [~flags for flags in self._log.held_out],
             probes=_PROBES,
         )
         return Knapsack(self._choices, self._choices.errors(self._drifts)), totals
@@ -170,11 +167,11 @@ class Searcher:
         for is_first_pass in (True, False):
             for each in likely if is_first_pass else sorted(likely, key=lambda x: x.drift):
                 wanted = each.drift <= room if is_first_pass else each.bytes < size
-                if wanted and self._ledger.runs < runs:
+                if wanted and self._log.runs < runs:
                     drift, picks = each.drift, each.picks
                     tidy = knapsack.tidied(picks, _TIDYING * knapsack.error(picks))
                     plan = self._plan(tidy)
                     self._uncancelled[plan] = math.sqrt(knapsack.error(picks))
-                    if self._ledger.run(plan).holds:
+                    if self._log.run(plan).holds:
                         room, size = 0, knapsack.bytes(picks) * (1 - _CLOSE_ENOUGH)
                     room = _ROOM * min(drift, _ROOM * room)

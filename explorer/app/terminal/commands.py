@@ -13,17 +13,17 @@ from typing import Any
 
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
-from explorer.analysis.sensitivities.sensitivity import SEARCHED_FORMATS
+from explorer.analysis.sensitivity.sensitivity import SEARCHED_FORMATS
 from explorer.app import exporting
 from explorer.app.explorer import Explorer
-from explorer.app.opening.loading import load
+from explorer.app.loading import load
 from explorer.app.terminal import verdict
-from explorer.destinations import Destination
 from explorer.errors import ExplorerError, InputError
-from explorer.files import PathLike, as_path
-from explorer.io.targets import TARGETS
-from explorer.precision.plan import PLAN_FILE, Plan
+from explorer.plan.plan import PLAN_FILE, Plan
 from explorer.quiet import stdout_to
+from explorer.storage.destinations import Destination
+from explorer.storage.files import PathLike, as_path
+from explorer.targets.registry import TARGETS
 
 _LIMITS = ("max_drift", "max_accuracy_drop", "max_bytes")
 _STATUS = "The status is 1 over the budget, and 2 for an error."

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from explorer.app.demo import DATA
-from explorer.app.opening.loading import load
+from explorer.app.loading import load
 from explorer.devices import CPU, Device, select_device
-from explorer.devices.base import Probe
+from explorer.devices.base import StatsRequest
 from explorer.devices.fusion import POINTWISE, ROWWISE, Formula
 from explorer.devices.statistics import Statistics
 from explorer.errors import InputError
-from explorer.io.containers.numpy_files import read_npz
-from explorer.precision.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, FloatFormat
-from explorer.precision.layer import Precision
-from explorer.precision.scaled import NARROW_FORMATS
+from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, FloatFormat
+from explorer.formats.quantized import PRESETS
+from explorer.plan.precision import Precision
+from explorer.storage.numpy_files import read_npz
 
 _NOISE = 1e-5  # What the order of float32 sums can change.
 _VALUES_PER_SAMPLE, _REPEATS = 2**16 + 1, 10
@@ -109,7 +109,7 @@ def _statistics(gpu: Device, samples: int) -> Iterator[_Check]:
     def measured(device: Device, runs: int) -> list[Statistics]:
         x, table = device.upload(reference.astype(np.float32)), device.statistics_table(runs)
         for row in table:
-            device.round(x, FLOAT16, saturate=True, probe=Probe(row, x))
+            device.round(x, FLOAT16, saturate=True, probe=StatsRequest(row, x))
         return [Statistics.from_row(row) for row in device.download(table).tolist()]
 
     ours, (theirs,) = measured(gpu, _REPEATS), measured(CPU, 1)
@@ -124,7 +124,7 @@ def _demo(samples: int) -> Iterator[_Check]:
     images = read_npz(DATA / "digits.npz")["images"][:samples]
     both = [load(DATA / "digits.safetensors", inputs=images, device=d) for d in ("gpu", "cpu")]
     precisions = {str(fmt): Precision(fmt) for fmt in _DTYPES}
-    precisions |= {f"{f} weights and inputs": Precision(FLOAT32, f, f) for f in NARROW_FORMATS}
+    precisions |= {f"{f} weights and inputs": Precision(FLOAT32, f, f) for f in PRESETS}
     for subject, precision in precisions.items():
         for ex in both:
             ex.set("*", precision)

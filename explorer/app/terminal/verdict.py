@@ -5,7 +5,7 @@ from typing import Any
 
 from explorer.analysis.result import Result, format_bytes, format_drift
 from explorer.analysis.search.budget import Budget, is_measured
-from explorer.precision.plan import describe
+from explorer.plan.plan import describe
 
 _METRICS = ("agreement", "accuracy", "reference_accuracy", "kl_divergence", "cosine")
 

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from explorer.analysis.result import Result
-from explorer.analysis.sensitivities.sensitivity import USUAL_FORMATS
+from explorer.analysis.sensitivity.sensitivity import USUAL_FORMATS
 from explorer.errors import InputError, did_you_mean
 from explorer.ui.backend import Backend
 from explorer.ui.plots.canvas import png_of
@@ -24,11 +24,11 @@ def figure_of(backend: Backend, kind: str, layer: str | None) -> Figure:
     if layer is not None:
         return values_figure(layer, backend.detail(result.plan, layer), result.plan[layer])
     if kind == "sensitivity":
-        if not backend.journal.sensitivities:
+        if not backend.history.sensitivities:
             backend.sensitivity(USUAL_FORMATS, lambda _: None, lambda: False)
-        return sensitivity_figure(backend.journal.sensitivities, list(result.layers))
+        return sensitivity_figure(backend.history.sensitivities, list(result.layers))
     if kind == "frontier":
-        return frontier_figure(backend.journal.points(), result.plan)
+        return frontier_figure(backend.history.points(), result.plan)
     return drift_figure(result) if kind == "drift" else memory_figure(result)
 
 

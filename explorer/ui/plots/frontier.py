@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
 from explorer.analysis.result import format_bytes
-from explorer.analysis.search.found import Point, frontier_of
-from explorer.precision.plan import Plan
+from explorer.analysis.search.result import Point, frontier_of
+from explorer.plan.plan import Plan
 from explorer.ui.appearance import GREY, format_drift, look_of_plan
 from explorer.ui.plots.canvas import (
     MARGINS,

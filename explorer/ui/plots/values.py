@@ -3,7 +3,7 @@
 import numpy as np
 
 from explorer.analysis.detail import Detail
-from explorer.precision.layer import Precision
+from explorer.plan.precision import Precision
 from explorer.ui.appearance import GREY, look_of
 from explorer.ui.plots.canvas import Plot, quieten, titled, write
 from explorer.ui.ranges import spans_for, window_of

@@ -1,1 +1,0 @@
-"""Running a plan beside the reference, computing only what is not cached."""

@@ -1,0 +1,216 @@
+"""The output error that each layer's rounding would cause, to first order.
+
+For a random direction v of the outputs, one backward pass gives every tensor's gradient g. If a
+layer's output moves by d, the outputs move along v by g·d, and the mean square of that over
+directions is the squared error. Samples do not mix, so each is squared apart and counts as a
+direction of its own.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from explorer.analysis.sensitivity.directions import Directions
+from explorer.devices import Array
+from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.ops.narrow import held
+from explorer.plan.plan import Plan
+from explorer.runtime.backward import Backward
+from explorer.runtime.batch_pass import Batch, Cancelled
+from explorer.runtime.compile import CompiledPlan, compile
+from explorer.runtime.samples import samples_in
+from explorer.runtime.worker import BatchState, LocalWorker
+
+Key = tuple[str, int]  # A layer, and the position of a plan.
+Progress = Callable[[float], None]
+
+
+@dataclass
+class Projections:
+    """One batch's g·d, with a row for each direction and a column for each sample.
+
+    A last column is for the tensors that all samples share.
+    """
+
+    groups: np.ndarray  # The group of each direction.
+    samples: int
+    is_exact: bool  # Each value of a sample's outputs had a direction of its own.
+    moves: dict[Key, Array] = field(default_factory=dict)
+    unknown: set[Key] = field(default_factory=set)  # What a gradient cannot tell.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.groups), self.samples + 1
+
+
+class SensitivityEstimator:
+    """Each plan gives all layers one precision, and is tried on one layer at a time."""
+
+    def __init__(
+        self,
+        worker: LocalWorker,
+        reference: Plan,
+        plans: Sequence[Plan],
+        directions: Directions,
+        probes: int,
+    ) -> None:
+        executor, self._reference_program = worker.executor, worker.reference
+        self._executor, self._graph = executor.sibling(), executor.graph
+        self._device, self._roles = executor.device, roles_of(executor.graph)
+        self._directions, self._probes = directions, probes
+        self._reference = compile(self._graph, reference)
+        # What a layer reads still comes in the reference's formats.
+        self._compiled_plans = [
+            CompiledPlan(each.steps, self._reference.formats, each.copies)
+            for each in (compile(self._graph, plan) for plan in plans)
+        ]
+        self._makers = self._graph.producers
+
+    def probe(
+        self, state: BatchState, cancelled: Callable[[], bool], progress: Progress
+    ) -> Projections:
+        values = self._forward(state.feeds, cancelled)
+        judged = [port.tensor for port in state.comparison.ports]
+        seeds, found = self._seeds(state, values)
+        backward = Backward(self._executor, values, seeds, self._roles.layer_outputs, judged)
+        for position in backward.sweep():
+            if cancelled():
+                raise Cancelled
+            self._try_unit(position, backward, values, found)
+            progress(1 - position / len(self._graph.units))
+        if found.moves:
+            stacked = self._device.download(self._device.xp.stack(list(found.moves.values())))
+            found.moves = dict(zip(found.moves, stacked, strict=True))
+        return found
+
+    def _forward(self, batch: Batch, cancelled: Callable[[], bool]) -> dict[str, Array]:
+        values = {p.tensor: self._device.upload(held(batch[p.name])) for p in self._graph.inputs}
+        for unit in self._graph.units:
+            own = {name: values[name] for name in unit.inputs if name in values}
+            for _ in self._executor.events(self._reference, unit, own, verify=False):
+                if cancelled():
+                    raise Cancelled
+            values |= {name: own[name] for name in unit.outputs}
+        return values
+
+    def _seeds(
+        self, state: BatchState, values: Mapping[str, Array]
+    ) -> tuple[dict[str, list[Array]], Projections]:
+        """The batch's number seeds its directions."""
+        ports = [port for port in state.comparison.ports if port.tensor in values]
+        outputs = {port.name: self._device.download(values[port.tensor]) for port in ports}
+        layouts, samples = state.layouts(self._reference_program), samples_in(state.feeds)
+        rng = np.random.default_rng(state.number)
+        found = self._directions.seeds(outputs, layouts, samples, self._probes, rng)
+        seeds: dict[str, list[Array]] = {}
+        for port in ports:
+            if new := list(map(self._device.upload, found.directions.get(port.name, ()))):
+                old = seeds.get(port.tensor)  # Two outputs can be one tensor.
+                seeds[port.tensor] = [a + b for a, b in zip(old, new, strict=True)] if old else new
+        return seeds, Projections(found.groups, samples, found.is_exact)
+
+    def _try_unit(
+        self, position: int, backward: Backward, values: Mapping[str, Array], found: Projections
+    ) -> None:
+        unit, nodes = self._graph.units[position], self._graph.nodes
+        if len(unit.nodes) > 1:
+            for index in unit.nodes:
+                if (layer := nodes[index].layer) is not None:
+                    found.unknown.update((layer, plan) for plan in self._changing([index]))
+            return
+        node = nodes[unit.nodes[0]]
+        layer_outputs = [
+            name
+            for name in node.outputs
+            if name in self._roles.layer_outputs and name in backward.used
+        ]
+        if node.layer is None or not layer_outputs:
+            return
+        chain = self._chain(unit.nodes[0])
+        for plan in self._changing(chain):
+            key, changed = (node.layer, plan), self._run(chain, self._compiled_plans[plan], values)
+            for name in layer_outputs:
+                gradients = None if name in backward.blocked else backward.gradients.get(name)
+                if gradients:
+                    move = self._along(
+                        gradients,
+                        self._error(name, changed[name], values[name]),
+                        found.samples,
+                    )
+                    found.moves[key] = found.moves.get(key, 0) + move
+                elif self._differs(name, changed[name], values[name]):
+                    found.unknown.add(key)
+
+    def _chain(self, index: int) -> list[int]:
+        """Return the nodes of a layer that lead to one of its outputs, with the moves between."""
+        nodes, layer = self._graph.nodes, self._graph.nodes[index].layer
+        inside: dict[int, bool] = {}
+        pending, seen = [index], {index}
+        while pending:
+            for name in nodes[pending.pop()].value_inputs():
+                maker = self._makers.get(name)
+                if (
+                    maker is None
+                    or maker in seen
+                    or name in self._roles.layer_outputs
+                    or name in self._roles.static
+                ):
+                    continue
+                if nodes[maker].layer in (None, layer) and nodes[maker].within is None:
+                    seen.add(maker)
+                    pending.append(maker)
+        for each in sorted(seen):
+            reads = (self._makers.get(name, -1) for name in nodes[each].value_inputs())
+            inside[each] = nodes[each].layer == layer or any(map(inside.get, reads))
+        return [each for each, belongs in inside.items() if belongs]
+
+    def _changing(self, chain: list[int]) -> list[int]:
+        """Return the plans under which some of these nodes differ from the reference's."""
+        steps = self._reference.steps
+        return [
+            plan
+            for plan, compiled in enumerate(self._compiled_plans)
+            if any(compiled.steps[index] != steps[index] for index in chain)
+        ]
+
+    def _run(
+        self, chain: list[int], compiled: CompiledPlan, values: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        changed: dict[str, Array] = {}
+        for index in chain:
+            node = self._graph.nodes[index]
+            given = {n: changed.get(n, values[n]) for n in node.inputs if n in values}
+            outputs = self._executor.run_node(compiled, index, given, verify=False)
+            changed.update(zip(node.outputs, outputs, strict=True))
+        return changed
+
+    def _error(self, name: str, y: Array, reference: Array) -> Array:
+        with np.errstate(all="ignore"):
+            error = (self._device.widen(y) - reference).astype(reference.dtype, copy=False)
+        if name in self._roles.masks:
+            return self._device.xp.where(reference > MASK_FLOOR, error, 0)
+        return error
+
+    def _differs(self, name: str, y: Array, reference: Array) -> bool:
+        if y.shape != reference.shape or not hasattr(y, "dtype"):
+            return True
+        is_float = name in self._roles.floats
+        return bool((self._error(name, y, reference) if is_float else y != reference).any())
+
+    def _along(self, gradients: Sequence[Array], error: Array, samples: int) -> Array:
+        xp = self._device.xp
+        error = xp.broadcast_to(error, gradients[0].shape)
+        moves = xp.zeros((len(gradients), samples + 1), np.float64)
+        axis = next((axis for axis, size in enumerate(error.shape[:2]) if size == samples), None)
+        if axis is None and error.ndim > 1 and error.shape[0] % samples == 0:
+            axis = 0  # Heads or positions, folded into the batch.
+        shape = (1, 1, -1) if axis is None else (math.prod(error.shape[:axis]), samples, -1)
+        columns = slice(samples, None) if axis is None else slice(samples)
+        with np.errstate(all="ignore"):
+            for row, gradient in enumerate(gradients if error.size else ()):
+                moves[row, columns] = xp.einsum(
+                    "asb,asb->s", gradient.reshape(shape), error.reshape(shape)
+                )
+        return moves

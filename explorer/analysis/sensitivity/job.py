@@ -1,0 +1,49 @@
+"""Probing an evaluator's batches, wherever they are run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.sensitivity.directions import Directions
+from explorer.analysis.sensitivity.estimator import Progress, Projections, SensitivityEstimator
+from explorer.plan.plan import Plan
+from explorer.runtime.worker import BatchState, Cancel, LocalWorker
+
+
+def probed(
+    evaluator: Evaluator,
+    plans: Sequence[Plan],
+    directions: Directions,
+    probes: int,
+    cancelled: Cancel,
+    progress: Progress,
+) -> Iterator[Projections]:
+    """Yield what each batch shows, in order."""
+    reference, done, count = evaluator.reference_plan, 0, len(evaluator.states)
+    job = _ProbeJob(reference, plans, directions, probes)
+    if evaluator.backend is evaluator.worker:
+        job.progress = lambda share: progress((done + share) / count)
+    for moves in evaluator.backend.map([job], evaluator.states, cancelled):
+        done += 1
+        progress(done / count)
+        yield moves
+
+
+@dataclass
+class _ProbeJob:
+    reference: Plan
+    plans: Sequence[Plan]
+    directions: Directions
+    probes: int
+    progress: Progress | None = None  # Through one batch.
+    estimator: SensitivityEstimator | None = None  # Made by the worker, for its first batch.
+
+    def __call__(self, worker: LocalWorker, state: BatchState, cancelled: Cancel) -> Projections:
+        self.estimator = self.estimator or SensitivityEstimator(
+            worker, self.reference, self.plans, self.directions, self.probes
+        )
+        return self.estimator.probe(state, cancelled, self.progress or _ignore)
+
+
+def _ignore(_share: float) -> None:
+    pass

@@ -1,0 +1,222 @@
+"""``explorer.load``: a model, its data and its reference, checked and put on a device."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from explorer.analysis.evaluator import Evaluator
+from explorer.app.clusters import Clusters
+from explorer.app.explorer import Explorer
+from explorer.devices import Device, select_device
+from explorer.errors import InputError, MissingFileError, ModelError, PlanError
+from explorer.formats.floats import FLOAT32, FLOAT64, parse_format
+from explorer.graph.graph import Graph
+from explorer.graph.recast import lossy_formats
+from explorer.importers.data.binding import ByName, Given
+from explorer.importers.data.preprocessing import Preprocessing, Vocabulary
+from explorer.importers.data.reader import read_data
+from explorer.importers.data.sidecar_files import preprocessing_beside
+from explorer.importers.input_checks import check_token_ids, explaining_layout
+from explorer.importers.models import Model
+from explorer.importers.recognition import as_module_source, located
+from explorer.importers.sources import open_block, open_file
+from explorer.importers.teacher_forcing import bound_with_answers
+from explorer.nn import Block
+from explorer.objectives.comparison import judged_outputs
+from explorer.objectives.metrics import Metric
+from explorer.plan.plan import Plan
+from explorer.progress import progress
+from explorer.runtime.batch_pass import Batch
+from explorer.runtime.compile import reference_plan
+from explorer.runtime.garbage import rare_full_collections
+from explorer.runtime.plain_run import run_reference
+from explorer.storage.files import PathLike, existing_file
+
+
+@rare_full_collections()
+def load(
+    model: object,
+    checkpoint: PathLike | None = None,
+    *,
+    inputs: Any = None,
+    labels: Any = None,
+    outputs: str | Sequence[str] | None = None,
+    metric: Metric | None = None,
+    device: str = "auto",
+    reference: Any = None,
+    cache_bytes: int | None = None,
+    revision: str | None = None,
+) -> Explorer:
+    """Load a model, run its reference, and return an Explorer.
+
+    Args:
+        model: A Block, a PyTorch module, a Hugging Face id or folder, or the path of an ONNX
+            file, an MXNet ``-symbol.json`` or an exported ``.safetensors``. A Block or a module
+            is left as it was.
+        checkpoint: Weights for a model that is not a whole file. Its dtypes become the loaded plan.
+        inputs: An array, a tuple of arrays by position, a dict by input name, the path of a
+            ``.npy`` or ``.npz`` file, or a list of any of these as batches; a DataLoader; a list
+            of texts or a text file; a CSV file of texts or numbers; or images or sounds, as files
+            or a folder. Without them, seeded random ones are used.
+        labels: Class numbers or names for accuracy: an array, a ``.npy``, text or CSV file, or a
+            list for batches. False leaves out those that come with the inputs.
+        outputs: The names of the outputs on which a plan is judged. By default all are, or a
+            sentence-transformers model's pooled embedding.
+        metric: ``metric(outputs, reference, labels)`` gives a number for one batch, from two
+            dicts of arrays and its labels or None. ``result.metric`` is the mean over samples.
+        device: ``"cpu"``, ``"gpu"``, or ``"auto"`` for a GPU if one answers.
+        reference: ``"float32"`` or ``"float64"``; or the original of a model that was narrowed,
+            as a model or a ``(model, checkpoint)`` pair.
+        cache_bytes: The memory for activations and copies of weights that are kept between runs.
+            The default is a quarter of what is free.
+        revision: The branch, tag or commit of a Hugging Face id.
+    """
+    chosen = select_device(device)
+    if cache_bytes is not None and not (
+        isinstance(cache_bytes, numbers.Real) and 0 <= cache_bytes < 2**63
+    ):
+        raise InputError(f"cache_bytes must be a number of bytes, not {cache_bytes!r}.")
+    if metric is not None and not callable(metric):
+        raise InputError(f"metric must be a function (outputs, reference, labels), not {metric!r}.")
+    if inputs is None and labels is not None:
+        raise InputError("labels were given without the inputs that they belong to.")
+    budget = None if cache_bytes is None else int(cache_bytes)
+    model = located(model, revision)
+    source, data = _source(model, chosen), None
+    if inputs is not None:
+        data = read_data(inputs, labels, source.preprocessing(), any_targets=metric is not None)
+    given = data.batches if data else None
+    opened, batches = source.open(checkpoint, given)
+    judge, plan = _reference(reference, opened, batches[0], given, chosen)
+    original = judge.graph
+    read = *opened.sources, *judge.sources, *(data or source.preprocessing()).sources
+    opened = replace(opened, sources=tuple(dict.fromkeys(read)))
+    notes = _notes(opened, original, None if data else batches[0])
+    with (
+        progress("Running the reference"),
+        explaining_layout(batches[0], partial(run_reference, opened.graph)),
+    ):
+        notes += check_token_ids(opened.graph, batches)
+        evaluator = Evaluator(
+            opened.graph,
+            batches,
+            outputs=judged_outputs(opened.graph, outputs),
+            labels=data.labels_for(batches) if data else None,
+            device=chosen,
+            reference_graph=original,
+            reference_plan=plan,
+            cache_bytes=budget,
+            notes=[*(data.notes if data else ()), *notes],
+            metric=metric,
+            assumed_classes=data.assumed_classes if data else None,
+            from_pytorch=source.is_pytorch,
+        )
+    known = source.preprocessing()
+    opened = replace(opened, vocabulary=Vocabulary(known.classes, known.text_of))
+    more_data = partial(_more_data, model, evaluator, metric is not None)
+    return Explorer(opened, evaluator, more_data, Clusters(evaluator, device, budget))
+
+
+def _more_data(
+    model: object, evaluator: Evaluator, any_targets: bool, inputs: Any, labels: Any
+) -> Evaluator:
+    """The source is opened again, since its tokenizer would keep a whole module in memory."""
+    try:
+        preprocessing = _source(model, evaluator.device).preprocessing()
+    except MissingFileError:
+        preprocessing = Preprocessing()
+    data = read_data(inputs, labels, preprocessing, any_targets=any_targets)
+    batches, _ = bound_with_answers(evaluator.graph, data.batches, evaluator.device)
+    check_token_ids(evaluator.graph, batches)
+    return evaluator.on(batches, data.labels_for(batches), data.assumed_classes)
+
+
+class _Source(NamedTuple):
+    open: Callable[[PathLike | None, list[Given] | None], tuple[Model, Sequence[Batch]]]
+    preprocessing: Callable[[], Preprocessing]
+    is_pytorch: bool = False
+
+
+def _source(model: object, device: Device) -> _Source:
+    if isinstance(model, Block):
+        return _Source(partial(open_block, model), Preprocessing)
+    if module := as_module_source(model):
+        return _Source(partial(module.open, device=device), module.preprocessing, is_pytorch=True)
+    if isinstance(model, str | os.PathLike):
+        return _Source(
+            partial(open_file, model, device=device),
+            lambda: preprocessing_beside(existing_file(model)),
+        )
+    raise InputError(
+        "The model must be a Block or the path of a model file, a PyTorch module or a Hugging "
+        f"Face id, not {type(model).__name__}. Export a model of another framework to ONNX first."
+    )
+
+
+def _reference(
+    reference: Any, opened: Model, batch: Batch, given: list[Given] | None, device: Device
+) -> tuple[Model, Plan]:
+    if reference is None:
+        return opened, reference_plan(opened.graph)
+    try:
+        fmt = parse_format(reference)
+    except PlanError:
+        if isinstance(reference, str) and reference.isalnum() and not os.path.exists(reference):
+            raise
+    else:
+        if fmt not in (FLOAT32, FLOAT64):
+            raise PlanError(f"The reference runs in float32 or float64, not in {fmt}.")
+        return opened, reference_plan(opened.graph, fmt)
+
+    if isinstance(reference, tuple) and len(reference) != 2:
+        raise InputError(f"reference takes a (model, checkpoint) pair, not {len(reference)} items.")
+    model, checkpoint = reference if isinstance(reference, tuple) else (reference, None)
+    source = _source(located(model, None), device)
+    # A module must be called as it was: by position, or with its None arguments.
+    if not (source.is_pytorch and given and _tells_the_call(given[0])):
+        given = [dict(batch)]
+    original = source.open(checkpoint, given)[0]
+    if _structure(original.graph) != _structure(opened.graph):
+        raise ModelError(
+            "The reference has another graph than the model. It must be the model that this one "
+            "was cast or exported from."
+        )
+    return original, reference_plan(original.graph)
+
+
+def _tells_the_call(batch: Given) -> bool:
+    return isinstance(batch, list) or (isinstance(batch, ByName) and bool(batch.absent))
+
+
+def _structure(graph: Graph) -> list[object]:
+    def computed(name: str) -> object:
+        return graph.stored[name].shape if name in graph.stored else name
+
+    nodes = [(n.op, n.layer, n.outputs, *map(computed, n.inputs)) for n in graph.nodes]
+    return [*nodes, *((port.name, port.tensor) for port in (*graph.inputs, *graph.outputs))]
+
+
+def _notes(model: Model, reference: Graph, random: Batch | None) -> list[str]:
+    notes = list(model.notes)
+    if random:
+        shapes = ", ".join(f"{name} {x.shape}" for name, x in random.items())
+        notes.append(
+            f"The inputs are random, from a fixed seed: {shapes}. Real data can drift more, or "
+            "overflow, so pass inputs before you choose a plan."
+        )
+    if narrow := lossy_formats(reference):
+        measured = model.exported_drift if reference is model.graph else None
+        earlier = (
+            ""
+            if measured is None or math.isnan(measured)
+            else f" Its export measured a drift of {measured:.2g}."
+        )
+        notes.append(
+            f"The reference's weights are already {' and '.join(narrow)}, so their earlier loss "
+            f"is not in the drift.{earlier} Pass the original model as reference to include it."
+        )
+    return notes

@@ -1,1 +1,0 @@
-"""``explorer.load``: opening a model of any kind, together with its data."""

@@ -1,1 +1,0 @@
-"""PyTorch modules: opening one, and applying a plan to it."""

@@ -1,0 +1,1 @@
+"""The CPU: NumPy, BLAS and numba kernels."""

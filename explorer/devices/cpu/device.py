@@ -1,0 +1,182 @@
+"""The CPU, which holds 16-bit values in float32 arrays so that BLAS can multiply them."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from explorer.devices.base import Array, Device, StatsRequest
+from explorer.devices.cpu import memory as host_memory
+from explorer.devices.cpu import products as cpu_products
+from explorer.devices.fusion import Formula, Sweep
+from explorer.devices.statistics import COLUMNS
+from explorer.formats.floats import FLOAT32, FloatFormat
+from explorer.formats.quantized import Element
+
+_KEEP_ALL = np.ones(1, bool)
+
+
+class Cpu(Device):
+    name = "cpu"
+    label = "CPU (NumPy)"
+    xp = np
+    workspace_values = 2**20
+    fuses_from = 2**13
+
+    def upload(self, array: Array) -> Array:
+        array = np.asarray(array)
+        return self.widen(array) if array.itemsize == 2 else array
+
+    def download(self, array: Array) -> np.ndarray:
+        return self.upload(array)
+
+    def round(
+        self,
+        x: Array,
+        fmt: FloatFormat,
+        *,
+        saturate: bool = False,
+        probe: StatsRequest | None = None,
+        overwrite: bool = False,
+    ) -> Array:
+        if isinstance(x, Formula) or self._is_large(x, fmt, probe):
+            return self._evaluate(x, fmt, saturate, probe, overwrite)
+        x = self.upload(x)
+        dtype = np.promote_types(x.dtype, fmt.arithmetic)
+        exact = dtype == fmt.dtype and fmt.is_native
+        if exact and probe is None:
+            return np.asarray(x, dtype, order="C")
+        # numba takes a moment to import, and a float32 Block never needs it.
+        from explorer.devices.cpu.kernels.rounding import round_and_measure
+
+        in_place = (overwrite or exact) and x.flags.writeable
+        y = np.array(x, dtype, order="C", copy=None if in_place else True)
+        probe = probe or StatsRequest(np.zeros(len(COLUMNS)))
+        reference = np.empty(0, dtype) if probe.reference is None else probe.reference
+        round_and_measure(
+            y.reshape(-1),
+            _limits(fmt, dtype, saturate),
+            np.require(reference, requirements=["C", "W"]).reshape(-1),
+            _KEEP_ALL if probe.keep is None else probe.keep.reshape(-1),
+            dtype.type(math.nan if probe.floor is None else probe.floor),
+            self.scale_of(probe.reference),
+            probe.row,
+        )
+        return y.astype(fmt.arithmetic, copy=False)
+
+    def measure(self, x: Array, fmt: FloatFormat, probe: StatsRequest) -> None:
+        if not self._is_large(x, fmt, probe):
+            return super().measure(x, fmt, probe)
+        from explorer.devices.cpu.formulas import measure
+
+        measure(x, fmt, _limits(fmt, FLOAT32.dtype, True), probe)
+
+    def hold(self, x: Array, fmt: FloatFormat) -> Array:
+        return x.astype(fmt.arithmetic, copy=False)
+
+    def block_absmax(self, x: Array, block: int) -> Array:
+        from explorer.devices.cpu import scaling as cpu_scaling
+
+        return cpu_scaling.block_absmax(x, block)
+
+    def quantize(
+        self,
+        x: Array,
+        scales: Array,
+        block: int,
+        element: Element,
+        *,
+        rescale: bool = True,
+        fmt: FloatFormat = FLOAT32,
+        probe: StatsRequest | None = None,
+    ) -> Array:
+        from explorer.devices.cpu import scaling as cpu_scaling
+
+        limits = _limits(fmt, FLOAT32.dtype, True)
+        y, absmax, clipped = cpu_scaling.quantize(x, scales, block, element, rescale, limits)
+        if probe:
+            for name, value in (("absmax", absmax), ("overflows", clipped), ("count", x.size)):
+                probe.row[COLUMNS[name]] = value
+        return y
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return cpu_products.matmul(a, b)
+
+    def convolve(self, x: Array, weight: Array, sweep: Sweep, group: int) -> Array:
+        from explorer.devices.cpu import windows as cpu_windows
+
+        return cpu_windows.convolve(x, weight, sweep, group)
+
+    def pool(self, x: Array, sweep: Sweep, *, largest: bool) -> Array:
+        from explorer.devices.cpu import windows as cpu_windows
+
+        ones = None if largest else np.ones((x.shape[1], math.prod(sweep.kernel)), np.float32)
+        return cpu_windows.slide(x, ones, sweep)
+
+    def erf(self, x: Array) -> Array:
+        from scipy.special import erf
+
+        return erf(x)
+
+    def free_bytes(self) -> int:
+        return host_memory.free_bytes()
+
+    def _is_large(self, x: Array, fmt: FloatFormat, probe: StatsRequest | None) -> bool:
+        """Whether the kernel of formulas is the quicker way to round an array."""
+        if x.size < self.fuses_from or x.dtype != np.float32 or not _is_single(fmt, probe):
+            return False
+        return fmt is not FLOAT32 or probe is not None
+
+    def _evaluate(
+        self,
+        x: Array,
+        fmt: FloatFormat,
+        saturate: bool,
+        probe: StatsRequest | None,
+        overwrite: bool,
+    ) -> Array:
+        from explorer.devices.cpu.formulas import evaluate
+
+        if not isinstance(x, Formula):
+            x = Formula.of("copy", x, spare=overwrite)
+        if _is_single(fmt, probe):
+            return evaluate(x, fmt, _limits(fmt, FLOAT32.dtype, saturate), probe)
+        return self.round(
+            self.round(x, FLOAT32), fmt, saturate=saturate, probe=probe, overwrite=True
+        )
+
+
+def _is_single(fmt: FloatFormat, probe: StatsRequest | None) -> bool:
+    reference = probe.reference if probe else None
+    return fmt.arithmetic == np.float32 and (reference is None or reference.dtype == np.float32)
+
+
+@functools.cache
+def _limits(fmt: FloatFormat, dtype: np.dtype[Any], saturate: bool) -> np.ndarray:
+    """Describe ``fmt`` to the kernel, in the bit patterns of ``dtype``."""
+    integer = np.dtype(f"i{dtype.itemsize}").type
+    info = np.finfo(dtype)
+    dropped = info.nmant - fmt.mantissa_bits
+
+    def bits(value: float) -> Any:
+        return dtype.type(value).view(integer)
+
+    # Where both have the same exponents, dropping bits rounds the subnormals too.
+    same_range = fmt.exponent_bits == info.nexp
+    return np.array(
+        [
+            integer((1 << dropped) // 2 - 1 if dropped else 0),
+            integer(1 << dropped if dropped else 0),
+            integer(-1 << dropped),
+            bits(0 if same_range else fmt.smallest_normal),
+            bits(0 if same_range else fmt.smallest_subnormal * 2.0**info.nmant),
+            bits(fmt.max),
+            bits(fmt.max if saturate else math.inf),
+            bits(math.inf),
+            integer(np.iinfo(integer).max),
+        ]
+    )
+
+
+CPU = Cpu()

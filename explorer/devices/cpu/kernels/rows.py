@@ -1,0 +1,134 @@
+"""Softmax, layer norm and KL divergence, of each row of a matrix while it is in the cache.
+
+A part is ``each`` rows.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from explorer.devices.cpu.kernels.compiling import add_product, at, helper, inlined, kernel
+from explorer.devices.cpu.kernels.elementary import exp, exp_of_double
+from explorer.devices.cpu.kernels.lanes import (
+    WIDE,
+    WIDTH,
+    doubles,
+    fused,
+    larger,
+    largest,
+    load,
+    load_wide,
+    splat,
+    store,
+    total,
+)
+from explorer.devices.cpu.kernels.work_counter import claim
+
+_BLOCK = 2048  # Short rows go through each step together, so that its loop is long.
+
+
+@inlined
+def _peak(values: Any, length: int) -> Any:
+    """A NaN may be missed, which spoils the row's sum anyway."""
+    whole, peaks = length // WIDTH * WIDTH, splat(values[0])
+    for line in range(length // WIDTH):
+        peaks = larger(peaks, load(at(values, line * WIDTH)))
+    peak = largest(peaks)
+    for index in range(whole, length):
+        peak = values[index] if values[index] > peak else peak
+    return peak
+
+
+@inlined
+def _sum(values: Any, length: int, centre: Any, squares: bool) -> Any:
+    """Of the values less ``centre``, or of their squares, in float64."""
+    even = odd = splat(0.0)
+    for pair in range(length // (2 * WIDTH)):
+        first = doubles(load(at(values, 2 * pair * WIDTH)) - centre)
+        second = doubles(load(at(values, (2 * pair + 1) * WIDTH)) - centre)
+        even = fused(first, first, even) if squares else even + first
+        odd = fused(second, second, odd) if squares else odd + second
+    found = total(even + odd)
+    for index in range(length // (2 * WIDTH) * 2 * WIDTH, length):
+        value = np.float64(values[index] - centre)
+        found += value * value if squares else value
+    return np.float32(found)
+
+
+@kernel
+def softmax(x: Any, y: Any, each: int, counter: Any) -> None:
+    length = x.shape[1]
+    step = max(_BLOCK // length, 1)
+    spare = np.zeros(WIDE, np.float32)
+    part = claim(counter)
+    while part >= 0:
+        first, stop = part * each, min((part + 1) * each, len(y))
+        for start in range(first, stop, step):
+            rows = range(start, min(start + step, stop))
+            for row in rows:
+                source, target = at(x, row * length), at(y, row * length)
+                peak = _peak(source, length)
+                for index in range(length):
+                    target[index] = source[index] - peak
+            _exponentiate(at(y, start * length), len(rows) * length, at(spare, 0))
+            for row in rows:
+                target = at(y, row * length)
+                divisor = _sum(target, length, np.float32(0), False)
+                for index in range(length):
+                    target[index] /= divisor
+        part = claim(counter)
+
+
+@helper
+def _exponentiate(values: Any, count: int, spare: Any) -> None:
+    lines, rest = count // WIDE, at(values, count // WIDE * WIDE)
+    for index in range(count % WIDE):
+        spare[index] = rest[index]
+    for line in range(lines + 1):
+        place = at(values, line * WIDE) if line < lines else spare
+        store(place, exp(load_wide(place)))
+    for index in range(count % WIDE):
+        rest[index] = spare[index]
+
+
+@kernel
+def layer_norm(
+    x: Any, scale: Any, bias: Any, epsilon: Any, y: Any, each: int, counter: Any
+) -> None:
+    """An empty ``bias`` means none. The sums overflow where those of float32 do."""
+    length = x.shape[1]
+    count = np.float32(length)
+    part = claim(counter)
+    while part >= 0:
+        first, stop = part * each, min((part + 1) * each, len(y))
+        for row in range(first, stop):
+            source, target = at(x, row * length), at(y, row * length)
+            mean = _sum(source, length, np.float32(0), False) / count
+            parallel_for = math.sqrt(_sum(source, length, mean, True) / count + epsilon)
+            for index in range(length):
+                target[index] = (source[index] - mean) / parallel_for * scale[index]
+            for index in range(bias.size):
+                target[index] += bias[index]
+        part = claim(counter)
+
+
+@kernel
+def divergences(y: Any, reference: Any, peaks: Any, found: Any, each: int, counter: Any) -> None:
+    """KL(reference ‖ y) of float64 logits. ``peaks`` has the maximum of each row of either."""
+    length = y.shape[1]
+    part = claim(counter)
+    while part >= 0:
+        first, stop = part * each, min((part + 1) * each, len(y))
+        for row in range(first, stop):
+            ours, theirs = at(y, row * length), at(reference, row * length)
+            our_peak, their_peak = peaks[0, row], peaks[1, row]
+            excess = mass = gaps = 0.0
+            for index in range(length):
+                log_q, log_p = ours[index] - our_peak, theirs[index] - their_peak
+                p = exp_of_double(log_p)
+                excess = add_product(excess, exp_of_double(log_q) - p, 1)
+                mass = add_product(mass, p, 1)
+                gaps = add_product(gaps, p, log_p - log_q)
+            found[row] = gaps / mass + math.log1p(excess / mass)
+        part = claim(counter)

@@ -1,0 +1,137 @@
+"""Windows that slide over float32 images: convolution's gather, depthwise sums and pooling.
+
+An image is first copied, with its padding, into a small plane for each phase of the strides.
+What one place in the window sees is then contiguous, whatever the strides and dilations.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from explorer.devices.cpu.kernels.compiling import at, helper, kernel, multiply_add
+from explorer.devices.cpu.kernels.lanes import WIDTH, load, store
+from explorer.devices.fusion import Pair, Sweep
+
+_BLOCK = 1024  # Sums that stay in the first-level cache while every tap is added.
+
+
+class Staging(NamedTuple):
+    # The image's height and width, the strides, a plane's height and width, and the output's.
+    sizes: np.ndarray
+    corners: np.ndarray  # For each plane, the row and column of the image at which it starts.
+    taps: np.ndarray  # For each place in the window, where its values start among the planes.
+
+    def buffer(self) -> np.ndarray:
+        return np.empty(len(self.corners) * self.sizes[4] * self.sizes[5] + WIDTH, np.float32)
+
+
+def staging(sweep: Sweep, rows: Pair, columns: Pair) -> Staging:
+    """Lay out the planes for a part of the output, given by the start and stop of each axis."""
+    sizes, corners, taps = _at_origin(sweep, (rows[1] - rows[0], columns[1] - columns[0]))
+    start = np.array([rows[0] * sweep.strides[0], columns[0] * sweep.strides[1]])
+    return Staging(sizes, corners + start, taps)
+
+
+@functools.lru_cache(maxsize=1024)
+def _at_origin(sweep: Sweep, output: Pair) -> Staging:
+    places = np.indices(sweep.kernel).reshape(2, -1).T * sweep.dilations
+    shifts, phases = np.divmod(places, sweep.strides)
+    phases, planes = np.unique(phases, axis=0, return_inverse=True)
+    height, width = shifts.max(0) + output
+    return Staging(
+        np.array([*sweep.size, *sweep.strides, height, width, *output], np.int64),
+        np.array(phases - sweep.before, np.int64, order="C"),
+        np.array((planes.ravel() * height + shifts[:, 0]) * width + shifts[:, 1], np.int64),
+    )
+
+
+@helper
+def _stage(image: Any, sizes: Any, corners: Any, count: int, planes: Any) -> None:
+    """Copy an image into the planes, and leave their padding as it is."""
+    height, width, down, across = sizes[0], sizes[1], sizes[2], sizes[3]
+    for plane in range(count):
+        top, left = corners[2 * plane], corners[2 * plane + 1]
+        first = max(-(left // across), 0)
+        length = min(-((left - width) // across), sizes[5]) - first
+        for row in range(max(-(top // down), 0), min(-((top - height) // down), sizes[4])):
+            source = at(image, (top + row * down) * width + left + first * across)
+            target = at(planes, (plane * sizes[4] + row) * sizes[5] + first)
+            if across == 1 and length >= WIDTH:
+                for index in range(0, length - WIDTH, WIDTH):
+                    store(at(target, index), load(at(source, index)))
+                store(at(target, length - WIDTH), load(at(source, length - WIDTH)))
+            elif across == 2:
+                for index in range(length):
+                    target[index] = source[2 * index]
+            else:
+                for index in range(length):
+                    target[index] = source[across * index]
+
+
+@kernel
+def gather(x: Any, sizes: Any, corners: Any, taps: Any, planes: Any, columns: Any) -> None:
+    """``(N, C, H, W) -> (C * taps, N * output)``. Each row needs WIDTH values to spare."""
+    samples, channels, height, width = x.shape
+    pitch, rows, length = sizes[5], sizes[6], sizes[7]
+    for index in range(planes.size):
+        planes[index] = 0
+    for channel in range(channels):
+        for sample in range(samples):
+            image = at(x, (sample * channels + channel) * height * width)
+            _stage(image, at(sizes, 0), at(corners, 0), len(corners), at(planes, 0))
+            for tap in range(taps.size):
+                start = (channel * taps.size + tap) * columns.shape[1] + sample * rows * length
+                source, target = at(planes, taps[tap]), at(columns, start)
+                for _ in range(rows):
+                    # What this writes past a row's end, the next row replaces.
+                    index = 0
+                    while index < length:
+                        store(at(target, index), load(at(source, index)))
+                        index += WIDTH
+                    source, target = at(source, pitch), at(target, length)
+
+
+@kernel
+def slide(
+    x: Any,
+    weights: Any,
+    sizes: Any,
+    corners: Any,
+    taps: Any,
+    planes: Any,
+    sums: Any,
+    y: Any,
+    first: int,
+    stop: int,
+) -> None:
+    """Give each image of ``y`` the weighted sums of one of ``x``, or with no weights its maxima.
+
+    ``weights`` has a row for each channel of ``y``. ``sums`` is as large as ``planes``.
+    """
+    pitch, rows, length = sizes[5], sizes[6], sizes[7]
+    repeats, span = y.shape[1] // x.shape[1], (rows - 1) * pitch + length
+    neutral = np.float32(0 if weights.size else -np.inf)
+    for index in range(planes.size):
+        planes[index] = neutral
+    for image in range(first, stop):
+        source = at(x, image // repeats * sizes[0] * sizes[1])
+        _stage(source, at(sizes, 0), at(corners, 0), len(corners), at(planes, 0))
+        for start in range(0, span, _BLOCK):
+            count, found = min(_BLOCK, span - start), at(sums, start)
+            for index in range(count):
+                found[index] = neutral
+            for tap in range(taps.size):
+                seen = at(planes, taps[tap] + start)
+                if weights.size:
+                    weight = weights[image % y.shape[1], tap]
+                    for index in range(count):
+                        found[index] = multiply_add(seen[index], weight, found[index])
+                else:
+                    for index in range(count):
+                        value, best = seen[index], found[index]
+                        found[index] = value if (value > best) | (value != value) else best
+        for row in range(rows):
+            source, target = at(sums, row * pitch), at(y, (image * rows + row) * length)
+            for index in range(length):
+                target[index] = source[index]

@@ -1,0 +1,100 @@
+"""Threads that join the calling one for a job that may last a fraction of a millisecond.
+
+A pool of futures would cost as much as such a job: waking a thread takes that long, and so does
+waiting for the GIL. Here a worker stays awake for a moment after each job, and it and the caller
+each need the GIL only while the other is in compiled code.
+"""
+
+import atexit
+import collections
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+Work = Callable[[np.ndarray], object]
+
+
+def work_counter_for(parts: int) -> np.ndarray:
+    """See ``kernels.turns``."""
+    return np.array([parts, 0, 0], np.int64)
+
+
+class _Job:
+    def __init__(self, work: Work, counter: np.ndarray) -> None:
+        self.work: Work | None = work  # None once it is too late to join.
+        self.counter = counter
+        self.joined: list[threading.Lock] = []  # Each is held until its worker is done.
+        self.errors: list[BaseException] = []
+
+    def help(self) -> None:
+        done = threading.Lock()
+        with done:
+            self.joined.append(done)
+            try:
+                if work := self.work:
+                    work(self.counter)
+            except BaseException as error:
+                self.errors.append(error)
+
+
+class ThreadPool:
+    def __init__(self) -> None:
+        # numba takes a moment to import, and small models never need it.
+        from explorer.devices.cpu.kernels import work_counter as counter
+
+        self._kernels = counter
+        # Compiled here: a worker would do it after its job, and hold numba's lock across a fork.
+        counter.leave(work_counter_for(0), work_counter_for(0), False)
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        # The next job's turns exist before it does, so that workers can watch them.
+        self._upcoming = collections.deque([work_counter_for(0)])
+        self._is_shut_down = False
+        atexit.register(self._shutdown)
+
+    def run(self, work: Work, workers: int, parts: int) -> None:
+        """Call ``work`` here, and in those workers that are ready before it returns.
+
+        All get the same turns. Workers that are awake start once a part has been claimed.
+        """
+        self._upcoming.append(work_counter_for(0))
+        job = _Job(work, self._upcoming.popleft())
+        job.counter[0] = parts
+        if len(self._threads) < workers:
+            self._spawn(workers)
+        try:
+            for _ in self._threads[:workers]:
+                self._jobs.put(job)
+            work(job.counter)
+        finally:
+            job.work = None
+            if job.joined:
+                self._kernels.await_workers(job.counter, len(job.joined))
+                for done in list(job.joined):
+                    with done:
+                        pass
+        if job.errors:
+            raise job.errors[0]
+
+    def _spawn(self, count: int) -> None:
+        with contextlib.suppress(RuntimeError):  # No thread can start.
+            while len(self._threads) < count and not self._is_shut_down:
+                thread = threading.Thread(target=self._serve, name="explorer-pool", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job.help()
+            self._kernels.leave(job.counter, self._upcoming[0], self._jobs.empty())
+
+    def _shutdown(self) -> None:
+        """No worker may be in compiled code while the interpreter is taken down."""
+        threads, self._threads, self._is_shut_down = self._threads, [], True
+        for _ in threads:
+            self._jobs.put(None)
+        for thread in threads:
+            thread.join(timeout=1)

@@ -1,0 +1,1 @@
+"""The GPU: CuPy, cuBLAS and CUDA kernels."""

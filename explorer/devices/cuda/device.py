@@ -1,0 +1,208 @@
+"""The GPU, which holds real float16 and bfloat16 arrays."""
+
+import math
+from collections.abc import Callable
+
+import cupy
+import numpy as np
+
+from explorer.devices.base import Array, Device, StatsRequest, is_16_bit
+from explorer.devices.cuda import cublas
+from explorer.devices.cuda import scaling as gpu_scaling
+from explorer.devices.cuda import windows as gpu_windows
+from explorer.devices.cuda.launch import KINDS, is_shortage
+from explorer.devices.cuda.rounding import round_into
+from explorer.devices.fusion import Formula, Sweep
+from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat, format_of
+from explorer.formats.layout import QuantLayout
+from explorer.formats.quantized import Element
+
+
+class Gpu(Device):
+    name = "gpu"
+    xp = cupy
+    workspace_values = 2**27
+    fuses_from = 1
+
+    def __init__(self) -> None:
+        """Compile a kernel and call cuBLAS, so that a broken installation shows at once."""
+        self._id = cupy.cuda.runtime.getDevice()
+        properties = cupy.cuda.runtime.getDeviceProperties(self._id)
+        self.label = f"GPU (CuPy on {properties['name'].decode()})"
+        self._multiplies_bfloat16 = properties["major"] >= 8
+        one = self.round(self.upload(np.ones((1, 1), np.float32)), FLOAT16)
+        self.download(self.matmul(one, one))
+
+    def upload(self, array: Array) -> Array:
+        self._make_current()
+        return cupy.asarray(array)
+
+    def statistics_table(self, rows: int) -> Array:
+        self._make_current()
+        return super().statistics_table(rows)
+
+    def _make_current(self) -> None:
+        """A new thread, such as the widget's, starts on the first GPU, whichever one this is."""
+        if cupy.cuda.runtime.getDevice() != self._id:
+            cupy.cuda.Device(self._id).use()
+
+    def download(self, array: Array) -> np.ndarray:
+        host: np.ndarray = cupy.asnumpy(array)
+        return host.astype(np.float32) if is_16_bit(host.dtype) else host
+
+    def round(
+        self,
+        x: Array,
+        fmt: FloatFormat,
+        *,
+        saturate: bool = False,
+        probe: StatsRequest | None = None,
+        overwrite: bool = False,
+    ) -> Array:
+        is_single = fmt.arithmetic == np.float32
+        if isinstance(x, Formula):
+            if x.name == "copy" and x.operands[0].flags.c_contiguous:
+                x = x.operands[0]
+            elif not is_single:
+                x = self.round(x, FLOAT32)
+        elif not x.flags.c_contiguous:
+            strided = is_single and x.dtype in KINDS and x.size
+            x = Formula.of("copy", x) if strided else x.copy(order="C")
+        exact = not isinstance(x, Formula) and x.dtype == fmt.dtype and fmt.is_native
+        if exact and probe is None:
+            return x
+        # A tensor that is already in its format is only measured, so it can be its own target.
+        y = x if exact else cupy.empty(x.shape, fmt.dtype)
+        if y.size:
+            round_into(
+                y, x, fmt, saturate, probe, self.scale_of(probe.reference if probe else None)
+            )
+        return y
+
+    def hold(self, x: Array, fmt: FloatFormat) -> Array:
+        return x if x.dtype == fmt.dtype else self.round(x, fmt)
+
+    def block_absmax(self, x: Array, block: int) -> Array:
+        return gpu_scaling.block_absmax(x, block)
+
+    def quantize(
+        self,
+        x: Array,
+        scales: Array,
+        block: int,
+        element: Element,
+        *,
+        rescale: bool = True,
+        fmt: FloatFormat = FLOAT32,
+        probe: StatsRequest | None = None,
+    ) -> Array:
+        return gpu_scaling.quantize(x, scales, block, element, rescale, fmt, probe)
+
+    def narrow_at_once(
+        self,
+        x: Array,
+        layout: QuantLayout,
+        scale: float | None,
+        fmt: FloatFormat,
+        probe: StatsRequest | None,
+    ) -> Array | None:
+        fits = x.dtype in KINDS and x.size and fmt.arithmetic == np.float32
+        if not fits or (scale is None and layout.format.granularity != "block"):
+            return None
+        return gpu_scaling.narrow(x, layout, scale, fmt, probe)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        if format_of(a.dtype) is None:
+            return cupy.matmul(a, b)
+        if a.dtype != b.dtype or (a.dtype == BFLOAT16.dtype and not self._multiplies_bfloat16):
+            a, b = self.widen(a), self.widen(b)
+        return cublas.matmul(a, b)
+
+    def weigh(self, shares: Array, values: Array) -> Array:
+        """Split float32 shares into three 16-bit terms, which keep their digits on tensor cores."""
+        if shares.dtype != np.float32 or not is_16_bit(values.dtype):
+            return self.matmul(shares, values)
+        *batch, rows, length = shares.shape
+        terms = cupy.empty((*batch, 3, rows, length), values.dtype)
+        # It lifts small shares clear of float16's subnormals.
+        factor = np.float32(2**15 if values.dtype == FLOAT16.dtype else 1)
+        _split(shares, factor, *(terms[..., term, :, :] for term in range(3)))
+        products = self.matmul(terms.reshape(*batch, 3 * rows, length), values)
+        products = products.reshape(*batch, 3, rows, values.shape[-1])
+        return _join(*(products[..., term, :, :] for term in range(3)), factor)
+
+    def convolve(self, x: Array, weight: Array, sweep: Sweep, group: int) -> Array:
+        return gpu_windows.convolve(x, weight, sweep, group, self.matmul, self.workspace_values)
+
+    def pool(self, x: Array, sweep: Sweep, *, largest: bool) -> Array:
+        return gpu_windows.slide(x, None, sweep, largest=largest)
+
+    def erf(self, x: Array) -> Array:
+        return _erf(x)
+
+    def is_shortage(self, error: BaseException) -> bool:
+        return is_shortage(error)
+
+    def release_idle(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def free_bytes(self) -> int:
+        free, _ = cupy.cuda.Device().mem_info
+        pool = cupy.get_default_memory_pool()
+        allowed = pool.get_limit() - pool.used_bytes() if pool.get_limit() else math.inf
+        return int(max(min(free + pool.free_bytes(), allowed), 0))
+
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def profile(self, work: Callable[[], object]) -> tuple[int, float]:
+        with _PoolWatch() as watch:
+            work()
+        # Apart, since the watch slows each allocation.
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        self.synchronize()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return watch.peak, cupy.cuda.get_elapsed_time(start, end) / 1000
+
+
+class _PoolWatch(cupy.cuda.MemoryHook):
+    """Follows what one thread takes from the memory pool, whatever else is in there."""
+
+    name = "explorer"
+
+    def __init__(self) -> None:
+        self.peak = self._bytes = 0
+        self._blocks: dict[int, int] = {}
+
+    def malloc_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
+        self._blocks[mem_ptr] = mem_size
+        self._bytes += mem_size
+        self.peak = max(self.peak, self._bytes)
+
+    def free_postprocess(self, *, mem_ptr: int, **_: int) -> None:
+        self._bytes -= self._blocks.pop(mem_ptr, 0)
+
+
+_erf = cupy.ElementwiseKernel("T x", "T y", "y = erf(x)", "explorer_erf")
+_split = cupy.ElementwiseKernel(
+    "float32 share, float32 factor",
+    "T high, T middle, T low",
+    """
+    float rest = share * factor;
+    high = T(rest);
+    rest -= float(high);
+    middle = T(rest);
+    low = T(rest - float(middle));
+    """,
+    "explorer_split",
+)
+# An infinite value times a lesser term of 0 would be NaN.
+_join = cupy.ElementwiseKernel(
+    "float32 high, float32 middle, float32 low, float32 factor",
+    "float32 y",
+    "y = (isfinite(high) ? high + (middle + low) : high) / factor",
+    "explorer_join",
+)

@@ -1,0 +1,118 @@
+"""Scaled rounding on the GPU: one kernel, and one before it where the scales follow the values."""
+
+import functools
+import math
+from typing import Any
+
+import cupy
+import numpy as np
+
+from explorer.devices.base import Array, StatsRequest
+from explorer.devices.cuda.launch import (
+    KINDS,
+    NULL,
+    WARP,
+    address,
+    compiled,
+    contiguous,
+    launch,
+    record,
+    source,
+)
+from explorer.formats.floats import FloatFormat
+from explorer.formats.layout import QuantLayout
+from explorer.formats.quantized import Element
+
+_VALUES_PER_THREAD = 16
+_SHORTEST_FOR_A_WARP = 128
+_RULES = ("fixed", "given", "float32", "e8m0", "e4m3")  # As `Rule` in quantize.cu.
+
+
+def block_absmax(x: Array, block: int, tensor_absmax: Array | None = None) -> Array:
+    """``tensor_absmax`` is a zero, which receives the largest of them."""
+    outer, length, inner = x.shape
+    absmax = cupy.empty((outer, -(-length // block), inner), np.float64)
+    team = WARP if inner == 1 and min(block, length) >= _SHORTEST_FOR_A_WARP else 1
+    launch(
+        _kernel("block_absmax"),
+        absmax.size * team,
+        x,
+        np.int64(KINDS[x.dtype]),
+        absmax,
+        np.uintp(address(tensor_absmax)),
+        *map(np.int64, (absmax.size, length, inner, block, team)),
+    )
+    return absmax
+
+
+def quantize(
+    x: Array,
+    scales: Array,
+    block: int,
+    element: Element,
+    rescale: bool,
+    fmt: FloatFormat,
+    probe: StatsRequest | None,
+) -> Array:
+    return _quantize(x, _scaling("given", of_blocks=scales), block, element, rescale, fmt, probe)
+
+
+def narrow(
+    x: Array, layout: QuantLayout, scale: float | None, fmt: FloatFormat, probe: StatsRequest | None
+) -> Array:
+    """Without a fixed ``scale``, the format must have one for each block."""
+    blocks, block = contiguous(x).reshape(layout.folded(x.shape)), layout.block(x.shape)
+    if scale is None:
+        rule = layout.format.scale
+        tensor_absmax = cupy.zeros((), np.float64) if rule == "e4m3" else None
+        absmax = block_absmax(blocks, block, tensor_absmax)
+        scaling = _scaling(rule, of_blocks=absmax, tensor_absmax=tensor_absmax)
+    else:
+        scaling = _scaling("fixed", fixed=scale)
+    y = _quantize(blocks, scaling, block, layout.format.element, True, fmt, probe)
+    return y.reshape(x.shape)
+
+
+def _scaling(
+    rule: str, fixed: float = 0, of_blocks: Array | None = None, tensor_absmax: Array | None = None
+) -> np.ndarray:
+    """It has only the arrays' addresses, so the caller holds them until the launch."""
+    return record("qdPP", _RULES.index(rule), fixed, address(of_blocks), address(tensor_absmax))
+
+
+def _quantize(
+    x: Array,
+    scaling: np.ndarray,
+    block: int,
+    element: Element,
+    rescale: bool,
+    fmt: FloatFormat,
+    probe: StatsRequest | None,
+) -> Array:
+    y = cupy.empty(x.shape, fmt.dtype)
+    launch(
+        _kernel("quantize"),
+        math.ceil(x.size / _VALUES_PER_THREAD),
+        x,
+        np.int64(KINDS[x.dtype]),
+        y,
+        np.int64(KINDS[y.dtype]),
+        *map(np.int64, (x.size, *x.shape[1:], block)),
+        scaling,
+        _grid(element),
+        _grid(fmt),
+        np.float64(element.lowest),
+        np.int32(not element.is_integer),
+        np.int32(rescale),
+        probe.row if probe else NULL,
+    )
+    return y
+
+
+def _grid(values: Element | FloatFormat) -> np.ndarray:
+    return record("qdd", values.mantissa_bits, values.smallest_normal, values.max)
+
+
+@functools.cache
+def _kernel(name: str) -> Any:
+    return compiled(source("quantize.cu"), name)

@@ -1,0 +1,1 @@
+"""Number formats as frozen data: floats, quantised formats, their presets and their packing."""

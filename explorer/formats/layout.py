@@ -1,0 +1,68 @@
+"""A narrow format as it applies to one tensor: which values share a scale."""
+
+import math
+from dataclasses import dataclass
+
+from explorer.formats.quantized import QuantFormat
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class QuantLayout:
+    """For a weight, two that are equal are one stored copy."""
+
+    format: QuantFormat
+    # The axes that the product sums over; for an activation they may count from the end.
+    # A channel is all of them. Blocks run along the first of them that are adjacent, flattened.
+    axes: Shape = ()
+    range: float | None = None  # The calibrated magnitude of an activation with a fixed scale.
+
+    @property
+    def name(self) -> str:
+        return self.format.name
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the tensor has one scale, or none."""
+        return self.range is not None or self.format.granularity in (None, "tensor")
+
+    def summed(self, shape: Shape) -> list[int]:
+        """Return `axes` for a tensor of this shape. A vector has only its one axis to sum over."""
+        return sorted({max(axis + len(shape), 0) if axis < 0 else axis for axis in self.axes})
+
+    def span(self, shape: Shape) -> tuple[int, int]:
+        """Return the start and the stop of the axes along which blocks run."""
+        if self.is_whole:
+            return 0, len(shape)
+        summed = self.summed(shape)
+        return summed[0], next(
+            axis for axis in range(summed[0], len(shape) + 1) if axis not in summed
+        )
+
+    def folded(self, shape: Shape) -> tuple[int, int, int]:
+        """Return the tensor's shape as ``(outer, length, inner)``, with blocks along the length."""
+        start, stop = self.span(shape)
+        return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
+
+    def block(self, shape: Shape) -> int:
+        """Return how many values along the length share a scale. The last block may be short."""
+        length = max(self.folded(shape)[1], 1)
+        return min(self.format.block or length, length)
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        """A channel's scales broadcast against the tensor. Blocks have one axis for the span."""
+        if self.is_whole:
+            return ()
+        if self.format.granularity == "channel":
+            summed = self.summed(shape)
+            return tuple(1 if axis in summed else size for axis, size in enumerate(shape))
+        start, stop = self.span(shape)
+        return (*shape[:start], -(-self.folded(shape)[1] // self.block(shape)), *shape[stop:])
+
+    def bytes(self, shape: Shape) -> int:
+        """Count packed elements and their scales."""
+        fmt = self.format
+        elements = -(-math.prod(shape) * fmt.element.bits // 8)
+        scales = math.prod(self.scale_shape(shape)) if fmt.granularity else 0
+        return elements + {"float32": 4 * scales, "e8m0": scales, "e4m3": scales + 4}[fmt.scale]

@@ -1,0 +1,381 @@
+"""Block and HybridBlock: trees of layers that own their Parameters."""
+
+import contextlib
+import re
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from explorer.errors import InputError, ModelError, OptionError, listing
+from explorer.formats.floats import parse_format
+from explorer.gluon.blocks.casting import apply_plan, cast_parameter, pin, plan_fits
+from explorer.gluon.blocks.scope import Pins, entering
+from explorer.gluon.blocks.sharing import share_by_path
+from explorer.gluon.calls.conversions import Entry
+from explorer.gluon.calls.functional import F
+from explorer.gluon.mxnet.writer import block_destinations, write_export
+from explorer.gluon.parameters.loading import load_into
+from explorer.gluon.parameters.names import NameScope, current_scope
+from explorer.gluon.parameters.parameter import Parameter
+from explorer.gluon.parameters.parameter_dict import OwnParameters, ParameterDict
+from explorer.gluon.state import STATE
+from explorer.gluon.symbols.interpreter import interpret
+from explorer.gluon.symbols.recording import Recording, leaves, nested_like
+from explorer.gluon.symbols.tracing import built_in_axes, trace
+from explorer.gluon.tensors.context import ContextLike
+from explorer.gluon.tensors.tensor import Tensor, as_tensor
+from explorer.graph.naming import join
+from explorer.importers.checkpoints.reader import Checkpoint, read_checkpoint
+from explorer.plan.plan import Plan
+from explorer.storage.files import PathLike
+
+_CACHED_GRAPHS = 8  # For inputs of as many different shapes.
+
+_WRONG_ARGUMENTS = re.compile(r"\S*forward\(\) (takes|missing|got multiple)")
+
+
+class Block:
+    """A layer or a model. A Block or Parameter that is assigned to an attribute becomes its own.
+
+    Subclasses write ``forward``. Calling a Block takes Tensors, or arrays of NumPy or CuPy.
+    """
+
+    _revision: ClassVar[int] = 0  # Counts changes to any Block, each of which drops cached graphs.
+
+    def __init__(
+        self, prefix: str | None = None, params: ParameterDict | None = None, **unknown: Any
+    ) -> None:
+        if unknown:
+            raise OptionError(f"{type(self).__name__} has no option {listing(unknown)}.")
+        self._children: dict[str, Block] = {}
+        self._attributes: dict[str, Parameter] = {}
+        self._has_own_scope = prefix != ""
+        scope = current_scope()
+        self._names = NameScope(scope.prefix_for(self._alias(), prefix))
+        if params is None and scope.params is not None:
+            self._params = scope.params.of_child(self.prefix.removeprefix(scope.prefix))
+        else:
+            self._params = OwnParameters(self.prefix, params)
+        self._names.params = self._params
+        self._pins: Pins | None = None
+        self._last_call: Any = None  # Its arguments, with blanks for the arrays.
+
+    @property
+    def prefix(self) -> str:
+        return self._names.prefix
+
+    @property
+    def name(self) -> str:
+        return self.prefix.removesuffix("_") or self._alias()
+
+    @property
+    def params(self) -> OwnParameters:
+        return self._params
+
+    def name_scope(self) -> contextlib.AbstractContextManager[None]:
+        """Put this Block's prefix before the names of Blocks made inside, as Gluon does."""
+        return self._names.entered() if self._has_own_scope else contextlib.nullcontext()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise ModelError(f"{type(self).__name__} defines neither forward nor hybrid_forward.")
+
+    def register_child(self, block: "Block", name: str | None = None) -> None:
+        if not isinstance(block, Block):
+            raise ModelError(f"A child must be a Block, not {block!r}.")
+        name = str(len(self._children)) if name is None else name
+        self._children[name] = block
+        share_by_path(self, name)
+        Block._revision += 1
+
+    def collect_params(self, select: str | None = None) -> ParameterDict:
+        """Return every Parameter by its structural name.
+
+        ``select`` is a regular expression for the start of that name, or of the prefixed one.
+        """
+        try:
+            pattern = re.compile(select or "")
+        except (re.error, TypeError) as error:
+            raise InputError(
+                f"select takes a regular expression such as '.*weight', not {select!r}: {error}."
+            ) from error
+        collected = ParameterDict(self._params.prefix, self)
+        for path, block in self._blocks():
+            for key, parameter in block._own_parameters().items():
+                name = join(path, key)
+                # The longest is the one from the outermost Block.
+                parameter._path = max(parameter._path, name, key=len)
+                if pattern.match(name) or pattern.match(parameter.name):
+                    collected[name] = parameter
+        return collected
+
+    def initialize(
+        self,
+        init: object = None,
+        ctx: ContextLike = None,
+        verbose: bool = False,
+        force_reinit: bool = False,
+    ) -> None:
+        self.collect_params().initialize(init, ctx, verbose, force_reinit)
+
+    def cast(self, dtype: object) -> None:
+        """Convert every float parameter, or give each layer the dtype that a Plan has for it.
+
+        BatchNorm's parameters stay float32 under a 16-bit dtype. A layer without parameters
+        follows its input, unless a Plan says otherwise.
+        """
+        if isinstance(dtype, Plan | dict):
+            apply_plan(self, Plan(dtype) if isinstance(dtype, dict) else dtype)
+        else:
+            fmt = parse_format(dtype)
+            self.collect_params()  # So that a warning can give the structural name.
+            # Through each child's own method, which a subclass may override to keep its dtype.
+            for child in self._children.values():
+                child.cast(fmt.name)
+            for parameter in self._own_parameters().values():
+                cast_parameter(parameter, fmt)
+            self._pins = None
+            self._on_cast(fmt.dtype)
+        Block._revision += 1
+
+    def hybridize(self, active: bool = True, **options: Any) -> None:
+        """Make each HybridBlock replay a cached graph. Gluon's options have no effect here."""
+        for child in self._children.values():
+            child.hybridize(active)
+
+    def zero_grad(self) -> None:
+        self.collect_params().zero_grad()
+
+    def reset_ctx(self, ctx: ContextLike) -> None:
+        self.collect_params().reset_ctx(ctx)
+
+    def apply(self, function: Callable[["Block"], object]) -> Self:
+        for child in self._children.values():
+            child.apply(function)
+        function(self)
+        return self
+
+    def save_parameters(
+        self, filename: PathLike, deduplicate: bool = False, *, overwrite: bool = False
+    ) -> None:
+        parameters = self.collect_params()
+        if deduplicate:
+            firsts = {id(parameter): name for name, parameter in reversed(parameters.items())}
+            for name in parameters.keys() - firsts.values():
+                del parameters[name]
+        parameters.save(filename, overwrite=overwrite)
+
+    def load_parameters(
+        self,
+        filename: PathLike,
+        ctx: ContextLike = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """Load a ``.params``, ``.safetensors``, ``.npz``, PyTorch or MindSpore checkpoint.
+
+        A dtype that differs is an error, unless ``cast_dtype`` is set. Then ``dtype_source``
+        says which is kept: the Block's (``"current"``) or the file's (``"saved"``).
+        A load that fails changes nothing.
+        """
+        self._load(
+            read_checkpoint(filename), ctx, allow_missing, ignore_extra, cast_dtype, dtype_source
+        )
+
+    def export(
+        self,
+        path: PathLike,
+        epoch: int = 0,
+        remove_amp_cast: bool = True,
+        *,
+        overwrite: bool = False,
+    ) -> tuple[str, str]:
+        """Write ``path-symbol.json`` and ``path-0000.params``, and return their names.
+
+        The graph is traced on inputs like those of the latest call, in the current dtypes.
+        """
+        if self._last_call is None:
+            raise ModelError("Call the Block on one batch before exporting it, to trace its graph.")
+        recording = trace(self, *self._last_call)
+        if axes := built_in_axes(self, recording, self._last_call):
+            shapes = listing(x.shape for x in leaves(self._last_call))
+            warnings.warn(
+                f"The Block builds the size of its input along axis {listing(axes)} into its "
+                f"graph, so the export holds only for {shapes}. "
+                "Use operators such as mean and reshape_like instead of reading shape.",
+                stacklevel=2,
+            )
+        arrays = {name: tensor.asnumpy() for name, tensor in recording.variables.items()}
+        destinations = block_destinations(path, epoch, overwrite)
+        write_export(destinations, recording.symbol, arrays)
+        return str(destinations[0].path), str(destinations[1].path)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._calling((args, kwargs)) as (tensors, named):
+            if STATE.recording is None:
+                call = tensors, named
+                blanks = (np.broadcast_to(np.zeros((), x.dtype), x._shape) for x in leaves(call))
+                self._last_call = nested_like(call, blanks)
+            try:
+                return self._run(*tensors, **named)
+            except TypeError as error:
+                if not _WRONG_ARGUMENTS.match(str(error)):
+                    raise
+                count = f"{len(args)} input{'s' * (len(args) != 1)}"
+                raise OptionError(f"{type(self).__name__} cannot take {count}: {error}.") from error
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if isinstance(value, Block | Parameter) and "_children" not in vars(self):
+            raise ModelError(
+                f"Call super().__init__() in {type(self).__name__} before setting {name}."
+            )
+        if name in vars(self).get("_children", ()) and not isinstance(value, Block):
+            del self._children[name]
+            Block._revision += 1
+        if isinstance(value, Block):
+            self.register_child(value, name)
+        elif isinstance(value, Parameter):
+            self._attributes[name] = value
+            Block._revision += 1
+        elif name in vars(self).get("_attributes", ()):
+            del self._attributes[name]
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        lines = [f"({name}): {child!r}" for name, child in self._children.items()]
+        inside = (
+            "\n" + textwrap.indent("\n".join(lines), "  ") + "\n" if lines else self._describe()
+        )
+        return f"{type(self).__name__}({inside})"
+
+    def _describe(self) -> str:
+        return ", ".join(
+            f"{name} {p.shape} {p.dtype}" for name, p in self._own_parameters().items()
+        )
+
+    def _alias(self) -> str:
+        return type(self).__name__.lower()
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        if STATE.recording:
+            # Only a HybridBlock promises to call the same operators each time.
+            STATE.recording.replayable = False
+        return self.forward(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _calling(self, arguments: Any) -> Iterator[Any]:
+        """Yield the arguments as Tensors. From outside any Block, their dtypes will be checked."""
+        tensors = [as_tensor(x) for x in leaves(arguments)]
+        if STATE.scope is None:
+            tensors = [x.copy() for x in tensors]
+            for position, x in enumerate(tensors):
+                x._entries, x._weights = (Entry(position),), None
+        with entering(self, self._pins):
+            yield nested_like(arguments, tensors)
+
+    def _blocks(self, path: str = "") -> Iterator[tuple[str, "Block"]]:
+        yield path, self
+        for name, child in self._children.items():
+            yield from child._blocks(join(path, name))
+
+    def _own_parameters(self) -> dict[str, Parameter]:
+        held = set(map(id, self._attributes.values()))
+        return self._attributes | {k: p for k, p in self._params.items() if id(p) not in held}
+
+    def _layers(self) -> dict[str, list[Parameter]]:
+        """Return the parameters at each path within this Block, children aside."""
+        return {"": list(self._own_parameters().values())}
+
+    def _on_cast(self, dtype: np.dtype[Any] | None) -> None:
+        """Learn of a cast to ``dtype``, or with None of a cast to a Plan."""
+
+    def _load(
+        self,
+        checkpoint: Checkpoint,
+        ctx: ContextLike = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        load_into(
+            self.collect_params(),
+            checkpoint,
+            ctx=ctx,
+            allow_missing=allow_missing,
+            ignore_extra=ignore_extra,
+            cast_dtype=cast_dtype,
+            dtype_source=dtype_source,
+            block_prefix=self.prefix,
+        )
+        if cast_dtype and dtype_source == "saved":
+            self._take_plan_of(checkpoint)
+
+    def _take_plan_of(self, checkpoint: Checkpoint) -> None:
+        """An export also knows the dtypes of the layers that have no parameters."""
+        plan = checkpoint.plan
+        pin(self, plan if plan is not None and plan_fits(self, plan) else None)
+        Block._revision += 1
+
+
+class HybridBlock(Block):
+    """A Block whose graph can be cached.
+
+    Subclasses write ``forward``, or ``hybrid_forward(self, F, x, **parameters)``.
+    """
+
+    def __init__(
+        self, prefix: str | None = None, params: ParameterDict | None = None, **unknown: Any
+    ) -> None:
+        super().__init__(prefix, params, **unknown)
+        self._graphs: dict[tuple[object, ...], Recording] | None = None
+
+    def hybridize(self, active: bool = True, **options: Any) -> None:
+        self._graphs = {} if active else None
+        super().hybridize(active)
+
+    def hybrid_forward(self, F: Any, *args: Any, **parameters: Any) -> Any:
+        return super().forward()
+
+    def infer_shape(self, *args: Any) -> None:
+        """Override it to set the shape of a deferred parameter that no operator can work out."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        parameters = {name: parameter._tensor for name, parameter in self._attributes.items()}
+        return self.hybrid_forward(F, *args, **kwargs, **parameters)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        if any(parameter._is_deferred for parameter in self._attributes.values()):
+            self.infer_shape(*args)
+            for parameter in self._attributes.values():
+                if parameter._shape_is_known:
+                    parameter._finish()
+        if self._graphs is None or STATE.recording or kwargs:
+            return self.forward(*args, **kwargs)
+
+        inputs: list[Tensor] = leaves(args)
+        kinds = ((x._shape, x.dtype.name, x.context, bool(x._entries), x._untyped) for x in inputs)
+        key = (
+            Block._revision,
+            STATE.training,
+            STATE.differentiating,
+            repr(nested_like(args, kinds)),
+            tuple((p.dtype, p._device.name) for p in self.collect_params().values()),
+        )
+        recording = self._graphs.get(key)
+        if recording is None:
+            recording = Recording(self)
+            result = recording.run(self.forward, args)
+            kept = [(old, graph) for old, graph in self._graphs.items() if old[0] == key[0]]
+            self._graphs = dict([*kept, (key, recording)][-_CACHED_GRAPHS:])
+            return result
+        if not recording.replayable:
+            return self.forward(*args)
+        variables = recording.variables | dict(zip(recording.inputs, inputs, strict=True))
+        # The graph has its Casts, so a plan has nothing to add.
+        with entering(self, None):
+            return nested_like(recording.structure, interpret(recording.symbol, variables))

@@ -1,0 +1,64 @@
+"""Running ONNX operators on Tensors at once, by the same rules as the executor."""
+
+from typing import Any
+
+import numpy as np
+
+from explorer.devices import CPU, is_on_gpu
+from explorer.formats.floats import FLOAT32, format_of, widest
+from explorer.gluon.state import STATE
+from explorer.gluon.tensors.tape import record
+from explorer.gluon.tensors.tensor import Tensor, literal
+from explorer.graph.builder import checked_operator, native_dtype, native_format
+from explorer.ops import OPSET
+from explorer.ops.calling import OPERATOR_ERRORS, compute, failure
+
+
+class Eager:
+    """The Emitter that computes."""
+
+    def emit(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+        return self.emit_all(op, 1, *inputs, **attributes)[0]
+
+    def emit_all(
+        self, op: str, count: int, *inputs: Tensor | None, **attributes: Any
+    ) -> list[Tensor]:
+        operator = checked_operator(op, OPSET, len(inputs), count, attributes)
+        given = {slot: x for slot, x in enumerate(inputs) if x is not None}
+        unread = (*operator.sizes, *operator.shapes)
+        on_gpu = [x for slot, x in given.items() if slot not in unread and is_on_gpu(x._values)]
+        device = on_gpu[0]._device if on_gpu else CPU
+        dtypes = [None if x is None else x.dtype for x in inputs]
+        literals = [x is not None and x._literal for x in inputs]
+        fmt = native_format(operator, dtypes, [False] * len(inputs), literals)
+
+        arrays = [None if x is None else x._values for x in inputs]
+        for slot, x in given.items():
+            if fmt and operator.reads_values(slot) and (source := format_of(x.dtype)):
+                target = widest((fmt, FLOAT32)) if slot in operator.wide else fmt
+                values = device.upload(x._values)
+                arrays[slot] = device.convert(values, source, target, saturate=x._literal)
+        try:
+            results = compute(operator, arrays, attributes, count, device, verify=True, fuse=True)
+        except OPERATOR_ERRORS as error:
+            block = f" in {STATE.scope.block.name}" if STATE.scope else ""
+            raise failure(f"The {op}{block}", arrays, error) from error
+
+        outputs = []
+        for index, y in enumerate(results):
+            dtype = native_dtype(operator, index, dtypes, attributes, fmt)
+            if (target_format := format_of(dtype)) and not operator.moves:
+                y = device.round(y, target_format, overwrite=not operator.converts)
+            outputs.append(Tensor(y, dtype))
+        if STATE.differentiating:
+            record(operator, attributes, inputs, arrays, outputs)
+        return outputs
+
+    def constant(self, value: np.ndarray) -> Tensor:
+        return literal(value)
+
+    def dtype(self, value: Tensor) -> np.dtype[Any]:
+        return value.dtype
+
+
+EAGER = Eager()

@@ -1,0 +1,20 @@
+"""MXNet's operators in terms of ONNX's.
+
+Each is a function of an Emitter, then MXNet's inputs, then its attributes with its defaults. The
+symbol reader and a Block's ``F`` both call them, so a Block and its export cannot disagree.
+"""
+
+from explorer.gluon.mxnet.operators import (  # noqa: F401
+    arithmetic,
+    detection,
+    indexing,
+    layers,
+    layout,
+    pooling,
+    recurrent,
+    reductions,
+    resampling,
+)
+from explorer.gluon.mxnet.operators.registry import Translation, find_translation
+
+__all__ = ["Translation", "find_translation"]

@@ -1,0 +1,144 @@
+"""The table of translations, and the small graphs that many of them need."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from explorer.errors import UnsupportedError
+from explorer.formats.floats import format_of, parse_format
+from explorer.graph.builder import Emitter
+from explorer.ops.helpers import ONNX_CODES
+from explorer.ops.registry import call_objection
+
+Value = Any  # A tensor as the Emitter knows it: a name in a graph, or a Tensor.
+Function = TypeVar("Function", bound=Callable[..., Any])
+END = 2**62  # Past the end of any axis.
+
+# They tune training, memory or kernels, and change no value in inference.
+_WITHOUT_EFFECT = frozenset(
+    "workspace cudnn_tune cudnn_off lr_mult wd_mult ctx_group ctx mirror_stage force_mirroring "
+    "num_args sparse_grad grad_scale ignore_label use_ignore normalization out_grad smooth_alpha "
+    "valid_thresh key ndev forward_stype".split()
+)
+
+
+@dataclass(frozen=True)
+class Translation:
+    name: str  # As MXNet 1.9 writes it in a symbol.
+    function: Callable[..., Any]
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        """Without the Emitter."""
+        parameters = list(inspect.signature(self.function).parameters.values())
+        return inspect.Signature(parameters[1:])
+
+    def relevant(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in attributes.items()
+            if name in self.signature.parameters
+            or not (name in _WITHOUT_EFFECT or name.startswith("__"))
+        }
+
+    def objection(self, inputs: int, attributes: Mapping[str, Any]) -> str | None:
+        objection = call_objection(self.function, 1 + inputs, tuple(self.relevant(attributes)))
+        return objection and f"{self.name} {objection}"
+
+    def __call__(
+        self, g: Emitter, inputs: Sequence[Value], attributes: Mapping[str, Any]
+    ) -> list[Value]:
+        outputs = self.function(g, *inputs, **self.relevant(attributes))
+        return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+
+_TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(name: str, *aliases: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        _TRANSLATIONS.update(dict.fromkeys((name, *aliases), Translation(name, function)))
+        return function
+
+    return register
+
+
+def find_translation(name: str) -> Translation | None:
+    return _TRANSLATIONS.get(name)
+
+
+def translation_names() -> list[str]:
+    return sorted({translation.name for translation in _TRANSLATIONS.values()}, key=str.lower)
+
+
+def refuse(operator: str, **settings: object) -> UnsupportedError:
+    described = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+    return UnsupportedError(f"{operator} with {described}")
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def integers(g: Emitter, *values: int) -> Value:
+    return g.constant(np.array(values, np.int64))
+
+
+def scalar(g: Emitter, value: float, like: Value) -> Value:
+    """Return a literal. A float is kept in float64, and rounded by whichever layer reads it."""
+    dtype = g.dtype(like)
+    return g.constant(np.array(float(value)).astype(np.float64 if format_of(dtype) else dtype))
+
+
+def size_of(g: Emitter, x: Value, axis: int) -> Value:
+    """Return the length of an axis, as a vector of one."""
+    return g.emit("Gather", g.emit("Shape", x), integers(g, axis))
+
+
+def rank_of(g: Emitter, x: Value) -> Value:
+    return g.emit("Size", g.emit("Shape", x))
+
+
+def shape_from(g: Emitter, *parts: Value | int) -> Value:
+    """Join lengths, which are numbers or vectors, into a shape."""
+    if all(isinstance(part, int) for part in parts):
+        return integers(g, *parts)
+    vectors = [integers(g, part) if isinstance(part, int) else part for part in parts]
+    return g.emit("Concat", *vectors, axis=0)
+
+
+def with_sizes(g: Emitter, shape: Value, axes: Sequence[int], sizes: Value) -> Value:
+    """Return a shape with the lengths of some axes replaced."""
+    return g.emit("ScatterElements", shape, integers(g, *axes), sizes)
+
+
+def ones_for_axes(g: Emitter, shape: Value) -> Value:
+    """Return a shape of the same rank whose lengths are all 1."""
+    return g.emit("ConstantOfShape", g.emit("Shape", shape), value=np.ones(1, np.int64))
+
+
+def with_an_axis(g: Emitter, x: Value) -> Value:
+    """MXNet has no scalars: what would be one is a vector of one."""
+    return g.emit("Expand", x, integers(g, 1))
+
+
+def parse_dtype(dtype: object) -> np.dtype[Any]:
+    """Return the dtype for a name or a type: any float format, an integer type, or bool."""
+    try:
+        parsed = np.dtype(dtype)  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        return parse_format(dtype).dtype
+    return parsed if parsed in ONNX_CODES else parse_format(dtype).dtype
+
+
+def converted(g: Emitter, x: Value, dtype: object) -> Value:
+    return g.emit("Cast", x, to=ONNX_CODES[parse_dtype(dtype)])
+
+
+def as_indices(g: Emitter, x: Value) -> Value:
+    """MXNet keeps indices in floats, and truncates them."""
+    return converted(g, x, np.int64)

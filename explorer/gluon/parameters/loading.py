@@ -1,0 +1,201 @@
+"""Putting a checkpoint's arrays into Parameters: all of them, or on any error none."""
+
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from explorer.devices import CPU
+from explorer.errors import DtypeError, InputError, ModelError, listing
+from explorer.formats.floats import FloatFormat, format_of, parse_format, widest
+from explorer.gluon.mxnet.reader import without_prefixes
+from explorer.gluon.mxnet.symbol import CONSTANT_PREFIX
+from explorer.gluon.parameters.names import is_counted_globally, without_counts
+from explorer.gluon.parameters.parameter import Parameter, saturating_cast
+from explorer.gluon.tensors.context import ContextLike, device_for
+from explorer.gluon.tensors.tensor import Tensor
+from explorer.importers.checkpoints.matching import describe_mismatch, same_values, without_wrappers
+from explorer.importers.checkpoints.reader import Checkpoint
+from explorer.runtime.compile import compile
+from explorer.storage.mapping import detached
+
+# Gluon saves a fused recurrent layer under the names of the cells that it could be unfused into.
+_UNFUSED = re.compile(r"_unfused\.(\d+)\.(?:([lr])_cell\.)?")
+
+
+def load_into(
+    parameters: Mapping[str, Parameter],
+    checkpoint: Checkpoint,
+    *,
+    ctx: ContextLike,
+    allow_missing: bool,
+    ignore_extra: bool,
+    cast_dtype: bool,
+    dtype_source: str,
+    block_prefix: str = "",
+    restore_prefix: str = "",
+) -> None:
+    if dtype_source not in ("current", "saved"):
+        raise InputError(f"dtype_source must be 'current' or 'saved', not {dtype_source!r}.")
+    device_for(ctx)
+    checkpoint = unwrapped(checkpoint, parameters)
+    arrays = {
+        restore_prefix + name: array
+        for name, array in checkpoint.arrays.items()
+        if name in parameters or not name.startswith(CONSTANT_PREFIX)
+    }
+    targets = _match(parameters, arrays.keys(), block_prefix)
+    loaded = {id(parameters[name]): key for key, name in targets.items()}
+    problems = describe_mismatch(
+        [name for name, p in parameters.items() if id(p) not in loaded and not allow_missing],
+        [key for key in arrays if key not in targets and not ignore_extra],
+        [
+            f"{name} is {arrays[key].shape} in the file, not {parameters[name].shape}"
+            for key, name in targets.items()
+            if not parameters[name]._accepts(arrays[key].shape)
+        ],
+        [
+            f"{key} and {other}"
+            for key, name in targets.items()
+            if not same_values(arrays[key], arrays[other := loaded[id(parameters[name])]])
+        ],
+    )
+    if problems:
+        raise ModelError(
+            f"{checkpoint.path} does not fit this Block. {problems} Use the Block's own "
+            "checkpoint, or allow_missing=True and ignore_extra=True to load part of it."
+        )
+    if not targets and parameters and arrays:
+        raise ModelError(f"No name in {checkpoint.path} is one of this Block's: {listing(arrays)}.")
+
+    saved = {name: arrays[key] for key, name in targets.items()}
+    _check_dtypes(parameters, saved, checkpoint, cast_dtype)
+    held = _dtypes_of_packed(checkpoint)
+    dtypes = {
+        name: held.get(key, arrays[key].dtype)
+        if dtype_source == "saved"
+        else parameters[name].dtype
+        for key, name in targets.items()
+    }
+    values = {name: _in_dtype(array, dtypes[name], name) for name, array in saved.items()}
+    for name, tensor in values.items():
+        parameters[name]._replace(tensor, ctx)
+    for note in checkpoint.notes:
+        warnings.warn(note, stacklevel=4)
+
+
+def unwrapped(checkpoint: Checkpoint, parameters: Mapping[str, Parameter]) -> Checkpoint:
+    """Return the checkpoint without a prefix such as ``module.``, and with a note if it had one."""
+    names = {*parameters, *(parameter.name for parameter in parameters.values())}
+    arrays, notes = without_wrappers(without_prefixes(checkpoint.arrays), names)
+    return replace(checkpoint, arrays=arrays, notes=(*checkpoint.notes, *notes))
+
+
+def _match(
+    parameters: Mapping[str, Parameter], keys: Collection[str], prefix: str
+) -> dict[str, str]:
+    """Return the parameter for each key that has one, by whichever naming fits the most."""
+    prefixed = {parameter.name: name for name, parameter in parameters.items()}
+    namings = [
+        {key: key for key in keys if key in parameters},
+        {key: name for key in keys if (name := _fused_name(key, keys)) in parameters},
+        {key: prefixed[key] for key in keys if key in prefixed},
+        {key: prefixed[prefix + key] for key in keys if prefix + key in prefixed},
+    ]
+    # The same model under another count: `resnetv10_` in the file, and `resnetv11_` here.
+    if kind := re.fullmatch(r"(.*\D)\d+_", prefix):
+        root = re.compile(rf"^{re.escape(kind[1])}\d+_")
+        renamed = {key: root.sub(lambda _: prefix, key) for key in keys}
+        if len(set(renamed.values())) == len(renamed):
+            namings.append({key: prefixed[new] for key, new in renamed.items() if new in prefixed})
+    # Ranks can be trusted only if nothing is missing on either side.
+    theirs, ours = without_counts(keys), {k: name for name, k in without_counts(prefixed).items()}
+    if len(theirs) == len(prefixed) and set(theirs.values()) == ours.keys():
+        namings.append({key: prefixed[ours[ranks]] for key, ranks in theirs.items()})
+    best = max(namings, key=len)
+    _refuse_shifted_counts(best, parameters, keys)
+    return best
+
+
+def _refuse_shifted_counts(
+    matched: Mapping[str, str], parameters: Mapping[str, Parameter], keys: Collection[str]
+) -> None:
+    """A file's `dense1` is another layer than ours, if only the file has a `dense0` before it."""
+    ours = {parameter.name for parameter in parameters.values()}
+    for key, name in matched.items():
+        counted = re.match(r"(\D+)(\d+)_", key)
+        if (
+            counted
+            and key != name
+            and key == parameters[name].name
+            and is_counted_globally(counted[1])
+        ):
+            kind = re.compile(rf"{re.escape(counted[1])}(\d+)_")
+            theirs, mine = (min(int(m[1]) for m in map(kind.match, n) if m) for n in (keys, ours))
+            if theirs < mine:
+                raise ModelError(
+                    f"The file counts its layers from {counted[1]}{theirs}, and this Block from "
+                    f"{counted[1]}{mine}, so part of it cannot be matched safely. Load it into a "
+                    "Block with just its layers, and call save_parameters on that."
+                )
+
+
+def _fused_name(key: str, keys: Collection[str]) -> str:
+    """Dropout cells take up positions among the unfused cells, so layers are counted."""
+    found = _UNFUSED.search(key)
+    if not found:
+        return key
+    owner = key[: found.start()]
+    siblings = (_UNFUSED.match(other, len(owner)) for other in keys if other.startswith(owner))
+    layer = sorted({int(other[1]) for other in siblings if other}).index(int(found[1]))
+    return f"{owner}{found[2] or 'l'}{layer}_{key[found.end() :]}"
+
+
+def _check_dtypes(
+    parameters: Mapping[str, Parameter],
+    saved: Mapping[str, np.ndarray],
+    checkpoint: Checkpoint,
+    cast_dtype: bool,
+) -> None:
+    if not cast_dtype and (packed := checkpoint.packed):
+        formats = listing(dict.fromkeys(packed.values()))
+        raise DtypeError(
+            f"{checkpoint.path} holds {listing(packed, 2)} as {formats}. "
+            "Pass cast_dtype=True to load the float values that they stand for."
+        )
+    differing = [name for name, array in saved.items() if array.dtype != parameters[name].dtype]
+    for name in differing:
+        ours, theirs = parameters[name].dtype, saved[name].dtype
+        mismatch = f"The parameter {name!r} is {ours}, but {checkpoint.path} holds it as {theirs}"
+        if not cast_dtype:
+            more = f", and {len(differing) - 1} more differ" if len(differing) > 1 else ""
+            raise DtypeError(
+                f"{mismatch}{more}. Pass cast_dtype=True, with dtype_source='current' to convert "
+                "the file's values or dtype_source='saved' to take the file's dtypes."
+            )
+        if (format_of(ours) is None) != (format_of(theirs) is None):
+            raise DtypeError(f"{mismatch}. cast_dtype does not turn integers into floats, or back.")
+
+
+def _dtypes_of_packed(checkpoint: Checkpoint) -> dict[str, np.dtype]:
+    """A weight in a narrow format takes the dtype in which its layers read it."""
+    graph, packed = checkpoint.exported, checkpoint.packed
+    if graph is None or not packed:
+        return {}
+    read: dict[str, list[FloatFormat]] = {}
+    for node, step in zip(graph.nodes, compile(graph, graph.plan).steps, strict=True):
+        for name, fmt in zip(node.inputs, step.reads, strict=True):
+            if fmt and name in packed:
+                read.setdefault(name, []).append(fmt)
+    return {name: widest(formats).dtype for name, formats in read.items()}
+
+
+def _in_dtype(values: np.ndarray, dtype: np.dtype, name: str) -> Tensor:
+    values = detached(values)  # Training changes a parameter in place.
+    if format_of(dtype):
+        return saturating_cast(Tensor(CPU.upload(values), values.dtype), parse_format(dtype), name)
+    if (values.astype(dtype) != values).any():
+        raise DtypeError(f"The file's values for {name!r} do not fit its dtype, {dtype}.")
+    return Tensor(values.astype(dtype), dtype)

@@ -1,0 +1,146 @@
+"""The record of operators that ran under ``autograd.record``, and the walk back through it."""
+
+import heapq
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from explorer.devices import Array, device_of
+from explorer.errors import InputError, ModelError, UnsupportedError
+from explorer.formats.floats import FloatFormat, format_of, parse_format
+from explorer.gluon.tensors.tensor import Tensor, array, held
+from explorer.ops import Operator
+from explorer.ops.calling import gradients_of
+
+_CLOCK = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    time: int
+    operator: Operator
+    attributes: Mapping[str, Any]
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    formats: Sequence[FloatFormat | None]  # Of the outputs.
+    sources: Mapping[int, "Source"]  # Where each input's gradient goes.
+
+
+Source = tuple[Record, int] | Tensor  # An output of a record, or a tensor with `attach_grad`.
+
+
+def record(
+    operator: Operator,
+    attributes: Mapping[str, Any],
+    inputs: Sequence[Tensor | None],
+    arrays: Sequence[Array],
+    outputs: Sequence[Tensor],
+) -> None:
+    sources = {
+        slot: source
+        for slot, x in enumerate(inputs)
+        if x is not None and operator.reads_values(slot) and (source := _source(x)) is not None
+    }
+    if sources:
+        formats = [format_of(y.dtype) for y in outputs]
+        values = [y._values for y in outputs]
+        made = Record(next(_CLOCK), operator, attributes, arrays, values, formats, sources)
+        for index, y in enumerate(outputs):
+            y._origin = (made, index) if formats[index] else None
+
+
+def backward(heads: Sequence[Tensor], head_gradients: Sequence[Any]) -> None:
+    """Give each attached tensor that the heads depend on its gradient, in its own dtype."""
+    for leaf, gradient in _leaf_gradients(heads, head_gradients):
+        device, fmt = leaf._device, format_of(leaf.dtype)
+        if leaf.grad is None or fmt is None:
+            continue
+        if leaf._grad_req == "add":
+            gradient = gradient + device.widen(leaf.grad._values)
+        leaf.grad._values = device.round(gradient, fmt)
+
+
+def gradients(
+    heads: Sequence[Tensor], head_gradients: Sequence[Any], variables: Sequence[Tensor]
+) -> list[Tensor]:
+    """Return the gradients of attached tensors, and leave their ``grad`` alone."""
+    found = {id(leaf): gradient for leaf, gradient in _leaf_gradients(heads, head_gradients)}
+    if not all(id(x) in found for x in variables):
+        raise ModelError(
+            "A variable has no gradient. Call attach_grad() on it, and then compute the heads "
+            "from it inside `with autograd.record():`."
+        )
+    return [
+        Tensor(x._device.round(found[id(x)], parse_format(x.dtype)), x.dtype) for x in variables
+    ]
+
+
+def _leaf_gradients(
+    heads: Sequence[Tensor], head_gradients: Sequence[Any]
+) -> list[tuple[Tensor, Array]]:
+    walk = _Walk()
+    for head, given in zip(heads, head_gradients, strict=True):
+        source = _source(head) if isinstance(head, Tensor) else None
+        if source is None:
+            raise ModelError(
+                "There is nothing to differentiate. Compute the result inside `with "
+                "autograd.record():`, from a parameter or a tensor with attach_grad()."
+            )
+        gradient = array(np.ones(head._shape) if given is None else given, head.context, head.dtype)
+        if gradient._shape != head._shape:
+            raise InputError(f"The head gradient has shape {gradient._shape}, not {head._shape}.")
+        walk.send(source, gradient._device.widen(gradient._values))
+    return [(leaf, held(dx, dx.dtype, leaf._device)) for leaf, dx in walk.run()]
+
+
+def _source(x: Tensor) -> Source | None:
+    return x._origin or (None if x._grad_req == "null" else x)
+
+
+class _Walk:
+    """Visits records latest first, so each has all of its gradients by its turn."""
+
+    def __init__(self) -> None:
+        self._queue: list[tuple[int, Record]] = []
+        self._pending: dict[Record, dict[int, Array]] = {}
+        self._leaves: dict[int, tuple[Tensor, Array]] = {}
+
+    def send(self, source: Source, gradient: Array) -> None:
+        if isinstance(source, Tensor):
+            _, total = self._leaves.get(id(source), (source, None))
+            self._leaves[id(source)] = source, _sum(total, gradient)
+            return
+        made, index = source
+        if made not in self._pending:
+            heapq.heappush(self._queue, (-made.time, made))
+        sums = self._pending.setdefault(made, {})
+        sums[index] = _sum(sums.get(index), gradient)
+
+    def run(self) -> list[tuple[Tensor, Array]]:
+        while self._queue:
+            _, made = heapq.heappop(self._queue)
+            if made.operator.backward is None:
+                raise UnsupportedError(f"{made.operator.name} has no gradient.")
+            device, sums = device_of(made.outputs[0]), self._pending.pop(made)
+            # A gradient has the dtype of its tensor, as it would on hardware.
+            rounded = [
+                device.round(held(sums[i], sums[i].dtype, device), fmt)
+                if fmt and i in sums
+                else None
+                for i, fmt in enumerate(made.formats)
+            ]
+            gradients = gradients_of(
+                made.operator, made.inputs, made.attributes, made.outputs, rounded, device
+            )
+            for slot, source in made.sources.items():
+                self.send(source, gradients[slot])
+        return list(self._leaves.values())
+
+
+def _sum(total: Array | None, gradient: Array) -> Array:
+    if total is None:
+        return gradient
+    return total + held(gradient, gradient.dtype, device_of(total))

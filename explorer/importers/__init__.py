@@ -1,0 +1,1 @@
+"""Reading models, checkpoints and input data into graphs and batches."""

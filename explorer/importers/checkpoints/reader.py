@@ -1,0 +1,142 @@
+"""Telling checkpoint files apart by their content, and reading any of them."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from explorer.castable.file import castable_from
+from explorer.errors import CorruptFileError
+from explorer.formats.floats import FloatFormat
+from explorer.graph.graph import Graph, Storage
+from explorer.graph.recast import recast
+from explorer.importers.checkpoints import float8, mindspore, pytorch, shards
+from explorer.importers.checkpoints import mxnet as params
+from explorer.importers.huggingface.sentence_modules import is_in_head
+from explorer.plan.plan import Plan
+from explorer.runtime.compile import compile
+from explorer.storage.files import PathLike, as_path, existing_file, lfs_pointer, read_bytes
+from explorer.storage.numpy_files import read_npz
+from explorer.storage.safetensors import read_tensors
+
+_EXPECTED = "a .params, .safetensors, .npz, PyTorch or MindSpore checkpoint"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    arrays: dict[str, np.ndarray]
+    plan: Plan | None = None  # Only our own exports say more than their arrays' dtypes do.
+    notes: tuple[str, ...] = ()
+    shards: tuple[Path, ...] = ()
+    exported: Graph | None = None  # Ours: it has the packed weights that `arrays` holds as floats.
+    drift: float | None = None  # As measured when it was exported.
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        """Every file that was read."""
+        return tuple(file.resolve() for file in (self.path, *self.shards))
+
+    @property
+    def packed(self) -> dict[str, str]:
+        """The format of each weight that the file holds only in formats that NumPy lacks."""
+        exported = self.exported
+        stored = {
+            n: each
+            for n, each in (exported.prequantized if exported else ())
+            if not _is_native(each)
+        }
+        copies = compile(exported, exported.plan).copies if exported and stored else {}
+        return {
+            name: storage.name
+            for name, storage in stored.items()
+            if not any(map(_is_native, copies[name]))
+        }
+
+
+def as_exported(graph: Graph, saved: Checkpoint) -> Graph:
+    """Give a model that was loaded with its own export that export's plan and exact weights.
+
+    An export of a sentence-transformers model's encoder alone leaves what follows it as it is.
+    """
+    exported = saved.exported
+    if exported is None:
+        return graph
+
+    def covered(names: Collection[str], own: Collection[str]) -> set[str]:
+        return {name for name in names if name in own or not is_in_head(name)}
+
+    shapes = {name: graph.weights[name].shape for name in covered(graph.weights, exported.weights)}
+    if covered(graph.layers, exported.layers) != exported.layers.keys() or shapes != {
+        name: x.shape for name, x in exported.weights.items()
+    }:
+        return graph
+    plan = Plan(
+        {**graph.plan, **exported.plan},
+        upcasts=exported.plan.upcasts,
+        calibration=exported.plan.calibration,
+    )
+    weights = {**graph.weights, **exported.weights}
+    return replace(recast(graph, plan), weights=weights, prequantized=exported.prequantized)
+
+
+def _is_native(storage: Storage) -> bool:
+    return isinstance(storage, FloatFormat) and storage.is_native
+
+
+def is_safetensors(start: bytes) -> bool:
+    """They start with the length of their header, which is a JSON object."""
+    return start[8:9] == b"{" and start[5:8] == bytes(3)
+
+
+def is_json_object(start: bytes) -> bool:
+    return not is_safetensors(start) and bool(re.match(rb"(\xef\xbb\xbf)?\s*\{", start))
+
+
+def read_checkpoint(path: PathLike) -> Checkpoint:
+    """Read a file, an index of shards, or a folder that holds one of them."""
+    is_folder = os.path.isdir(as_path(path))
+    file = existing_file(shards.checkpoint_in(as_path(path)) if is_folder else path)
+    start = read_bytes(file, 64)
+    if is_json_object(start) and not mindspore.is_checkpoint(start):
+        arrays, files = shards.read_shards(file, lambda shard: _read_file(shard).arrays)
+        saved = Checkpoint(file, arrays, shards=tuple(files))
+    else:
+        saved = _read_file(file)
+    if saved.plan is not None:
+        return saved
+    arrays, notes = float8.widened(saved.arrays, file)
+    return replace(saved, arrays=arrays, notes=(*saved.notes, *notes))
+
+
+def _read_file(file: Path) -> Checkpoint:
+    start = read_bytes(file, 64)
+    if start.startswith(params.MAGIC):
+        return Checkpoint(file, params.read_params(file))
+    if is_safetensors(start):
+        tensors, metadata = read_tensors(file)
+        castable = castable_from(tensors, metadata, file)
+        if castable is None:
+            return Checkpoint(file, tensors)
+        # A Block has one value for a shared parameter: the copy with the most digits.
+        graph = castable.graph
+        return Checkpoint(
+            file, dict(graph.weights), graph.plan, exported=graph, drift=castable.drift
+        )
+    is_zip = start.startswith(b"PK")
+    if pytorch.is_archive(file) if is_zip else pytorch.is_legacy(start):
+        arrays, notes = pytorch.read_state_dict(file, legacy=not is_zip)
+        return Checkpoint(file, arrays, notes=tuple(notes))
+    if is_zip:
+        return Checkpoint(file, read_npz(file))
+    if mindspore.is_checkpoint(start):
+        return Checkpoint(file, mindspore.read_checkpoint(file))
+    raise not_recognised(file, start, _EXPECTED)
+
+
+def not_recognised(path: Path, start: bytes, expected: str) -> CorruptFileError:
+    state = "is empty, not" if not start else "is truncated, or is not"
+    return lfs_pointer(path, start) or CorruptFileError(f"{path} {state} {expected}.")

@@ -1,0 +1,61 @@
+"""The tokenizer, processor and class names that Hugging Face saves beside a model file."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from explorer.importers.data.preprocessing import Preprocessing
+from explorer.importers.data.pretrained import (
+    PROCESSORS,
+    VOCABULARIES,
+    config_in,
+    files_in,
+    preprocessing_in,
+)
+
+
+def preprocessing_beside(model: Path) -> Preprocessing:
+    """Look beside the file, then a folder up: repositories keep their exports in ``onnx/``."""
+    folders = model.absolute().parents[:2]
+
+    def find(has: Callable[[Path], object]) -> Path | None:
+        return next(filter(has, folders), None)
+
+    def config(name: str) -> dict[str, object]:
+        folder = find(lambda each: files_in(each, [name]))
+        return config_in(folder, name) if folder else {}
+
+    tokenizer, processor = find(_has_tokenizer), find(_has_processor)
+    sentences = config("sentence_bert_config.json")
+    length = sentences.get("max_seq_length")
+    words = preprocessing_in(
+        lambda: tokenizer,
+        max_length=length if isinstance(length, int) and length > 0 else None,
+        lower_case=sentences.get("do_lower_case") is True,
+    )
+    media = preprocessing_in(lambda: processor)
+    return Preprocessing(
+        texts=words.texts if tokenizer else None,
+        images=media.images if processor else None,
+        audio=media.audio if processor else None,
+        classes=_class_names(config("config.json").get("id2label")),
+        text_of=words.text_of if tokenizer else Preprocessing.text_of,
+        sources=tuple(file.resolve() for folder in folders for file in files_in(folder)),
+    )
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    if files_in(folder, ["tokenizer.json"]):
+        return True
+    # A vocabulary alone does not say how to split texts.
+    is_described = files_in(folder, ["tokenizer_config.json"]) or "model_type" in config_in(folder)
+    return bool(is_described and files_in(folder, VOCABULARIES))
+
+
+def _has_processor(folder: Path) -> bool:
+    return bool(files_in(folder, PROCESSORS)) or "pretrained_cfg" in config_in(folder)
+
+
+def _class_names(names: object) -> list[str]:
+    if isinstance(names, dict) and set(names) == set(map(str, range(len(names)))):
+        return [str(names[str(index)]) for index in range(len(names))]
+    return []

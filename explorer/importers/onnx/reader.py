@@ -1,0 +1,112 @@
+"""Reading an ONNX file into a Graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from explorer.errors import CorruptFileError, ExplorerError, UnsupportedError
+from explorer.graph.builder import GraphBuilder, unsupported
+from explorer.graph.graph import Graph
+from explorer.importers.onnx import record
+from explorer.importers.onnx.scopes import places_of
+from explorer.importers.onnx.structure import Inliner, walk
+from explorer.importers.onnx.support import objection
+from explorer.importers.onnx.tensors import data_files, dtype_of, locations_in, shape_of
+from explorer.importers.onnx.translation import Translator
+from explorer.ops.calling import OPERATOR_ERRORS
+from explorer.storage.files import existing_file, read_bytes
+
+_LARGEST_MESSAGE = 2**31 - 1  # Bytes, in protobuf.
+_CHANGED = (
+    "Another tool has changed this export, so it is read from its nodes, without the plan that it "
+    "recorded."
+)
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    graph: Graph
+    data: set[Path]  # The files of its external data.
+    properties: dict[str, str]
+    drift: float | None = None  # As measured, if it is an export of ours.
+    notes: tuple[str, ...] = ()
+
+
+def data_locations(path: Path) -> set[str]:
+    """Return the files of external data that an ONNX file names, as it spells them."""
+    return locations_in(_parsed(path))
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    if existing_file(path).stat().st_size > _LARGEST_MESSAGE:
+        raise CorruptFileError(
+            f"{path} is over 2 GB, which no ONNX file can be. Save its weights as external data."
+        )
+    try:
+        model = onnx.load_model_from_string(read_bytes(path))
+    except DecodeError as error:
+        raise CorruptFileError(
+            f"{path} is truncated, is nested too deeply, or is not an ONNX file ({error})."
+        ) from error
+    if not model.graph.output or not model.opset_import:
+        raise CorruptFileError(f"{path} has no graph or no opset: it is truncated, or is not ONNX.")
+    return model
+
+
+def read_onnx(path: Path) -> OnnxFile:
+    model = _parsed(path)
+    try:
+        data, properties = data_files(model, path), record.properties(model)
+        if export := record.read(model, path):
+            return OnnxFile(export.graph, data, properties, export.drift)
+        notes = (_CHANGED,) if record.is_outdated(model) else ()
+        return OnnxFile(graph_from_model(model, path), data, properties, notes=notes)
+    except ExplorerError:
+        raise
+    except (*OPERATOR_ERRORS, onnx.defs.SchemaError) as error:
+        raise CorruptFileError(f"{path} is not a valid ONNX model: {error}.") from error
+
+
+def graph_from_model(
+    model: onnx.ModelProto, path: Path, held: Mapping[str, np.ndarray] = {}
+) -> Graph:
+    """External data is looked for beside ``path``. ``held`` are weights that the model lacks."""
+    inliner = Inliner(model)
+    main = inliner.main(held)
+    operations, used = list(walk(main.operations)), main.reads()
+    if missing := [why for each in operations if (why := objection(each, used))]:
+        raise unsupported(missing)
+
+    builder = GraphBuilder()
+    for name, array in held.items():
+        builder.weight(name, array)
+    for name, value in main.inputs.items():
+        if (kind := value.type.WhichOneof("value")) != "tensor_type":
+            raise _not_a_tensor(f"The input {name!r}", (kind or "untyped").removesuffix("_type"))
+        dtype = dtype_of(value.type.tensor_type.elem_type, f"The input {name!r}")
+        builder.input(name, dtype, shape_of(value))
+    bodies = [main, *(body for each in operations for body in each.bodies.values())]
+    weights = {name for body in bodies for name in body.initializers} | held.keys()
+    places = places_of([each.label for each in operations], weights)
+    translator = Translator(
+        builder, inliner, dict(zip(operations, places, strict=True)), used, path
+    )
+    translator.add_body(main)
+    for name, _ in main.outputs:
+        if name in translator.sequences:
+            raise _not_a_tensor(f"The output {name!r}", "sequence")
+    return builder.build(
+        {name: name for name, _ in main.outputs},
+        {name: shape_of(value) for name, value in main.outputs},
+    )
+
+
+def _not_a_tensor(subject: str, kind: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{subject} has the type {kind}, which is not supported: a model's inputs and outputs "
+        "must be tensors."
+    )

@@ -1,0 +1,155 @@
+"""Comparing a module's graph with the module, and finding the sizes for which it holds."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from explorer.errors import InputError
+from explorer.formats.floats import format_of
+from explorer.graph.graph import Graph
+from explorer.importers.data.size_conditions import holds, sizes_of, with_condition
+from explorer.importers.torch.adapter import Adapter, Arrays
+from explorer.importers.torch.conversion import ConversionError
+from explorer.importers.torch.draws import with_one_seed
+from explorer.runtime.plain_run import run_reference
+
+# Far above rounding, and far below what a wrong graph gives.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.1
+_PIECE = 2**18  # Values at a time, since a language model's logits are too large to copy freely.
+
+
+def tolerance_for(graph: Graph) -> float:
+    """How far a module that computes in the graph's loaded plan may be from its reference."""
+    is_narrow = any(precision.dtype.bits < 32 for precision in graph.plan.values())
+    return _TOLERANCE_IN_16_BITS if is_narrow else _TOLERANCE
+
+
+def checked(
+    graph: Graph,
+    conditions: Sequence[str],
+    adapter: Adapter,
+    batches: Sequence[Arrays],
+    example: Arrays,
+    tolerance: float,
+) -> Graph:
+    """Return the graph, marked with the sizes for which it can be trusted once it is exported."""
+    distinct = {shapes_of(batch): batch for batch in reversed(batches)}.values()
+    seeded = with_one_seed(graph)
+    for batch in distinct:
+        if fault := _fault(seeded, batch, adapter.run(batch, one_seed=True), tolerance):
+            raise ConversionError(
+                f"The module's graph differs from the module on inputs of shape "
+                f"{', '.join(map(str, shapes_of(batch)))}: {fault}. If its code branches on a "
+                "size, give batches of one shape. If it draws random numbers, draw them with "
+                "PyTorch's rand, randn, normal, bernoulli or dropout."
+            )
+    seen = [sizes_of(batch, graph.inputs) for batch in distinct]
+    condition = " and ".join(
+        _SensitivityEstimator(seeded, adapter, example, seen, tolerance).tested(conditions)
+    )
+    others = [_equal_to(sizes) for sizes in seen if condition and not holds(condition, sizes)]
+    return with_condition(graph, " or ".join([condition, *others]))
+
+
+def shapes_of(batch: Arrays) -> tuple[tuple[int, ...], ...]:
+    return tuple(x.shape for x in batch.values())
+
+
+def resized(x: np.ndarray, sizes: Mapping[int, int]) -> np.ndarray:
+    """Cut or repeat along some axes."""
+    for axis, size in sizes.items():
+        x = np.take(x, range(size), axis, mode="wrap")
+    return x
+
+
+class _SensitivityEstimator:
+    """Tries the example at other sizes, where the trace's conditions are least to be believed.
+
+    Most operators make it rule out a size of 1 for no reason, and a few, such as an LSTM, fix a
+    length without saying so.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        adapter: Adapter,
+        example: Arrays,
+        seen: Sequence[Mapping[str, int]],
+        tolerance: float,
+    ) -> None:
+        self._graph, self._adapter, self._example, self._seen = graph, adapter, example, seen
+        self._sizes, self._tolerance = sizes_of(example, graph.inputs), tolerance
+
+    def tested(self, conditions: Sequence[str]) -> list[str]:
+        kept = list(conditions)
+        for group in self._groups():
+            size = self._sizes[group[0]]
+            others = (self._sizes | dict.fromkeys(group, n) for n in (size + 1, size - 1, 2 * size))
+            allowed = (s for s in others if all(holds(each, s) for each in conditions))
+            if next((v for v in map(self._agrees, allowed) if v is not None), True) is False:
+                seen = (_equal_to({s: sizes[s] for s in group}) for sizes in self._seen)
+                kept.append(f"({' or '.join(dict.fromkeys(seen))})")
+            not_one = {f"{symbol} != 1" for symbol in group}
+            if not_one & set(kept) and self._agrees(self._sizes | dict.fromkeys(group, 1)):
+                kept = [each for each in kept if each not in not_one]
+        return kept
+
+    def _groups(self) -> list[list[str]]:
+        """Ids and their mask may have a symbol each for one axis."""
+        places = {
+            symbol: (axis, self._sizes[symbol])
+            for port in self._graph.inputs
+            for axis, symbol in enumerate(port.shape or ())
+            if isinstance(symbol, str) and symbol in self._sizes
+        }
+        return [
+            [s for s in places if places[s] == place] for place in dict.fromkeys(places.values())
+        ]
+
+    def _agrees(self, sizes: Mapping[str, int]) -> bool | None:
+        """Return None if the module itself does not take these sizes."""
+        batch = {
+            port.name: resized(
+                self._example[port.name],
+                {axis: sizes[s] for axis, s in enumerate(port.shape or ()) if isinstance(s, str)},
+            )
+            for port in self._graph.inputs
+        }
+        try:
+            expected = self._adapter.run(batch, one_seed=True)
+        except InputError:
+            return None
+        return not _fault(self._graph, batch, expected, self._tolerance)
+
+
+def _equal_to(sizes: Mapping[str, int]) -> str:
+    return " and ".join(f"{symbol} == {size}" for symbol, size in sizes.items())
+
+
+def _fault(graph: Graph, batch: Arrays, expected: Arrays, tolerance: float) -> str | None:
+    try:
+        outputs = run_reference(graph, batch)
+    except InputError:
+        return "it holds only for the sizes that were traced"
+    if len(outputs) != len(expected):
+        return f"it has {len(outputs)} outputs, not {len(expected)}"
+    for (name, want), got in zip(expected.items(), outputs, strict=True):
+        difference = _difference(got, want)
+        if difference > tolerance:
+            return f"{name!r} is off by {difference:.2g}"
+    return None
+
+
+def _difference(got: np.ndarray, want: np.ndarray) -> float:
+    """Relative error, where PyTorch's own result is finite. Integers may flip in a near tie."""
+    if got.shape != want.shape:
+        return np.inf
+    if format_of(want.dtype) is None:
+        return float(np.mean(got != want)) / 100 if want.size else 0
+    squares, got, want = np.zeros(2), got.reshape(-1), want.reshape(-1)
+    for part in (slice(start, start + _PIECE) for start in range(0, want.size, _PIECE)):
+        finite = np.isfinite(want[part])
+        ours, theirs = (x[part][finite].astype(np.float64) for x in (got, want))
+        squares += np.linalg.norm(ours - theirs) ** 2, np.linalg.norm(theirs) ** 2
+    error = np.sqrt(squares[0] / (squares[1] or 1))
+    return float(np.nan_to_num(error, nan=np.inf))

@@ -1,0 +1,178 @@
+"""Giving a text encoder the output ``sentence_embedding``, as sentence-transformers computes it.
+
+The modules that follow the encoder become its child, so the encoder's layers keep their names.
+"""
+
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from explorer.errors import UnsupportedError
+from explorer.importers.huggingface.sentence_modules import (
+    EMBEDDING,
+    MODULES,
+    encoder_settings,
+    model_settings,
+    modules_in,
+)
+from explorer.importers.torch.adapter import flattened
+from explorer.importers.torch.pooling import TOKENS, Pooling, module_from
+
+_USUAL_ENCODER = {"transformer_task": "feature-extraction", "module_output_name": TOKENS}
+_HIDDEN_STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
+
+
+@dataclass(frozen=True)
+class Texts:
+    """How ``encode`` prepares texts."""
+
+    max_length: int | None
+    prompt: str
+    lower_case: bool = False
+    tokenizer: Any = None  # Without it, the encoder's folder has it.
+
+
+class Head(nn.Module):
+    """The modules after the encoder. Each takes a dict of features, and returns one."""
+
+    def __init__(self, modules: Iterable[nn.Module], texts: Texts, size: int | None) -> None:
+        super().__init__()
+        self.texts, self.size, self.training = texts, size, False
+        self.prompt_length = 0  # In tokens.
+        counts: Counter[str] = Counter()
+        for module in modules:
+            name = type(module).__name__.lower()
+            self.add_module(f"{name}_{counts[name]}" if counts[name] else name, module)
+            counts[name] += 1
+        if not counts["pooling"]:
+            raise _unfollowed("It has no Pooling module")
+
+    def forward(self, features: dict[str, Any]) -> torch.Tensor:
+        if self.prompt_length:
+            features["prompt_length"] = self.prompt_length
+        for module in self.children():
+            features = module(features)
+        return features[EMBEDDING] if self.size is None else features[EMBEDDING][:, : self.size]
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}, prompt_length={self.prompt_length}"
+
+
+def head_of(model: nn.Module) -> Head | None:
+    head = model._modules.get(EMBEDDING)
+    return head if isinstance(head, Head) else None
+
+
+def optional_in(model: nn.Module) -> set[str]:
+    """Return the head's weights, which a checkpoint of the encoder alone leaves as they are."""
+    head = head_of(model)
+    return set(head.state_dict(prefix=f"{EMBEDDING}.")) if head else set()
+
+
+def read_head(folder: Path) -> tuple[Path, Head | None]:
+    """Return the folder of a saved model's encoder, and what follows that, if anything does."""
+    settings = model_settings(folder)
+    # A CrossEncoder is an ordinary classifier.
+    if not (folder / MODULES).is_file() or settings.get("model_type") == "CrossEncoder":
+        return folder, None
+    (first, path), *others = modules_in(folder / MODULES)
+    encoder = encoder_settings(folder / path)
+    _check_encoder(_class_name(first), encoder)
+    texts = Texts(
+        encoder.get("max_seq_length"),
+        (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or "",
+        bool(encoder.get("do_lower_case")),
+    )
+    modules = []
+    for kind, place in others:
+        if (module := module_from(_class_name(kind), folder / place)) is None:
+            raise _unfollowed(f"Its module {kind} is not supported")
+        modules.append(module)
+    return folder / path, Head(modules, texts, settings.get("truncate_dim"))
+
+
+@contextlib.contextmanager
+def as_encoder(model: Any, *, for_export: bool) -> Iterator[Any]:
+    """Yield a SentenceTransformer's encoder, with its head for a while, or any other module."""
+    if not any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__):
+        yield model
+        return
+    first, *others = model.children()
+    _check_encoder(_class_name(_full_name(first)), vars(first))
+    if for_export:  # The same pooling gives the same graph as the model's folder does.
+        others = [
+            Pooling(each.get_config_dict()) if _class_name(_full_name(each)) == "Pooling" else each
+            for each in others
+        ]
+    prompt = model.prompts.get(model.default_prompt_name) or ""
+    texts = Texts(model.max_seq_length, prompt, tokenizer=model.tokenizer)
+    with attach(first.auto_model, Head(others, texts, model.truncate_dim)):
+        yield first.auto_model
+
+
+def attach(model: Any, head: Head) -> contextlib.ExitStack:
+    """Add the head to a model of transformers, and its output. Closing the result undoes that."""
+    signature, states = inspect.signature(model.forward), list[torch.Tensor]()
+
+    def keep(_encoder: nn.Module, _args: Any, outputs: Any) -> None:
+        states[:] = [outputs[0]]
+
+    def embed(_model: nn.Module, args: Any, kwargs: Any, outputs: Any) -> dict[str, torch.Tensor]:
+        features = {**signature.bind(*args, **kwargs).arguments, TOKENS: states.pop()}
+        if features.get("attention_mask") is None:
+            features["attention_mask"] = torch.ones_like(features[TOKENS][..., 0], dtype=torch.long)
+        return {**dict(flattened(outputs, "")), EMBEDDING: head(features)}
+
+    if head.texts.prompt:
+        head.prompt_length = _prompt_length(model, head.texts)
+    undo = contextlib.ExitStack()
+    undo.enter_context(model.base_model.register_forward_hook(keep))
+    undo.enter_context(model.register_forward_hook(embed, with_kwargs=True))
+    model.add_module(EMBEDDING, head)
+    undo.callback(delattr, model, EMBEDDING)
+    return undo
+
+
+def _prompt_length(model: Any, texts: Texts) -> int:
+    """Count the prompt's tokens, with the one that starts a text but not the one that ends it."""
+    import transformers
+
+    tokenizer = texts.tokenizer or transformers.AutoTokenizer.from_pretrained(
+        model.name_or_path, trust_remote_code=False
+    )
+    ids = tokenizer(texts.prompt.lower() if texts.lower_case else texts.prompt)["input_ids"]
+    return len(ids) - (ids[-1] in tokenizer.all_special_ids)
+
+
+def _check_encoder(kind: str, settings: Mapping[str, Any]) -> None:
+    if kind != "Transformer":
+        raise _unfollowed(f"Its first module is a {kind}, not a Transformer")
+    modalities = settings.get("modality_config") or {"text": _HIDDEN_STATES}
+    unusual = [name for name, usual in _USUAL_ENCODER.items() if settings.get(name, usual) != usual]
+    unusual += ["modality_config"] * (modalities != {"text": _HIDDEN_STATES})
+    unusual += [name for name in ("processing_kwargs", "query_expansion") if settings.get(name)]
+    if unusual:
+        raise _unfollowed(f"Its Transformer has {unusual[0]} = {settings[unusual[0]]!r}")
+
+
+def _full_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def _class_name(path: str) -> str:
+    """The library has moved its classes between packages. Another's class keeps its whole path."""
+    return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
+
+
+def _unfollowed(reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The embedding of this sentence-transformers model cannot be computed. {reason}. To "
+        "explore its encoder alone, load that with transformers and pass the module."
+    )

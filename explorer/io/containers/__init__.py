@@ -1,1 +1,0 @@
-"""The general file formats, in which both weights and data come."""

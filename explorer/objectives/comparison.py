@@ -1,0 +1,97 @@
+"""How a run on some data is compared with the reference: on which outputs, and in which parts."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from explorer.errors import InputError, did_you_mean, listing
+from explorer.graph.graph import Graph, Port
+from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.objectives.drift import Layout, Parts, drift_of
+from explorer.objectives.output_kinds import Description, describe, last_operators
+from explorer.objectives.pieces import pieces_of
+from explorer.runtime.batch_pass import Batch
+from explorer.runtime.cache import ActivationCache
+from explorer.runtime.padding import Padding
+from explorer.runtime.program import Program
+
+_POOLED = "sentence_embedding"  # As sentence-transformers names it, also in its ONNX exports.
+
+
+def judged_outputs(graph: Graph, names: object = None) -> tuple[Port, ...]:
+    """Return the outputs of these names. By default, a sentence embedding, or else all."""
+    ports = {port.name: port for port in graph.outputs}
+    if names is None:
+        return (ports[_POOLED],) if _POOLED in ports else graph.outputs
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    known = f"The model's outputs are {listing(ports, 12)}."
+    if not given:
+        raise InputError(f"outputs must name at least one output. {known}")
+    for name in given:
+        if not isinstance(name, str) or name not in ports:
+            hint = did_you_mean(str(name), ports)
+            raise InputError(f"There is no output {name!r}.{hint} {known}")
+    chosen = set(given)
+    return tuple(port for port in graph.outputs if port.name in chosen)
+
+
+class Comparison:
+    """The first batch that it is asked about decides what kind each output is."""
+
+    def __init__(self, graph: Graph, ports: Sequence[Port], padding: Padding) -> None:
+        self.ports, self.padding = tuple(ports), padding
+        floats = roles_of(graph).floats
+        self._floats = {port.name for port in ports if port.tensor in floats}
+        self._descriptions: dict[str, Description] = {}
+        self._layouts: dict[int, dict[str, Layout]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker works out the layouts of its own batches."""
+        return vars(self) | {"_layouts": {}}
+
+    def drifts(self, statistics: Mapping[str, Parts]) -> dict[str, float]:
+        """Return each float output's drift. If there is none, the shares of changed values."""
+        return {
+            name: drift_of(parts, name in self._floats)
+            for name, parts in statistics.items()
+            if name in self._floats or not self._floats
+        }
+
+    def layouts(
+        self,
+        reference: Program,
+        number: int,
+        batch: Batch,
+        cache: ActivationCache | None,
+        known: Mapping[str, np.ndarray] | None = None,
+    ) -> dict[str, Layout]:
+        """Return a batch's layouts by name. ``known`` has the reference's outputs, by name."""
+        if number in self._layouts:
+            return self._layouts[number]
+        graph, executor = reference.graph, reference.executor
+
+        def fetch(names: Collection[str]) -> dict[str, np.ndarray]:
+            if not names:
+                return {}
+            cached = {n: cache.get(number, key) for n, key in reference.keys.items() if cache}
+            feeds = {name: x for name, x in cached.items() if x is not None}
+            feeds |= {port.tensor: batch[port.name] for port in graph.inputs}
+            found = executor.run(reference.compiled, feeds, list(names), verify=False)
+            return dict(zip(names, map(executor.device.download, found), strict=True))
+
+        pieces = pieces_of(graph, (port.tensor for port in self.ports))
+        needed = {name for each in pieces.values() for name in each.needs}
+        values = fetch(needed if known else needed | {port.tensor for port in self.ports})
+        layouts, shapers = {}, {} if self._descriptions else last_operators(graph)
+        for port in self.ports:
+            y = known[port.name] if known else values[port.tensor]
+            real = self.padding.real_positions(batch, port.tensor, y.shape)
+            description = self._descriptions.get(port.name) or describe(
+                graph, port, y, real is not None, shapers
+            )
+            floor = MASK_FLOOR if port.tensor in roles_of(graph).masks else None
+            numbers = pieces[port.tensor].numbers(values)
+            layouts[port.name] = Layout(description, real, floor, numbers)
+        self._layouts[number] = layouts
+        self._descriptions = {name: layout.description for name, layout in layouts.items()}
+        return layouts

@@ -1,0 +1,210 @@
+"""Comparing a run's outputs with the reference's and with labels, one batch at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from explorer.analysis.runner import Outputs
+from explorer.errors import InputError
+from explorer.formats.floats import format_of
+from explorer.graph.graph import Port
+from explorer.graph.roles import roles_of
+from explorer.objectives.drift import Parts, add_to
+from explorer.objectives.metrics import (
+    Mean,
+    Metric,
+    cosines,
+    kl_divergences,
+    own_metric,
+    top_classes,
+    vectors,
+)
+from explorer.objectives.output_kinds import Description, Kind
+from explorer.objectives.reordering import Mismatch, rows_moved
+from explorer.runtime.samples import samples_in
+
+_NO_CLASS = -1  # The prediction from scores that include NaN.
+_IGNORED_LABEL = -100  # PyTorch's mark for a position without a label.
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    description: Description
+    y: np.ndarray
+    reference: np.ndarray
+    keep: np.ndarray | None  # Flags for the real positions.
+
+    @property
+    def kind(self) -> Kind:
+        return self.description.kind
+
+    def vectors(self, filler: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        # A shape that depends on the data can change, and then nothing of the output is right.
+        same = self.y.shape == self.reference.shape
+        y = self.y if same else np.full_like(self.reference, np.nan)
+        if y.size:
+            yield from vectors(y, self.reference, self.description.axis, self.keep, filler)
+
+
+class OutputTotals:
+    """Sums over some batches, and the outputs of the first batch if it is among them."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[str, np.ndarray] = {}
+        self.reference: dict[str, np.ndarray] = {}
+        self.statistics: dict[str, Parts] = {}
+        self.mismatches: dict[str, Mismatch] = {}
+        self.agreement, self.accuracy = Mean(), Mean()
+        self.kl_divergence, self.cosine, self.metric = Mean(), Mean(), Mean()
+        self.measured: dict[str, str] = {}  # The output that each of them is of.
+
+    def add(self, other: "OutputTotals") -> None:
+        self.outputs |= other.outputs
+        self.reference |= other.reference
+        self.measured |= other.measured
+        add_to(self.statistics, other.statistics)
+        for name, new in other.mismatches.items():
+            old = self.mismatches.setdefault(name, replace(new, batches=0))
+            shown = new if old.moved and not new.moved else old  # Another length says more.
+            self.mismatches[name] = replace(shown, batches=old.batches + new.batches)
+        for name in ("agreement", "accuracy", "kl_divergence", "cosine", "metric"):
+            getattr(self, name).merge(getattr(other, name))
+
+
+class OutputReducer:
+    def __init__(self, metric: Metric | None, assumed_classes: int | None) -> None:
+        self._metric, self._assumed_classes = metric, assumed_classes
+
+    def __call__(self, outputs: Outputs) -> OutputTotals:
+        totals, state, labels = OutputTotals(), outputs.state, outputs.state.labels
+        if state.number == 0:
+            totals.outputs, totals.reference = dict(outputs.run), dict(outputs.reference)
+        found = []
+        for port in state.comparison.ports:
+            name, layout = port.name, outputs.layouts[port.name]
+            y, reference = outputs.run[name], outputs.reference[name]
+            totals.statistics[name] = layout.compare(y, reference)
+            if mismatch := _mismatch(outputs, port):
+                totals.mismatches[name] = mismatch
+            found.append(_Output(name, layout.description, y, reference, layout.real))
+        ranked = sorted(found, key=lambda each: each.description.rank)
+        if labels is not None and labels.dtype.kind == "i":
+            self._add_accuracy(totals, labels, ranked)
+            # The output that the labels fit is the one that the user cares about.
+            ranked.sort(key=lambda each: each.name != totals.measured.get("accuracy"))
+        self._add_agreement(totals, ranked)
+        self._add_kl_divergence(totals, ranked)
+        self._add_cosine(totals, ranked)
+        if self._metric is not None:
+            value = own_metric(self._metric, dict(outputs.run), dict(outputs.reference), labels)
+            totals.metric.add(np.full(samples_in(state.feeds), value))
+        return totals
+
+    def _add_agreement(self, totals: OutputTotals, ranked: list[_Output]) -> None:
+        for each in ranked:
+            has_classes = (
+                each.kind is not Kind.EMBEDDING
+                or each.name == totals.measured.get("accuracy")
+                or (each.description.is_sigmoid and each.reference.ndim == 2)
+            )
+            if has_classes and (choices := _choices(each)):
+                predicted, reference, counted, _ = choices
+                totals.measured["agreement"] = each.name
+                totals.agreement.add((predicted == reference)[counted])
+                return
+
+    def _add_kl_divergence(self, totals: OutputTotals, ranked: list[_Output]) -> None:
+        scores = next((x for x in ranked if x.kind in (Kind.LOGITS, Kind.PROBABILITIES)), None)
+        if scores is not None:
+            totals.measured["kl_divergence"] = scores.name
+            are_logits = scores.kind is Kind.LOGITS
+            for y, reference in scores.vectors(-np.inf if are_logits else 0):
+                totals.kl_divergence.add(kl_divergences(y, reference, are_logits=are_logits))
+
+    def _add_cosine(self, totals: OutputTotals, ranked: list[_Output]) -> None:
+        # An embedding that ends in a dense layer cannot be told from a classifier's logits.
+        fitting = [x for x in ranked if x.kind is Kind.EMBEDDING] or [
+            x for x in ranked if x.kind is Kind.LOGITS and "logit" not in x.name.lower()
+        ]
+        if fitting:
+            totals.measured["cosine"] = fitting[0].name
+            for y, reference in fitting[0].vectors(0):
+                totals.cosine.add(cosines(y, reference))
+
+    def _add_accuracy(
+        self, totals: OutputTotals, labels: np.ndarray, ranked: list[_Output]
+    ) -> None:
+        shapes = []
+        options = [(each.name, _choices(each)) for each in ranked]
+        options += [
+            (each.name, _yes_or_no(each)) for each in ranked if np.isin(labels, (0, 1)).all()
+        ]
+        for name, (predicted, _, counted, classes) in ((n, c) for n, c in options if c):
+            shapes.append(str(predicted.shape))
+            if self._assumed_classes not in (None, classes):
+                continue
+            if predicted.squeeze().shape == labels.squeeze().shape:
+                labels = labels.reshape(predicted.shape)
+                counted = counted & (labels != _IGNORED_LABEL)
+                stray = labels[counted & ((labels < 0) | (labels >= (classes or np.inf)))]
+                if stray.size:
+                    raise InputError(
+                        f"The label {stray[0]} is none of the model's classes, which are counted "
+                        f"from 0{f' to {classes - 1}' if classes else ''}."
+                    )
+                totals.measured["accuracy"] = name
+                totals.accuracy.add((predicted == labels)[counted])
+                return
+        # Labels may be meant for the user's metric alone, or be only our guess from folders.
+        if self._metric is None and self._assumed_classes is None:
+            fix = "No output holds class scores"
+            fix = f"Give class numbers of shape {' or '.join(shapes)}" if shapes else fix
+            raise InputError(
+                f"Labels of shape {labels.shape} fit no output of the model. {fix}, or pass "
+                "labels=False to go without."
+            )
+
+
+# The run's predictions, the reference's, where they count, and the number of classes if known.
+_Choices = tuple[np.ndarray, np.ndarray, np.ndarray, int | None]
+
+
+def _mismatch(outputs: Outputs, port: Port) -> Mismatch | None:
+    y, reference = outputs.run[port.name], outputs.reference[port.name]
+    if y.shape != reference.shape:
+        return Mismatch(y.shape, reference.shape)
+    is_direct = roles_of(outputs.graph).ranked.get(port.tensor)
+    moved = 0 if is_direct is None else rows_moved(y, reference, single_values=is_direct)
+    return Mismatch(y.shape, reference.shape, moved) if moved else None
+
+
+def _choices(output: _Output) -> _Choices | None:
+    """Return the top class at each position, if an output holds scores or class numbers."""
+    y, reference, keep, classes = output.y, output.reference, output.keep, None
+    if y.shape != reference.shape:
+        return None
+    if format_of(y.dtype):
+        axis = output.description.axis
+        if y.ndim < 2 or (classes := y.shape[axis]) < 2:
+            return None
+        if keep is not None and axis == 1:
+            # The choice is among positions, as for the start of an answer: padding cannot win.
+            flags, keep = keep.reshape(*keep.shape, *[1] * (y.ndim - 2)), None
+            y, reference = (np.where(flags, scores, -np.inf) for scores in (y, reference))
+        y, reference = (top_classes(scores, axis, _NO_CLASS) for scores in (y, reference))
+    counted = np.ones(y.shape, bool)
+    if keep is not None:
+        counted[~keep] = False
+    return y, reference, counted, classes
+
+
+def _yes_or_no(output: _Output) -> _Choices | None:
+    """Return the classes for a model that gives each sample one logit, or one probability."""
+    y, reference = output.y, output.reference
+    if not format_of(y.dtype) or y.shape != reference.shape or y.shape[1:] not in ((), (1,)):
+        return None
+    threshold = 0.5 if output.description.is_sigmoid else 0
+    y, reference = (np.where(np.isnan(x), _NO_CLASS, x > threshold) for x in (y, reference))
+    return y, reference, np.ones(y.shape, bool), 2

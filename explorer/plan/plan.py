@@ -1,0 +1,192 @@
+"""The precision of a whole model."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from explorer.errors import PlanError, UnknownLayerError
+from explorer.plan import serialization as plan_json
+from explorer.plan.calibration import Calibration
+from explorer.plan.patterns import LayerIndex, check_named, unknown_layer
+from explorer.plan.precision import Precision as Precision
+from explorer.plan.precision import as_precision, changed, keeps_dtype
+from explorer.plan.shared_list import SharedList
+from explorer.storage.destinations import Destination, Kind
+from explorer.storage.files import PathLike
+
+PLAN_FILE = Kind("a saved plan", plan_json.is_plan)
+_UNCALIBRATED = Calibration()
+
+
+class _Entry(NamedTuple):
+    precision: Precision
+    is_upcast: bool
+
+
+class Plan(Mapping[str, Precision]):
+    """An immutable map from layer path to Precision.
+
+    A plan written by hand may use containers and globs, of which later ones win:
+    ``Plan({"*": "float16", "head": "float32"})``. Plans that differ only in their measured
+    ranges are equal.
+    """
+
+    def __init__(
+        self,
+        layers: Mapping[str, object],
+        *,
+        upcasts: Iterable[str] = (),
+        calibration: Calibration = _UNCALIBRATED,
+    ) -> None:
+        if not isinstance(layers, Mapping):
+            raise PlanError(f"A plan maps layer paths to dtypes, but got {type(layers).__name__}.")
+        precisions = {path: _precision(path, value) for path, value in layers.items()}
+        named = frozenset(upcasts)
+        # A plan that is made from this one shares the index, and the entries that it leaves alone.
+        self._index = LayerIndex(precisions)
+        self._entries = SharedList(_Entry(each, path in named) for path, each in precisions.items())
+        self._upcasts: frozenset[str] | None = named  # None until it is next asked for.
+        self._other_upcasts = named.difference(precisions)  # Beneath a container or a glob.
+        self._calibration = calibration
+
+    @property
+    def upcasts(self) -> frozenset[str]:
+        """The layers that keep the wider operators of their file, until they are set."""
+        if self._upcasts is None:
+            own = (path for path, entry in zip(self, self._entries, strict=True) if entry.is_upcast)
+            self._upcasts = self._other_upcasts.union(own)
+        return self._upcasts
+
+    @property
+    def calibration(self) -> Calibration:
+        """The percentile and the measured ranges that give int8 and float8 inputs their scales."""
+        return self._calibration
+
+    def set(
+        self,
+        pattern: str,
+        dtype: object = None,
+        *,
+        weights: object = None,
+        inputs: object = None,
+        group_size: int | None = None,
+    ) -> "Plan":
+        """Return a plan in which a layer, a container or a glob's matches have these formats."""
+        check_named(pattern)
+        given = {"dtype": dtype, "weights": weights, "inputs": inputs, "group_size": group_size}
+        alone = (weights, inputs, group_size) == (None, None, None)
+        return self.updated({pattern: dtype if alone else given})
+
+    def updated(self, changes: Mapping[str, object]) -> "Plan":
+        """Return this plan with each entry of ``changes`` set in turn."""
+        wanted = changes if isinstance(changes, Plan) else Plan(changes)
+        positions, entries = self._index.positions, dict[int, _Entry]()
+        for pattern, (precision, keeps_upcast) in zip(wanted, wanted._entries, strict=True):
+            for position in map(positions.__getitem__, self._index.select(pattern)):
+                before = self._entries[position]
+                current = entries.get(position, before)
+                as_loaded = keeps_upcast and precision.dtype is before.precision.dtype
+                entries[position] = _Entry(
+                    changed(current.precision, precision),
+                    current.is_upcast and (as_loaded or keeps_dtype(precision)),
+                )
+        for field, named in (("upcasts", wanted.upcasts), ("ranges", wanted.calibration.ranges)):
+            if stray := sorted(path for path in named if path not in positions):
+                raise UnknownLayerError(f'In "{field}": {unknown_layer(self, stray[0])}')
+        plan = copy.copy(self)
+        entries = {place: new for place, new in entries.items() if new != self._entries[place]}
+        plan._entries = self._entries.replaced(entries)
+        if any(new.is_upcast != self._entries[place].is_upcast for place, new in entries.items()):
+            plan._upcasts = None
+        if wanted.calibration != _UNCALIBRATED:
+            plan._calibration = wanted.calibration
+        return plan
+
+    def select(self, pattern: str) -> list[str]:
+        """Return the layers that a path, a container or a glob names."""
+        return self._index.select(pattern)
+
+    def differences(self, other: "Plan") -> list[str]:
+        """Return the layers whose Precision or upcast is not as in ``other``."""
+        if self._index is other._index:
+            return [self._index.paths[place] for place in self._entries.differences(other._entries)]
+        theirs = dict(zip(other, other._entries, strict=True))
+        ours = zip(self, self._entries, strict=True)
+        return [path for path, entry in ours if entry != theirs.get(path)]
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the plan as JSON. Replacing a file that is not a plan needs ``overwrite``."""
+        Destination(path, PLAN_FILE, overwrite).write(plan_json.to_file(plan_to_json(self)))
+
+    @staticmethod
+    def load(path: PathLike) -> "Plan":
+        """Read a plan that ``save`` wrote, or a person edited."""
+        return plan_from_json(plan_json.from_file(path), source=str(path))
+
+    def __getitem__(self, path: str) -> Precision:
+        if path not in self:
+            check_named(path)
+            if any(each.startswith(path + ".") for each in self):
+                raise UnknownLayerError(f"{path!r} is a container. Name one of its layers.")
+            raise unknown_layer(self, path)
+        return self._entries[self._index.positions[path]].precision
+
+    def get(self, path: str, default: Any = None) -> Any:
+        # Mapping's own would look for a near name, only to discard the error.
+        return self[path] if path in self else default  # noqa: SIM401
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str) and path in self._index.positions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index.paths)
+
+    def __len__(self) -> int:
+        return len(self._index.paths)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Plan):
+            return NotImplemented
+        return (
+            len(self) == len(other)
+            and self._calibration.percentile == other._calibration.percentile
+            and self._other_upcasts == other._other_upcasts
+            and not self.differences(other)
+        )
+
+    def __hash__(self) -> int:
+        return hash(frozenset(zip(self, self._entries, strict=True)))
+
+    def __repr__(self) -> str:
+        return f"<Plan: {describe(self)}>"
+
+
+def describe(plan: Plan) -> str:
+    """Count the layers of each precision: ``3 float32, 9 float16 + int8 weights``."""
+    counts = Counter(plan.values())
+    return ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
+
+
+def with_calibration(plan: Plan, calibration: Calibration) -> Plan:
+    if plan.calibration != calibration:
+        plan = copy.copy(plan)
+        plan._calibration = calibration
+    return plan
+
+
+def plan_to_json(plan: Plan) -> dict[str, Any]:
+    return plan_json.to_document(plan_json.Content(plan, plan.upcasts, plan.calibration))
+
+
+def plan_from_json(document: Any, *, source: str) -> Plan:
+    layers, upcasts, calibration = plan_json.from_document(document, source)
+    return Plan(layers, upcasts=upcasts, calibration=calibration)
+
+
+def _precision(path: str, value: object) -> Precision:
+    check_named(path)
+    try:
+        return as_precision(value)
+    except PlanError as error:
+        raise PlanError(f"Cannot set {path!r}: {error}") from None

@@ -1,0 +1,172 @@
+"""A plan's content as JSON that a person can read, compare and edit. See docs/exports.md."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from explorer.errors import CorruptFileError, PlanError, did_you_mean
+from explorer.formats.quantized import find_quant_format, unknown_format
+from explorer.plan.calibration import Calibration
+from explorer.plan.precision import Precision, keeps_dtype, narrow_fields
+from explorer.storage.files import PathLike, read_bytes
+
+LARGEST_FILE = 2**24  # Bytes: about 100,000 layers with their ranges.
+DEEPEST = 16  # Lists and objects within each other. A plan needs four.
+_FORMAT = "precision-explorer-plan"
+_VERSION = 1
+_KEYS = ("format", "version", "layers", "upcasts", "formats", "calibration")
+
+
+class Content(NamedTuple):
+    layers: Mapping[str, Any]
+    upcasts: Collection[str]
+    calibration: Calibration
+
+
+def to_document(content: Content) -> dict[str, Any]:
+    layers, upcasts, calibration = content
+    used = {fmt.name: fmt for each in layers.values() for fmt in narrow_fields(each).values()}
+    optional = {
+        "upcasts": sorted(upcasts),
+        "formats": {name: used[name].rules for name in sorted(used)},
+        "calibration": calibration != Calibration()
+        and {
+            "percentile": calibration.percentile,
+            "fingerprint": calibration.fingerprint,
+            "ranges": dict(calibration.ranges),
+        },
+    }
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "layers": {path: _entry(precision) for path, precision in layers.items()},
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def from_document(document: Any, source: str) -> Content:
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise CorruptFileError(f'{source} is not a plan: it lacks "format": "{_FORMAT}".')
+    if type(document.get("version")) is not int or document["version"] < 1:
+        raise CorruptFileError(f'{source} needs "version": {_VERSION}, as a number.')
+    if document["version"] != _VERSION:
+        raise CorruptFileError(
+            f"{source} is a plan of version {document.get('version')!r}, and this release reads "
+            f"version {_VERSION}. Upgrade precision-explorer."
+        )
+    _check_keys(document, _KEYS, source)
+    layers, upcasts = document.get("layers"), document.get("upcasts", [])
+    if not isinstance(layers, dict):
+        raise CorruptFileError(f'{source} needs "layers", a map from layer path to dtype.')
+    if not isinstance(upcasts, list) or not all(isinstance(path, str) for path in upcasts):
+        raise CorruptFileError(f'"upcasts" in {source} must be a list of layer paths.')
+    _check_rules(document.get("formats", {}), source)
+    return Content(layers, upcasts, _calibration(document.get("calibration", {}), source))
+
+
+def to_text(document: dict[str, Any]) -> str:
+    """Give each layer one line, so that a diff shows a change as one."""
+
+    def lines(value: Any, indent: str, key: str = "", parent: str = "") -> str:
+        is_entry = parent in ("layers", "ranges") and len(indent) > 2
+        if not isinstance(value, dict) or not value or is_entry:
+            return json.dumps(value)
+        inner = indent + "  "
+        items = (f"{inner}{json.dumps(k)}: {lines(v, inner, k, key)}" for k, v in value.items())
+        return "{\n" + ",\n".join(items) + f"\n{indent}}}"
+
+    return lines(document, "") + "\n"
+
+
+def to_file(document: dict[str, Any]) -> bytes:
+    content = to_text(document).encode()
+    if len(content) > LARGEST_FILE:
+        raise PlanError(f"The plan {_too_large()} Name containers or globs in place of layers.")
+    return content
+
+
+def from_file(path: PathLike) -> Any:
+    content = read_bytes(path, LARGEST_FILE + 1)
+    if len(content) > LARGEST_FILE:
+        raise CorruptFileError(f"{path} {_too_large()}")
+    too_deep = CorruptFileError(f"{path} is not a plan: it nests more than {DEEPEST} levels deep.")
+    try:
+        document = json.loads(content, object_pairs_hook=_refuse_repeats)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise CorruptFileError(f"{path} is not a plan in JSON: {error}.") from error
+    level = [document]
+    for _ in range(DEEPEST + 1):
+        nests = [each for each in level if isinstance(each, dict | list)]
+        level = [x for each in nests for x in (each.values() if isinstance(each, dict) else each)]
+    if nests:
+        raise too_deep
+    return document
+
+
+def is_plan(path: PathLike) -> bool:
+    document = from_file(path)
+    return isinstance(document, dict) and document.get("format") == _FORMAT
+
+
+def _too_large() -> str:
+    return f"is over {LARGEST_FILE >> 20} MiB, which is the limit for a plan's file."
+
+
+def _entry(precision: Precision) -> object:
+    narrow = {field: fmt.name for field, fmt in narrow_fields(precision).items()}
+    if keeps_dtype(precision):
+        return narrow
+    return {"dtype": precision.dtype.name, **narrow} if narrow else precision.dtype.name
+
+
+def _check_keys(given: dict[str, Any], known: tuple[str, ...], source: str) -> None:
+    if unknown := given.keys() - set(known):
+        key = min(unknown)
+        raise CorruptFileError(f"{source} has the unknown key {key!r}.{did_you_mean(key, known)}")
+
+
+def _check_rules(formats: Any, source: str) -> None:
+    """The rules are a record, so a plan that asks for others must not be run by ours."""
+    if not isinstance(formats, dict):
+        raise CorruptFileError(f'"formats" in {source} must map each format to its rules.')
+    for name, rules in formats.items():
+        if (fmt := find_quant_format(name)) is None:
+            raise PlanError(f'"formats" in {source}: {unknown_format(name, dtypes=False)}')
+        if rules != fmt.rules:
+            raise PlanError(
+                f"{source} gives {name} the rules {rules}, but this release has only "
+                f'{fmt.rules}. Remove it from "formats" to accept those.'
+            )
+
+
+def _calibration(given: Any, source: str) -> Calibration:
+    where = f'"calibration" in {source}'
+    if not isinstance(given, dict):
+        raise CorruptFileError(f'{where} must be a map, such as {{"percentile": 99.9}}.')
+    _check_keys(given, ("percentile", "fingerprint", "ranges"), where)
+    fingerprint, ranges = given.get("fingerprint", ""), given.get("ranges", {})
+    if not (
+        isinstance(fingerprint, str)
+        and isinstance(ranges, dict)
+        and all(isinstance(each, list) and all(map(_is_range, each)) for each in ranges.values())
+    ):
+        raise CorruptFileError(
+            f"{where} needs a fingerprint as text, and for each layer a list of magnitudes."
+        )
+    found = {path: tuple(each) for path, each in ranges.items()}
+    return Calibration(given.get("percentile", 100), fingerprint, found)
+
+
+def _is_range(value: Any) -> bool:
+    return value is None or (type(value) in (int, float) and 0 <= value <= math.ldexp(1, 128))
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key!r} is given {count} times")
+    return dict(pairs)

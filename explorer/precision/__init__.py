@@ -1,1 +1,0 @@
-"""Number formats and precision plans, as frozen data."""

@@ -1,0 +1,1 @@
+"""Running a graph under a plan: compiling, executing, caching, gradients and Dask."""

@@ -1,0 +1,135 @@
+"""The format of every tensor under a plan.
+
+The executor, the memory model and the exporters all ask here, which is why an export behaves as
+the notebook showed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from explorer.formats.floats import FLOAT32, FLOAT64, FloatFormat, format_of, widest
+from explorer.formats.layout import QuantLayout
+from explorer.formats.quantized import TF32_VALUES, QuantFormat
+from explorer.graph.graph import Graph, Node, Storage
+from explorer.graph.operands import Operands, operands_of
+from explorer.graph.roles import roles_of
+from explorer.plan.plan import Plan
+
+Formats = tuple[FloatFormat | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The formats of one node's inputs and outputs. None is for what is not read as a float."""
+
+    reads: Formats
+    writes: Formats
+    # By slot, the operands that pass through a narrow format, and then back to the one read.
+    narrows: Mapping[int, QuantLayout]
+
+    def storage(self, slot: int) -> Storage | None:
+        """How the copy of a weight that this input reads is stored."""
+        return self.narrows.get(slot) or self.reads[slot]
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledPlan:
+    steps: tuple[Step, ...]  # One for each node.
+    formats: dict[str, FloatFormat]  # Of each float tensor as it is produced, or was loaded.
+    copies: dict[str, tuple[Storage, ...]]  # The formats needed of each float weight.
+
+
+def compile(graph: Graph, plan: Plan) -> CompiledPlan:
+    # A loop's state is as wide as its first value and as what the body feeds back.
+    fed_back: dict[str, FloatFormat] = {}
+    while True:
+        compiled = _compile(graph, plan, fed_back)
+        formats = compiled.formats
+        found = {state: formats[name] for state, name in graph.feedback.items() if name in formats}
+        if all(formats[state] is fmt for state, fmt in found.items()):
+            return compiled
+        fed_back = found
+
+
+def _compile(graph: Graph, plan: Plan, fed_back: dict[str, FloatFormat]) -> CompiledPlan:
+    roles = roles_of(graph)
+    dtypes = dict(roles.dtypes)
+    formats = {name: fmt for name in graph.stored if (fmt := format_of(dtypes[name]))}
+    for port in graph.inputs:
+        # The user's data keeps its bits until the first layer rounds it.
+        if fmt := format_of(port.dtype):
+            formats[port.tensor] = widest((fmt, FLOAT32))
+    steps = []
+    needed: dict[str, dict[Storage, None]] = {n: {} for n in graph.weights if n in formats}
+    operands = operands_of(graph) if any(p.weights or p.inputs for p in plan.values()) else None
+    for position, node in enumerate(graph.nodes):
+        operator, fmt = node.operator, _format_of_node(node, plan, formats)
+        if fmt and node.outputs[0] in fed_back:
+            fmt = widest((fmt, fed_back[node.outputs[0]]))
+        narrows = _narrows(position, node, fmt, plan, operands) if operands and fmt else {}
+        reads: list[FloatFormat | None] = []
+        for slot, name in enumerate(node.inputs):
+            read = None if slot in operator.shapes else formats.get(name)
+            if read and fmt and operator.reads_values(slot):
+                read = widest((fmt, FLOAT32)) if slot in operator.wide else fmt
+            if read and name in needed:
+                needed[name][narrows.get(slot, read)] = None
+            reads.append(read)
+        for index, name in enumerate(node.outputs):
+            if own := format_of(dtypes[name]):
+                if fmt and (node.layer is not None or not operator.converts):
+                    own = widest((fmt, FLOAT32)) if index in operator.wide_outputs else fmt
+                formats[name] = own
+        steps.append(Step(tuple(reads), tuple(map(formats.get, node.outputs)), narrows))
+    for port in graph.outputs:
+        if port.tensor in needed:
+            needed[port.tensor][formats[port.tensor]] = None
+    copies = {name: tuple(wanted) or (formats[name],) for name, wanted in needed.items()}
+    return CompiledPlan(tuple(steps), formats, copies)
+
+
+def _narrows(
+    position: int, node: Node, dtype: FloatFormat, plan: Plan, operands: Operands
+) -> dict[int, QuantLayout]:
+    def matters(fmt: QuantFormat) -> bool:
+        return fmt.granularity is not None or not TF32_VALUES.holds(dtype)
+
+    narrows = {}
+    own = None if node.layer is None else plan[node.layer]
+    for slot, weight in operands.weights.get(position, {}).items():
+        # A Transpose before a product can be a layer of its own, and setting either will do.
+        wanted = (
+            {own.weights} if own and own.weights else {plan[p].weights for p in weight.products}
+        )
+        if len(wanted) == 1 and (fmt := wanted.pop()) and matters(fmt):
+            narrows[slot] = QuantLayout(
+                fmt, weight.axes if fmt.granularity in ("channel", "block") else ()
+            )
+    if own and own.inputs and matters(own.inputs):
+        ranges = plan.calibration.ranges.get(str(node.layer), ())
+        for slot, activation in operands.activations.get(position, {}).items():
+            if not own.inputs.is_calibrated:
+                narrows[slot] = QuantLayout(own.inputs, activation.axes)
+            elif ranges and ranges[activation.ordinal] is not None:
+                narrows[slot] = QuantLayout(own.inputs, range=ranges[activation.ordinal])
+    return narrows
+
+
+def reference_plan(graph: Graph, fmt: FloatFormat | None = None) -> Plan:
+    """Return every layer in ``fmt``: by default float32, or float64 if the model has any."""
+    if fmt is None:
+        loaded = {_format_of_node(node, graph.plan, {}) for node in graph.nodes}
+        fmt = FLOAT64 if FLOAT64 in loaded else FLOAT32
+    return Plan(dict.fromkeys(graph.layers, fmt))
+
+
+def _format_of_node(node: Node, plan: Plan, formats: dict[str, FloatFormat]) -> FloatFormat | None:
+    if node.layer is not None:
+        return node.dtype if node.layer in plan.upcasts else plan[node.layer].dtype
+    operator = node.operator
+    arriving = [
+        formats[name]
+        for slot, name in enumerate(node.inputs)
+        if name in formats and operator.reads_values(slot) and slot not in operator.fills
+    ]
+    return widest(arriving) if arriving else None

@@ -1,0 +1,75 @@
+"""One plain pass of a plan on a GPU, for the memory and the time that it takes there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from explorer.devices import CPU, Array, Device
+from explorer.formats.floats import FloatFormat
+from explorer.formats.layout import QuantLayout
+from explorer.graph.roles import roles_of
+from explorer.ops.narrow import held
+from explorer.runtime.batch_pass import Batch
+from explorer.runtime.executor import Executor
+from explorer.runtime.measurements import Measurements
+from explorer.runtime.program import Program
+from explorer.runtime.stored import StoredReader
+
+
+@dataclass(frozen=True)
+class Inference:
+    """Of the largest batch in this engine, without statistics, the reference or the cache."""
+
+    peak_bytes: int  # The plan's weights as the GPU holds them, the inputs, and the pool's peak.
+    seconds: float  # Between two CUDA events.
+
+
+def inference_of(program: Program, batches: Sequence[Batch], lock: Any) -> Inference | None:
+    """Return None on the CPU, whose emulation predicts nothing, or if the pass does not fit."""
+    device, graph = program.executor.device, program.graph
+    if device is CPU:
+        return None
+    batch = max(batches, key=lambda each: sum(x.size for x in each.values()))
+    resident, outputs = _Resident(program.executor), [port.tensor for port in graph.outputs]
+    executor = Executor(graph, device, program.executor.weights, resident)
+    try:
+        with lock:
+            feeds = {port.tensor: device.upload(held(batch[port.name])) for port in graph.inputs}
+
+            def run() -> None:
+                executor.run(program.compiled, feeds, outputs, verify=False)
+
+            run()  # It converts the weights, and compiles what is new.
+            peak, seconds = device.profile(run)
+    except MemoryError:
+        return None
+    return Inference(peak + resident.bytes + sum(x.nbytes for x in feeds.values()), seconds)
+
+
+class _Resident(StoredReader):
+    """Holds on to each weight in the form in which it is read, as a deployed model does."""
+
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor.graph, executor.device, executor.weights, keeps_copies=False)
+        self._held: dict[tuple[str, FloatFormat, QuantLayout | None, Device], Array] = {}
+
+    @property
+    def bytes(self) -> int:
+        floats = {id(x): x.nbytes for key, x in self._held.items() if key[-1] is not CPU}
+        names = roles_of(self._graph).codes & self._graph.weights.keys()
+        codes = (self._weights.master(name, self._device).nbytes for name in names)
+        return sum(floats.values()) + sum(codes)
+
+    def read(
+        self,
+        name: str,
+        source: FloatFormat,
+        fmt: FloatFormat,
+        layout: QuantLayout | None,
+        device: Device,
+        measurements: Measurements | None,
+    ) -> Array:
+        key = name, fmt, layout, device
+        if key not in self._held:
+            self._held[key] = super().read(name, source, fmt, layout, device, None)
+        return self._held[key]

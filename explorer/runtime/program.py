@@ -1,0 +1,48 @@
+"""A graph under a plan, with a key for each tensor that says how it was computed."""
+
+import functools
+import hashlib
+from collections.abc import Hashable
+
+from explorer.plan.plan import Plan
+from explorer.runtime.compile import compile
+from explorer.runtime.executor import Executor
+
+
+class Program:
+    """Two tensors with the same key have the same bits, whichever plans they belong to.
+
+    A key covers the formats of everything upstream, so a change alters the keys of exactly the
+    tensors that it can reach. An If or a Loop counts as one step.
+    """
+
+    def __init__(self, executor: Executor, plan: Plan) -> None:
+        self.executor = executor
+        self.graph = graph = executor.graph
+        self.plan = plan
+        self.compiled = compile(graph, plan)
+        self.keys = {name: _digest(f"{id(graph)} {name}") for name in graph.stored}
+        self.keys |= {port.tensor: _digest(f"input {port.name}") for port in graph.inputs}
+        for unit in graph.units:
+            history = [self.keys[name] for name in sorted(unit.inputs)]
+            for index in unit.nodes:
+                step = self.compiled.steps[index]
+                history.append(_describe(step.reads, step.writes, *step.narrows.items()))
+            upstream = b"".join(history)
+            if len(unit.nodes) > 1:
+                upstream = _digest("", upstream)
+            for index in unit.nodes:
+                for name in graph.nodes[index].outputs:
+                    self.keys[name] = _digest(name, upstream)
+
+    def node_key(self, index: int) -> bytes:
+        return self.keys[self.graph.nodes[index].outputs[0]]
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe(*formats: Hashable) -> bytes:
+    return _digest(repr(formats))
+
+
+def _digest(text: str, upstream: bytes = b"") -> bytes:
+    return hashlib.blake2b(text.encode(errors="replace") + upstream, digest_size=16).digest()

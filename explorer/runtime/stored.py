@@ -1,0 +1,88 @@
+"""Reading a stored tensor in the format that a node needs, and measuring that rounding once."""
+
+from collections.abc import Mapping
+
+from explorer.devices import CPU, Array, Device
+from explorer.devices.base import StatsRequest
+from explorer.formats.floats import FloatFormat
+from explorer.formats.layout import QuantLayout
+from explorer.graph.graph import Graph
+from explorer.quantize.tensor import fake_quantize
+from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.measurements import Measurements
+from explorer.runtime.weights import Weights
+
+
+class StoredReader:
+    def __init__(
+        self, graph: Graph, device: Device, weights: Weights, *, keeps_copies: bool
+    ) -> None:
+        self._graph, self._device, self._weights = graph, device, weights
+        self._keeps_copies = keeps_copies
+
+    def read(
+        self,
+        name: str,
+        source: FloatFormat,
+        fmt: FloatFormat,
+        layout: QuantLayout | None,
+        device: Device,
+        measurements: Measurements | None,
+    ) -> Array:
+        variant = self._graph.prequantized.get((name, fmt))
+        source = source if variant is None else fmt
+        probe: StatsRequest | None = None
+        if measurements and not fmt.holds(source) and measurements.lacks((name, fmt)):
+            probe = measurements.probe((name, fmt))
+        if layout:
+            if probe:
+                device.measure(self._weights.master(name, device), fmt, probe)
+            return self._narrow_weight(name, layout, fmt, measurements)
+        key = name, fmt, device
+        if not probe and (y := self._weights.copies.get(key)) is not None:
+            return y
+        x = self._weights.master(name, device) if variant is None else variant
+        y = device.convert(device.upload(x), source, fmt, saturate=True, probe=probe)
+        if y is not x and self._keeps_copies:
+            self._weights.keep(key, y)
+        return y
+
+    def late_format(
+        self, compiled: CompiledPlan, index: int, values: Mapping[str, Array]
+    ) -> FloatFormat | None:
+        """Return the format of an embedding's table, if only the rows that it takes need rounding.
+
+        A GPU holds the rounded table, as the deployed model does.
+        """
+        name, step = self._graph.nodes[index].inputs[0], compiled.steps[index]
+        if self._device is not CPU or name not in self._graph.weights or name in values:
+            return None
+        fmt = step.reads[0]
+        if not fmt or step.narrows or (name, fmt) in self._graph.prequantized:
+            return None
+        return None if fmt.holds(compiled.formats[name]) else fmt
+
+    def measured(self, name: str, fmt: FloatFormat, measurements: Measurements | None) -> Array:
+        """Return a tensor as it was loaded, and note what rounding all of it would do."""
+        x = self._weights.master(name, self._device)
+        if measurements and measurements.lacks((name, fmt)):
+            self._device.measure(x, fmt, measurements.probe((name, fmt)))
+        return x
+
+    def _narrow_weight(
+        self, name: str, layout: QuantLayout, fmt: FloatFormat, measurements: Measurements | None
+    ) -> Array:
+        key, tag = (name, layout, fmt), (name, layout)
+        probe = measurements.probe(tag) if measurements and measurements.lacks(tag) else None
+        if not probe and (y := self._weights.copies.get(key)) is not None:
+            return y
+        if tag in self._graph.prequantized:
+            y = self._device.upload(self._graph.prequantized[tag].values())
+            y = self._device.from_float32(y, fmt)
+        else:
+            y = fake_quantize(
+                self._device, self._weights.master(name, self._device), layout, probe, fmt
+            )
+        if self._keeps_copies:
+            self._weights.keep(key, y)
+        return y

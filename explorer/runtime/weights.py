@@ -1,0 +1,82 @@
+"""A graph's stored tensors on a device, and their copies in other formats."""
+
+import hashlib
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from explorer.devices import CPU, Array, Device
+from explorer.graph.graph import Graph, Storage
+from explorer.ops.narrow import held
+from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.priority_cache import PriorityCache
+from explorer.storage.mapping import release
+
+# A tensor, how the copy is stored (None for as it was loaded), and whatever else tells it apart.
+Copy = tuple[str, Storage | None, Hashable]
+
+_MASTER_PRIORITY = 1  # After the copies of the plan that runs, which take longer to make.
+
+
+class Weights:
+    """A copy that does not fit in ``capacity`` is made again whenever it is read.
+
+    On the CPU that includes a 16-bit weight as it was loaded, since it is held in float32.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.capacity: float = math.inf
+        self.copies: PriorityCache[Copy] = PriorityCache()
+        self._graph = graph
+        self._uploads: dict[str, Array] | None = {}
+        self._compiled_plans: Sequence[CompiledPlan] = ()
+
+    def master(self, name: str, device: Device) -> Array:
+        """Return a stored tensor as it was loaded."""
+        stored = self._graph.stored[name]
+        uploads = None if device is CPU else self._uploads
+        x = self.copies.get((name, None, device)) if uploads is None else uploads.get(name)
+        if x is None:
+            x = device.upload(held(stored))
+            if x is not stored:
+                release(stored)
+            if uploads is not None:
+                uploads[name] = x
+            elif device is CPU and x is not stored:
+                self.keep((name, None, device), x)
+        return x
+
+    def placed(self, x: np.ndarray, device: Device) -> Array:
+        """Return what was computed on the host from shapes alone, sent to the device just once."""
+        key = "", None, (x.shape, x.dtype, hashlib.blake2b(x.tobytes()).digest())
+        if (y := self.copies.get(key)) is None:
+            self.keep(key, y := device.upload(x))
+        return y
+
+    def keep(self, key: Copy, array: Array) -> None:
+        priority = self._priority(key)
+        self.copies.put(
+            key,
+            array,
+            len(self._compiled_plans) + 1 if priority is None else priority,
+            self.capacity,
+        )
+
+    def keep_only(self, compiled_plans: Sequence[CompiledPlan]) -> None:
+        """Free the copies that none of these needs. Those of the first are kept first."""
+        self._compiled_plans = compiled_plans
+        self.copies.rearrange(self._priority)
+
+    def stream(self, wanted: bool) -> None:
+        """Send each weight to the GPU whenever it is read, or else let it stay there."""
+        self._uploads = None if wanted else self._uploads or {}
+
+    def _priority(self, key: Copy) -> int | None:
+        name, storage, _ = key
+        if name in self._graph.constants:
+            return 0
+        if storage is None:
+            return _MASTER_PRIORITY
+        needs = (storage in compiled.copies[name] for compiled in self._compiled_plans)
+        return next((priority for priority, is_needed in enumerate(needs) if is_needed), None)

@@ -1,0 +1,113 @@
+"""A model on one device, where batches are run. A worker of a cluster has one of its own."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from explorer.devices import Array, Device
+from explorer.graph.graph import Graph
+from explorer.graph.roles import roles_of
+from explorer.objectives.comparison import Comparison
+from explorer.objectives.drift import Layout
+from explorer.plan.plan import Plan
+from explorer.runtime.batch_pass import Batch
+from explorer.runtime.cache import ActivationCache, Cache
+from explorer.runtime.cut_points import LEVELS, checkpoints
+from explorer.runtime.executor import Executor
+from explorer.runtime.program import Program
+
+Outcome = TypeVar("Outcome", covariant=True)
+Cancel = Callable[[], bool]
+
+_RECENT_PLANS = 3  # Enough to toggle a layer, take that back, and toggle another.
+
+
+@dataclass(eq=False)
+class BatchState:
+    """A batch, with what its worker keeps of it."""
+
+    number: int
+    feeds: Batch
+    labels: np.ndarray | None
+    comparison: Comparison
+    cache: ActivationCache
+    masks: dict[str, Array] | None = field(default=None, init=False)  # On the device.
+    # The reference's outputs, for the first batch alone.
+    expected: dict[str, np.ndarray] | None = field(default=None, init=False)
+
+    def layouts(
+        self, reference: Program, outputs: Mapping[str, np.ndarray] | None = None
+    ) -> dict[str, Layout]:
+        """``outputs`` are the reference's, if they are at hand."""
+        return self.comparison.layouts(reference, self.number, self.feeds, self.cache, outputs)
+
+
+class Job(Protocol[Outcome]):
+    """What to do with each batch. It can be pickled, and gives the same on any worker."""
+
+    def __call__(self, worker: "LocalWorker", state: BatchState, cancelled: Cancel) -> Outcome: ...
+
+
+class Backend(Protocol):
+    """Where jobs are done: a LocalWorker, or a cluster."""
+
+    def map(
+        self, jobs: Iterable[Job[Outcome]], states: Sequence[BatchState], cancelled: Cancel
+    ) -> Iterator[Outcome]:
+        """Yield the outcome of the first job for each state in order, and then the next job's."""
+
+
+class LocalWorker:
+    def __init__(
+        self,
+        graph: Graph,
+        reference_graph: Graph,
+        reference_plan: Plan,
+        device: Device,
+        cache_bytes: int,
+    ) -> None:
+        self.device, self.executor = device, Executor(graph, device)
+        original = self.executor if reference_graph is graph else Executor(reference_graph, device)
+        self.reference = Program(original, reference_plan)
+        self._executors = list(dict.fromkeys((self.executor, original)))
+        self.cache = Cache(self._executors, cache_bytes)
+        self.recent: list[Program] = []
+        self._checkpoints = checkpoints(
+            graph, roles_of(graph).layer_outputs | roles_of(graph).static
+        )
+
+    def map(
+        self, jobs: Iterable[Job[Outcome]], states: Sequence[BatchState], cancelled: Cancel
+    ) -> Iterator[Outcome]:
+        return (self.do(job, state, cancelled) for job in jobs for state in states)
+
+    def do(self, job: Job[Outcome], state: BatchState, cancelled: Cancel) -> Outcome:
+        return self.cache.retrying(lambda: job(self, state, cancelled))
+
+    def program_of(self, plan: Plan) -> Program:
+        known = (each for each in (*self.recent, self.reference) if self._runs(each, plan))
+        return next(known, None) or Program(self.executor, plan)
+
+    def mark_recent(self, program: Program) -> None:
+        """Make ``program`` the one that later changes most likely start from."""
+        others = [other for other in self.recent if other is not program]
+        self.recent = [program, *others][:_RECENT_PLANS]
+        kept = [self.reference, *self.recent]
+        priorities: dict[bytes, int] = {}
+        for priority, each in reversed(list(enumerate(kept, LEVELS))):
+            priorities.update(dict.fromkeys(each.keys.values(), priority))
+        # A rerun starts from the last checkpoint before its change, in the plan and the reference.
+        for name, level in self._checkpoints.items():
+            priorities[program.keys[name]] = priorities[self.reference.keys[name]] = level
+        self.cache.prioritize(priorities)
+        wanted = [program, self.reference, *others[:1]]
+        for executor in self._executors:
+            executor.weights.keep_only([x.compiled for x in wanted if x.executor is executor])
+
+    def _runs(self, program: Program, plan: Plan) -> bool:
+        same = program.plan is plan or (
+            program.plan == plan and program.plan.calibration == plan.calibration
+        )
+        return same and program.executor is self.executor

@@ -1,0 +1,1 @@
+"""Files: reading them, replacing them safely, mapping weights, and the general containers."""

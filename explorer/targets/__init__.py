@@ -1,0 +1,1 @@
+"""Where a plan goes: what each runtime accepts, and the writer of its files."""

@@ -1,0 +1,136 @@
+"""Writing an ONNX export, and trying it on a batch before it replaces anything."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from explorer.castable.file import Content
+from explorer.devices import CPU, Device
+from explorer.errors import ExplorerError, FileAccessError, UnsupportedError, listing
+from explorer.formats.floats import BFLOAT16, FLOAT16, format_of
+from explorer.graph.graph import Graph
+from explorer.importers.onnx import record
+from explorer.importers.onnx.reader import graph_from_model
+from explorer.ops.narrow import holder_of
+from explorer.runtime.compile import compile
+from explorer.runtime.executor import Executor
+from explorer.storage.destinations import Destination
+from explorer.targets.onnx import runtime
+from explorer.targets.onnx.distance import distance_of_one
+from explorer.targets.onnx.lowering import Shapes
+from explorer.targets.onnx.model import draft, nodes_of
+from explorer.targets.onnx.saving import needed, saving
+
+_LEAST_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The first batch, and what the run gave for it."""
+
+    inputs: Mapping[str, np.ndarray]
+    outputs: Mapping[str, np.ndarray]
+    reference: Mapping[str, np.ndarray]
+    shapes: Shapes  # Of every tensor that any batch reached.
+    device: Device
+
+
+@dataclass(frozen=True)
+class Written:
+    destinations: Sequence[Destination]
+    opset: int
+    loads_in_onnxruntime: bool | None
+    notes: tuple[str, ...]
+
+
+def write_onnx(
+    destinations: Sequence[Destination], graph: Graph, content: Content, sample: Sample
+) -> Written:
+    """``graph`` has the plan as its own. ``destinations`` are the model's and its data's."""
+    drafted = draft(graph, sample.shapes, content)
+    destinations, opset = needed(drafted, destinations), drafted.model.opset_import[0].version
+    path = Path(destinations[0].path)
+    expected = _as_declared(graph, sample.outputs)
+    reference = [sample.reference[port.name] for port in graph.outputs]
+    operators = {node.op_type for node in nodes_of(drafted.model.graph.node)}
+    with saving(drafted, destinations) as copy:
+        unchecked = _read_back(copy, path, graph, sample, expected)
+        feeds, random = _feeds(graph, sample), runtime.random_outputs(graph)
+        trial = runtime.try_in_runtime(copy, feeds, expected, reference, operators, random)
+    formats = compile(graph, graph.plan).formats
+    has_float16 = any(formats.get(n.outputs[0]) is FLOAT16 for n in graph.nodes if n.layer)
+    notes = [
+        f"It is valid ONNX, of opset {opset}.",
+        *unchecked,
+        *runtime.describe(trial, has_float16=has_float16),
+    ]
+    if rounded := [
+        f"{port.name} ({port.dtype})"
+        for port in graph.outputs
+        if (own := format_of(port.dtype)) and own.bits < 32 and not own.holds(formats[port.tensor])
+    ]:
+        notes.append(f"Outputs keep the model's types, which rounds {listing(rounded)} once more.")
+    return Written(destinations, opset, trial.plain.loads if trial else None, tuple(notes))
+
+
+def _as_declared(graph: Graph, outputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    return [
+        CPU.round(outputs[port.name], fmt) if (fmt := format_of(port.dtype)) else outputs[port.name]
+        for port in graph.outputs
+    ]
+
+
+def _feeds(graph: Graph, sample: Sample) -> list[np.ndarray] | None:
+    """Return None if NumPy's own types cannot carry the inputs and the outputs."""
+    dtypes = [port.dtype for port in (*graph.inputs, *graph.outputs)]
+    if any(dtype == BFLOAT16.dtype or holder_of(dtype) != dtype for dtype in dtypes):
+        return None
+    with np.errstate(over="ignore"):
+        return [sample.inputs[port.name].astype(port.dtype) for port in graph.inputs]
+
+
+def _read_back(
+    copy: Path, target: Path, graph: Graph, sample: Sample, expected: Sequence[np.ndarray]
+) -> list[str]:
+    """Load the file as ours, and then run its nodes as a stranger's. Return any caveat."""
+    model = onnx.load_model_from_string(copy.read_bytes())
+    again = record.read(model, copy)
+    if again is None or again.graph.plan != graph.plan:
+        raise FileAccessError(f"{target} did not read back as written. Nothing was changed.")
+    del again
+    try:
+        nodes = graph_from_model(model, copy)
+        del model
+        feeds = {port.tensor: sample.inputs[port.name] for port in nodes.inputs}
+        wanted = [port.tensor for port in nodes.outputs]
+        found = Executor(nodes, sample.device).run(compile(nodes, nodes.plan), feeds, wanted)
+        outputs = list(map(sample.device.download, found))
+    except (UnsupportedError, MemoryError) as error:
+        return [f"Its nodes could not be run here as a check. {str(error) or 'Memory ran out.'}"]
+    except ExplorerError as error:
+        raise _unfaithful(target, str(error)) from error
+    for port, want, y in zip(graph.outputs, expected, outputs, strict=True):
+        # A sum in another order can flip a rounding, and that spreads as far as the drift does.
+        allowed = 2 * distance_of_one(sample.reference[port.name], want) + _LEAST_TOLERANCE
+        if (off := distance_of_one(want, y)) > allowed:
+            finding = f"Its output {port.name!r} is {off:.2g} from the run's."
+            if not _chooses_among_rounded(graph):
+                raise _unfaithful(target, finding)
+            return [f"{finding} A last bit may have tipped one of the model's choices."]
+    return []
+
+
+def _chooses_among_rounded(graph: Graph) -> bool:
+    """Whether an ArgMax or the like may follow coarse rounding, so that no tolerance holds."""
+    is_coarse = any(each.dtype.bits < 32 or each.inputs for each in graph.plan.values())
+    return is_coarse and any(node.layer and node.operator.decides for node in graph.nodes)
+
+
+def _unfaithful(target: Path, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"As ONNX, the model does not behave as it does here, so {target} was not written. "
+        f"{reason} Export it as .safetensors."
+    )

@@ -1,0 +1,61 @@
+"""The weights of an export. They are the castable checkpoint's tensors, in ONNX's types."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer.castable.tensors import Entries, Tensors
+from explorer.formats.layout import QuantLayout, Shape
+from explorer.graph.graph import Node, Storage
+from explorer.importers.onnx.tensors import from_raw_bytes, raw_bytes
+from explorer.ops.helpers import onnx_dtype
+from explorer.targets.onnx.emitter import NodeEmitter, Value
+from explorer.targets.onnx.schemas import Dtype
+
+
+@dataclass(frozen=True)
+class Initializer:
+    value: Value
+    shape: Shape
+    content: np.ndarray  # Of any shape and type. Values of under 8 bits are packed.
+    transposed: bool = False  # From the checkpoint's tensor.
+
+
+class Initializers:
+    def __init__(self, tensors: Tensors, entries: Entries, g: NodeEmitter) -> None:
+        self.tensors, self.entries, self._g = tensors, entries, g
+        self.written: dict[str, Initializer] = {}  # By the keys of the checkpoint.
+        self._keys = {
+            (entry["of"], entry["format"], tuple(entry.get("axes", ()))): key
+            for key, entry in entries.items()
+        }
+
+    def key(self, name: str, storage: Storage | None) -> str:
+        """Return the checkpoint's name for one copy of a weight."""
+        if isinstance(storage, QuantLayout):
+            return self._keys[name, storage.format.name, storage.axes]
+        return self._keys.get((name, str(storage), ()), name)
+
+    def plain(self, key: str) -> Value:
+        array = self.tensors[key]
+        return self.typed(key, array.dtype, array.shape)
+
+    def typed(
+        self, key: str, dtype: Dtype, shape: Shape, *, transposed: bool = False, name: str = ""
+    ) -> Value:
+        """Return a tensor as another type or shape. That is the shape after any transposition."""
+        if key not in self.written:
+            array = self.tensors[key]
+            if transposed:
+                array = raw_bytes(from_raw_bytes(raw_bytes(array), dtype, shape[::-1]).T)
+            known = array if (array.dtype, array.shape) == (dtype, shape) else None
+            value = Value(self._g.name(name or key), dtype, known)
+            self.written[key] = Initializer(value, shape, array, transposed)
+        return self.written[key].value
+
+    def unpacked(self, node: Node) -> Value:
+        """Return a weight that another tool quantised, in the type that it came in."""
+        given = node.attributes
+        return self.typed(
+            node.inputs[0], onnx_dtype(given["to"]), tuple(given["shape"]), name=node.outputs[0]
+        )

@@ -1,0 +1,168 @@
+"""A deployed graph as an ONNX model, at the lowest opset that serves."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from explorer.castable.file import Content
+from explorer.errors import UnsupportedError, listing
+from explorer.graph.graph import Graph, Node, Port, Shape
+from explorer.importers.onnx import record
+from explorer.importers.onnx.tensors import CODES, raw_bytes, shape_of
+from explorer.runtime.compile import compile
+from explorer.targets.onnx import quantization
+from explorer.targets.onnx.emitter import Value
+from explorer.targets.onnx.initializers import Initializer
+from explorer.targets.onnx.lowering import Shapes
+from explorer.targets.onnx.regions import declared
+from explorer.targets.onnx.schemas import NeedsOpset
+from explorer.targets.onnx.writer import Writer
+
+_LARGEST_INLINE = 128  # Values. Shape inference reads the initializers that are sizes or axes.
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The larger initializers have no data yet, since protobuf may not hold it all."""
+
+    model: onnx.ModelProto
+    contents: Mapping[str, np.ndarray]  # The bytes of every initializer.
+
+
+def draft(graph: Graph, shapes: Shapes, content: Content) -> Draft:
+    """``shapes`` are those that a run has seen. ``content`` is the castable checkpoint's."""
+    opset = lowest_opset(graph.nodes)
+    while True:
+        try:
+            return _draft(Writer(graph, shapes, content, opset), content)
+        except NeedsOpset as need:
+            opset = need.opset
+
+
+def lowest_opset(nodes: Sequence[Node]) -> int:
+    """Only a file that is that old already is known to do without what opset 13 brought."""
+    return min(max([11, *(node.opset for node in nodes)]), 13)
+
+
+def model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
+    opsets = [helper.make_opsetid("", opset)]
+    version = helper.find_min_ir_version_for(opsets)
+    return helper.make_model(graph, opset_imports=opsets, ir_version=version)
+
+
+def check_formats(graph: Graph) -> None:
+    """Refuse a plan with formats that ONNX lacks, naming all their layers."""
+    reasons: dict[str, list[str]] = {}
+    for path, precision in graph.plan.items():
+        if not precision.dtype.is_native:
+            reasons.setdefault(precision.dtype.name, []).append(path)
+    for node, step in zip(graph.nodes, compile(graph, graph.plan).steps, strict=True):
+        for slot, layout in step.narrows.items():
+            is_weight = slot >= 0 and node.inputs[slot] in graph.weights
+            if reason := quantization.objection(node, layout.format, is_weight=is_weight):
+                reasons.setdefault(reason, []).append(node.layer or node.outputs[0])
+    if reasons:
+        raise _refusal(reasons)
+
+
+def _refusal(reasons: Mapping[str, Sequence[str]]) -> UnsupportedError:
+    parts = [f"{reason} ({listing(dict.fromkeys(layers))})" for reason, layers in reasons.items()]
+    return UnsupportedError(
+        f"ONNX cannot hold {'; '.join(parts)}. Nothing was written. A .safetensors export holds "
+        "every format and operator."
+    )
+
+
+def _draft(writer: Writer, content: Content) -> Draft:
+    graph, g = writer.graph, writer.g
+    outputs = writer.write()
+    if writer.refusals:
+        raise _refusal(writer.refusals)
+    names = _output_names(writer, outputs)
+    nodes = g.finish()
+    for node in nodes_of(nodes):
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+
+    read = {name for node in nodes_of(nodes) for name in node.input}
+    # Runtimes warn of each initializer that nothing reads, such as BatchNorm's counters.
+    stored = {
+        key: writer.initializers.written[key]
+        for key, array in content.tensors.items()
+        if writer.initializers.plain(key).name in read or array.nbytes > record.SPARE_BYTES
+    }
+    body = helper.make_graph(
+        nodes,
+        "main",
+        [_declared(port, _shape(writer, port)) for port in graph.inputs],
+        [_declared(port, None) for port in graph.outputs],
+        list(map(_tensor, stored.values())),
+    )
+    model = model_of(body, g.opset)
+    model.producer_name = "precision-explorer"
+    _declare_outputs(model, writer)
+    places = {
+        key: {"initializer": each.value.name, "transposed": each.transposed}
+        for key, each in stored.items()
+    }
+    record.write(model, content, places)
+    return Draft(model, {each.value.name: raw_bytes(each.content) for each in stored.values()})
+
+
+def nodes_of(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes_of(attribute.g.node)
+
+
+def _output_names(writer: Writer, outputs: Sequence[Value]) -> dict[str, str]:
+    """Return the tensors to rename. An input, a weight or a second output needs a copy."""
+    given = {port.name for port in writer.graph.inputs}
+    given |= {each.value.name for each in writer.initializers.written.values()}
+    names: dict[str, str] = {}
+    for port, y in zip(writer.graph.outputs, outputs, strict=True):
+        if y.name != port.name:
+            if y.array is not None or y.name in given or y.name in names:
+                (y,) = writer.g.add("Identity", [y], [y.dtype], {})
+            names[y.name] = port.name
+    return names
+
+
+def _tensor(initializer: Initializer) -> onnx.TensorProto:
+    x = initializer.value
+    tensor = onnx.TensorProto(name=x.name, dims=initializer.shape, data_type=CODES[x.dtype])
+    if initializer.content.size <= _LARGEST_INLINE:
+        tensor.raw_data = initializer.content.tobytes()
+    else:
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+    return tensor
+
+
+def _declared(port: Port, shape: Shape | None) -> onnx.ValueInfoProto:
+    return declared(Value(port.name, port.dtype), shape)
+
+
+def _shape(writer: Writer, port: Port) -> Shape:
+    """ONNX wants a rank at least. A model that declares none gets that of the data."""
+    rank = writer.rank(port.tensor)
+    if port.shape is not None and rank in (None, len(port.shape)):
+        return port.shape
+    return (None,) * (rank or 0)
+
+
+def _declare_outputs(model: onnx.ModelProto, writer: Writer) -> None:
+    """Keep the model's own axes, unless they contradict its nodes, as the checker would find."""
+    inferred = onnx.shape_inference.infer_shapes(model).graph.output
+    for port, found, value in zip(writer.graph.outputs, inferred, model.graph.output, strict=True):
+        own, known = _shape(writer, port), shape_of(found)
+        if known is not None and len(known) == len(own):
+            own = tuple(
+                theirs if isinstance(theirs, int) and not isinstance(ours, str) else ours
+                for ours, theirs in zip(own, known, strict=True)
+            )
+        value.CopyFrom(_declared(port, own))

@@ -1,0 +1,175 @@
+"""What ONNX Runtime's CPU provider makes of an export: found by trying, and put into words."""
+
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+
+from explorer.graph.graph import Graph
+from explorer.targets.onnx import runtime_process
+from explorer.targets.onnx.distance import distance
+
+_PATIENCE = 600  # Seconds.
+_NOISE = 1e-4  # Sums in another order differ by less.
+# Session options that undo what the optimiser changes, each with the operator that calls for it.
+# Its products with narrow weights round the activations to 8 bits too, and its int8 products
+# saturate on some x86 processors.
+_OPTIONS = {
+    "session.qdq_matmulnbits_accuracy_level": "DequantizeLinear",
+    "session.x64quantprecision": "QuantizeLinear",
+    "session.qdq_matmulnbits_accuracy_level and session.x64quantprecision": "QuantizeLinear",
+}
+
+
+@dataclass
+class Attempt:
+    loads: bool = False
+    error: str = ""
+    distance: float | None = None  # From the run's outputs.
+    drifts: tuple[float, float] = (0, 0)  # Its own and the run's, both with any padding.
+    uncompared: int = 0  # How many outputs depend on random draws.
+
+
+@dataclass(frozen=True)
+class RuntimeCheck:
+    plain: Attempt  # With the optimiser off.
+    optimised: Attempt
+    remedy: str | None  # If the optimiser does harm.
+
+
+def random_outputs(graph: Graph) -> list[bool]:
+    """Return, for each output, whether it depends on a random operator."""
+    random: set[str] = set()
+    for unit in graph.units:
+        draws = any(graph.nodes[index].operator.draws for index in unit.nodes)
+        if draws or not random.isdisjoint(unit.inputs):
+            random.update(unit.outputs)
+    return [port.tensor in random for port in graph.outputs]
+
+
+def try_in_runtime(
+    path: Path,
+    feeds: Sequence[np.ndarray] | None,
+    expected: Sequence[np.ndarray],
+    reference: Sequence[np.ndarray],
+    operators: Collection[str],
+    is_random: Sequence[bool] = (),
+) -> RuntimeCheck | None:
+    """Return None if ONNX Runtime is not installed. Outputs that are random are not compared."""
+    if importlib.util.find_spec("onnxruntime") is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        if feeds is not None:
+            np.savez(Path(folder, "inputs.npz"), *feeds)
+        compared = [not each for each in is_random or [False] * len(expected)]
+        attempt = partial(_attempts, path, folder, expected, reference, compared)
+        plain, optimised = attempt(["plain", "optimised"]).values()
+        limit = max(_NOISE, 2 * (plain.distance or 0))
+        if plain.error or not (optimised.error or (optimised.distance or 0) > limit):
+            return RuntimeCheck(plain, optimised, None)
+        options = [mode for mode, operator in _OPTIONS.items() if operator in operators]
+        for mode, found in (attempt(options) if options else {}).items():
+            if found.distance is not None and found.distance <= limit:
+                return RuntimeCheck(
+                    plain, optimised, f"Set {mode} to '1' with add_session_config_entry"
+                )
+    return RuntimeCheck(plain, optimised, "Set graph_optimization_level to ORT_DISABLE_ALL")
+
+
+def _attempts(
+    path: Path,
+    folder: str,
+    expected: Sequence[np.ndarray],
+    reference: Sequence[np.ndarray],
+    compared: Sequence[bool],
+    modes: list[str],
+) -> dict[str, Attempt]:
+    attempts = {mode: Attempt(uncompared=compared.count(False)) for mode in modes}
+    expected, reference = (list(compress(each, compared)) for each in (expected, reference))
+    lines, failure = _run_script(path, folder, modes)
+    for facts in (json.loads(line) for line in lines if line.startswith('{"mode"')):
+        attempt = attempts[facts["mode"]]
+        attempt.loads |= facts.get("loads", False)
+        attempt.error = _gist(facts.get("error", ""), path)
+    for mode, attempt in attempts.items():
+        if (file := Path(folder, f"{mode}.npz")).exists() and not attempt.error:
+            with np.load(file) as saved:
+                outputs = list(compress(saved.values(), compared))
+            if outputs:
+                attempt.distance = distance(expected, outputs)
+                attempt.drifts = distance(reference, outputs), distance(reference, expected)
+        else:
+            attempt.error = attempt.error or failure
+    return attempts
+
+
+def describe(trial: RuntimeCheck | None, *, has_float16: bool) -> list[str]:
+    if trial is None:
+        return ["ONNX Runtime is not installed, so whether it loads there is not known."]
+    plain, optimised, name = trial.plain, trial.optimised, "ONNX Runtime's CPU provider"
+    if not plain.loads:
+        return [f"It does not load in {name}: {plain.error}."]
+    notes = [f"It loads in {name}."]
+    if plain.error:
+        notes.append(f"It failed on the first batch there: {plain.error}.")
+    elif plain.distance is not None:
+        notes.append(
+            f"With the optimiser off, its outputs for the first batch are {_off(plain.distance)}."
+        )
+        if plain.distance > _NOISE:
+            notes[-1] += " They drift by {:.2g} there and by {:.2g} here.".format(*plain.drifts)
+    if plain.uncompared and not plain.error:
+        which = "its outputs" if plain.distance is None else f"{plain.uncompared} of its outputs"
+        notes.append(f"It draws its own random numbers there, so {which} could not be compared.")
+    if trial.remedy and optimised.distance is None:
+        notes.append(f"With the default optimiser it fails: {optimised.error}. {trial.remedy}.")
+    elif trial.remedy and optimised.distance is not None:
+        notes.append(
+            f"The default optimiser changes the arithmetic: they are then "
+            f"{_off(optimised.distance)}. {trial.remedy} to prevent that."
+        )
+    if has_float16:
+        notes.append(
+            "That provider computes most float16 operators in float32, which hides rounding and "
+            "overflow that a GPU would show."
+        )
+    return notes
+
+
+def _off(distance: float) -> str:
+    if np.isfinite(distance):
+        return f"{distance:.2g} from this run's"
+    return "unlike this run's in shape, NaNs or infinities"
+
+
+def _run_script(path: Path, folder: str, modes: list[str]) -> tuple[list[str], str]:
+    """Return its lines, and why it stopped if it did not finish."""
+    command = [sys.executable, "-P", runtime_process.__file__, str(path), folder, *modes]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_PATIENCE)
+    except subprocess.TimeoutExpired as expired:
+        output, failure = expired.stdout or b"", f"it had not finished after {_PATIENCE} s"
+    except OSError as error:
+        output, failure = b"", f"its process could not start ({error.strerror})"
+    else:
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        stopped = f"its process ended with status {done.returncode} {last}".strip()
+        output, failure = done.stdout, stopped if done.returncode else ""
+    return output.decode(errors="replace").splitlines(), failure
+
+
+def _gist(error: str, path: Path) -> str:
+    """Leave out the error's code, the scratch file, and places in ONNX Runtime's own source."""
+    error = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", error)
+    error = error.replace(f"Load model from {path} failed:", "")
+    error = re.sub(r"\S*onnxruntime\S*\.(cc|h):\d+ (.*?\)( const)? )?", "", error)
+    return " ".join(error.split())[:300].rstrip(".")

@@ -1,0 +1,185 @@
+"""A deployed graph's nodes as ONNX's, with a Cast wherever two formats meet."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from explorer.castable.file import Content
+from explorer.formats.floats import BFLOAT16, FLOAT32, FloatFormat, format_of, widest
+from explorer.graph.graph import Graph, Node
+from explorer.graph.recast import stored_as
+from explorer.graph.roles import roles_of
+from explorer.importers.onnx.tensors import CODES
+from explorer.runtime.compile import compile
+from explorer.targets.onnx import (
+    mxnet_operators,  # noqa: F401
+    products,  # noqa: F401
+    quantization,  # noqa: F401
+    regions,  # noqa: F401
+)
+from explorer.targets.onnx.emitter import NodeEmitter, Value
+from explorer.targets.onnx.initializers import Initializers
+from explorer.targets.onnx.lowering import LoweringContext, Shapes, lower
+from explorer.targets.onnx.saturation import Saturation, saturated
+from explorer.targets.onnx.schemas import Dtype, Inexpressible, makes_sequence, schema_of
+
+
+class Writer:
+    """Writes for one opset, and raises NeedsOpset on finding that it is too old."""
+
+    def __init__(self, graph: Graph, shapes: Shapes, content: Content, opset: int) -> None:
+        self.graph, self.shapes = graph, shapes
+        self.compiled = compile(graph, graph.plan)
+        self.g = NodeEmitter(opset, (port.name for port in (*graph.inputs, *graph.outputs)))
+        self.initializers = Initializers(content.tensors, content.entries, self.g)
+        self.values = {port.tensor: Value(port.name, port.dtype) for port in graph.inputs}
+        self.refusals: dict[str, list[str]] = {}  # For each reason, the layers.
+        self._saturation = Saturation(graph, self.compiled)
+        self._sequence_dtype = self._dtype_of_sequences()
+        self._transposed = quantization.best_transposed(graph, self.compiled)
+        self._has_float8_inputs = any(
+            each.inputs and not each.inputs.element.is_integer for each in graph.plan.values()
+        )
+
+    def write(self) -> list[Value]:
+        """Write every node, and return the outputs in their declared types."""
+        self.write_nodes(unit.nodes[0] for unit in self.graph.units)
+        dtypes = {precision.dtype for precision in self.graph.plan.values()}
+        operators = {node.op_type for node in self.g.makers.values()}
+        if dtypes - {FLOAT32} and "DequantizeLinear" in operators:
+            # Only onnx.reference runs other dtypes faithfully, and it has no older version.
+            self.g.require(19)
+        outputs = []
+        for port in self.graph.outputs:
+            self.g.stem = port.name
+            fmt = format_of(port.dtype)
+            y = self._found(port.tensor, self.compiled.formats.get(port.tensor))
+            outputs.append(self.converted(port.tensor, y, fmt))
+        return outputs
+
+    def write_nodes(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            node = self.graph.nodes[index]
+            with self.g.naming(node.layer, node.outputs[0]):
+                try:
+                    self._write(index, node)
+                except Inexpressible as error:
+                    self._refuse(index, str(error))
+
+    def read(self, index: int, slot: int) -> Value | None:
+        """Return a node's input in the format in which it reads it."""
+        name, step = self.graph.nodes[index].inputs[slot], self.compiled.steps[index]
+        fmt, layout, g = step.reads[slot], step.narrows.get(slot), self.g
+        if not name:
+            return None
+        if slot in self.graph.nodes[index].operator.shapes and name in self.graph.weights:
+            # Any copy will do, and a narrow one may not have the weight's shape.
+            return g.emit("ConstantOfShape", g.integers(*self.graph.weights[name].shape))
+        with g.naming(None, f"{name}_{layout.format if layout else fmt}"):
+            if layout and fmt and name in self.graph.weights:
+                key = self.initializers.key(name, layout)
+                transposed = (name, layout) in self._transposed
+                return quantization.narrow_weight(
+                    g, self.initializers, key, layout, fmt, transposed=transposed
+                )
+            x = self.converted(name, self._found(name, fmt), fmt)
+            return quantization.narrow_input(g, x, layout, fmt) if layout and fmt else x
+
+    def converted(self, name: str, x: Value, fmt: FloatFormat | None) -> Value:
+        """Take ``x``, which holds the tensor ``name``, to a format as a run does."""
+        source = format_of(x.dtype)
+        if fmt is None or source is None or x.is_sequence:
+            return x
+        if not fmt.holds(source) and self._saturation.reaches(name, fmt):
+            return self.g.shared((x, fmt), lambda: saturated(self.g, x, fmt))
+        return self.g.cast(x, fmt.dtype)
+
+    def rank(self, name: str) -> int | None:
+        if name in self.graph.stored:
+            return self.graph.stored[name].ndim
+        return len(self.shapes[name]) if name in self.shapes else None
+
+    def _write(self, index: int, node: Node) -> None:
+        if node.operator.opens:
+            (regions.write_if if node.op == "If" else regions.write_loop)(self, index)
+            return
+        if node.op == "UnpackCodes":
+            self.values[node.outputs[0]] = self.initializers.unpacked(node)
+            return
+        step = self.compiled.steps[index]
+        writes = step.writes
+        if node.op == "Gemm" and (node.inputs[1], step.narrows.get(1)) in self._transposed:
+            node = replace(node, attributes={**node.attributes, "transB": 0})
+        if kept := self._moved_as_it_is(index, node):
+            others = (self.read(index, slot) for slot in range(1, len(node.inputs)))
+            inputs = [self.values[node.inputs[0]], *others]
+            writes = (kept,) * len(writes)
+        else:
+            inputs = [self.read(index, slot) for slot in range(len(node.inputs))]
+        outputs = self._computed(node, inputs, writes)
+        for name, y, fmt in zip(node.outputs, outputs, writes, strict=True):
+            self.values[name] = self.converted(name, y, fmt)
+
+    def _computed(
+        self, node: Node, inputs: list[Value | None], writes: tuple[FloatFormat | None, ...]
+    ) -> list[Value]:
+        g, first = self.g, inputs[0] if inputs else None
+        if node.operator.converts and first and writes[0]:
+            return [first if format_of(first.dtype) else g.cast(first, writes[0].dtype)]
+        if node.op == "SequenceEmpty" and writes[0]:
+            return [g.emit("SequenceEmpty", dtype=CODES[self._sequence_dtype])]
+        if _is_sequence_maker(node):
+            inputs = [
+                g.cast(x, self._sequence_dtype) if x and format_of(x.dtype) else x for x in inputs
+            ]
+        elif not node.operator.moves and any(
+            fmt and self._saturation.reaches(name, fmt)
+            for name, fmt in zip(node.outputs, writes, strict=True)
+        ):
+            inputs = [x and g.widened(x) for x in inputs]
+        elif node.layer is None and node.outputs[0] in roles_of(self.graph).static:
+            # No plan reaches what is made of a file's literals, and runtimes lack it in bfloat16.
+            inputs = [g.widened(x) if x and x.dtype == BFLOAT16.dtype else x for x in inputs]
+        rank = self.rank(node.inputs[0]) if inputs else None
+        return lower(g, LoweringContext(node, rank, self._has_float8_inputs), inputs)
+
+    def _found(self, name: str, fmt: FloatFormat | None) -> Value:
+        if name in self.values:
+            return self.values[name]
+        if name in self.graph.weights:
+            return self.initializers.plain(self.initializers.key(name, fmt))
+        return self.g.constant(stored_as(self.graph, name, fmt) if fmt else self.graph.stored[name])
+
+    def _moved_as_it_is(self, index: int, node: Node) -> FloatFormat | None:
+        """A run widens a 16-bit input at once, which moving it about has no need of."""
+        operator, fmt = node.operator, self.compiled.steps[index].writes[0]
+        moves_one = (
+            operator.moves and not operator.joins and node.value_inputs() == [*node.inputs[:1]]
+        )
+        x = self.values.get(node.inputs[0]) if moves_one and node.inputs else None
+        held = format_of(x.dtype) if x and not x.is_sequence and node.layer is None else None
+        return held if held and fmt and fmt.holds(held) else None
+
+    def _dtype_of_sequences(self) -> Dtype:
+        """ONNX cannot cast a sequence or have one of bfloat16, so one type holds them all."""
+        formats = [
+            fmt
+            for node, step in zip(self.graph.nodes, self.compiled.steps, strict=True)
+            if _is_sequence_maker(node) and (fmt := step.writes[0])
+        ]
+        fmt = widest(formats or [FLOAT32])
+        return (FLOAT32 if fmt is BFLOAT16 else fmt).dtype
+
+    def _refuse(self, index: int, reason: str) -> None:
+        """Go on with stand-ins, so that one message can name all that is refused."""
+        node, dtypes = self.graph.nodes[index], roles_of(self.graph).dtypes
+        self.refusals.setdefault(reason, []).append(node.layer or node.outputs[0])
+        made = self.graph.parts.get((node.outputs[0], "results"), [index])
+        for name in (name for each in made for name in self.graph.nodes[each].outputs):
+            fmt = self.compiled.formats.get(name)
+            self.values[name] = Value(name, np.dtype(fmt.dtype if fmt else dtypes[name]))
+
+
+def _is_sequence_maker(node: Node) -> bool:
+    return not node.operator.opens and schema_of(node.op) is not None and makes_sequence(node.op)

@@ -1,0 +1,72 @@
+"""``explorer.apply``: a plan and its checkpoint, back on the PyTorch module."""
+
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from explorer.errors import InputError, listing
+from explorer.plan.plan import Plan
+from explorer.storage.files import PathLike
+
+
+@dataclass(frozen=True, repr=False)
+class Applied:
+    """What ``apply`` did. Printing it says all of this."""
+
+    summary: str
+    drift: float | None  # That of PyTorch's own run, if there were inputs.
+    unfollowed: Mapping[str, tuple[str, ...]]  # The layers that depart from the plan, by reason.
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = [self.summary]
+        if self.drift is not None:
+            lines.append(f"Drift in PyTorch: {self.drift:.3g}.")
+        if self.unfollowed:
+            lines.append(_departures(self.unfollowed))
+        return "\n".join([*lines, *self.notes])
+
+
+def apply(
+    plan: Mapping[str, object] | PathLike,
+    module: Any,
+    checkpoint: PathLike | None = None,
+    *,
+    inputs: Any = None,
+) -> Applied:
+    """Give a PyTorch module a plan's dtypes and the conversions between them, in place.
+
+    It replaces any plan that was applied before. If it fails, the module is as it was. The parts
+    of the plan that eager PyTorch cannot follow are in the result, and in a warning.
+
+    Args:
+        plan: A Plan, a dict of patterns, or the path of a saved plan.
+        module: The ``torch.nn.Module`` that was explored, or another of its kind.
+        checkpoint: Weights to load first, such as the plan's ``.safetensors`` export.
+        inputs: Data in any form that ``load`` takes, on which to measure PyTorch's drift.
+    """
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(module, torch.nn.Module)):
+        raise InputError(
+            f"apply takes a plan and then a torch.nn.Module, not {type(module).__name__}. For "
+            "other models, assign the plan to Explorer.plan."
+        )
+    if isinstance(plan, str | os.PathLike):
+        plan = Plan.load(plan)
+    from explorer.targets.torch.steps import applying
+
+    with applying(
+        plan if isinstance(plan, Plan) else Plan(plan), module, checkpoint, inputs
+    ) as done:
+        # If warnings are errors, this is one more failure that must change nothing.
+        if done.unfollowed:
+            warnings.warn(_departures(done.unfollowed), stacklevel=2)
+    return done
+
+
+def _departures(unfollowed: Mapping[str, tuple[str, ...]]) -> str:
+    lines = [f"- {listing(layers)}. {reason}." for reason, layers in unfollowed.items()]
+    return "\n".join(["Eager PyTorch cannot follow the plan in these layers:", *lines])

@@ -1,0 +1,134 @@
+"""The drift that PyTorch itself shows, measured as a run's is."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from explorer.devices import CPU
+from explorer.errors import InputError, UnsupportedError
+from explorer.formats.floats import format_of
+from explorer.graph.graph import Graph
+from explorer.importers import teacher_forcing as answers
+from explorer.importers.data.binding import Given
+from explorer.importers.data.reader import read_data
+from explorer.importers.torch.adapter import Adapter
+from explorer.importers.torch.inputs import bound, preprocessing_of
+from explorer.importers.torch.snapshot import Snapshot, evaluating
+from explorer.importers.torch.source import ModuleSource
+from explorer.importers.torch.tensors import Sharing, tensors_of, to_tensor
+from explorer.objectives.comparison import Comparison, judged_outputs
+from explorer.objectives.drift import Layout, Parts, add_to, drift_of, worst
+from explorer.objectives.output_kinds import Description, Kind
+from explorer.runtime import generation as decoding
+from explorer.runtime.batch_pass import Batch
+from explorer.runtime.compile import reference_plan
+from explorer.runtime.executor import Executor
+from explorer.runtime.padding import find_padding
+from explorer.runtime.program import Program
+from explorer.targets.torch.weights import viewed
+
+
+class Baseline:
+    """PyTorch's outputs with these weights in float32, or in float64 if any of them is.
+
+    Only a graph shows the outputs' padding and parts, and gives a decoder its answers. Unless the
+    export's graph serves, the module is converted.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        weights: Mapping[str, np.ndarray],
+        inputs: Any,
+        exported: Graph | None,
+    ) -> None:
+        data = read_data(inputs, False, preprocessing_of(module))
+        self.notes, self._module = list(data.notes), module
+        before = Snapshot(module, values=False)
+        try:
+            _widen(module, weights)
+            with evaluating(module, written_out=False):
+                adapter, batches, decodes = bound(
+                    module, data.batches, Snapshot(module, values=True)
+                )
+                self._batches = list[Batch](batches)
+                if exported is not None:
+                    weights = {**exported.weights, **weights}
+                    exported = replace(exported, weights=weights, prequantized={})
+                graph = self._traced(exported, data.batches, decodes)
+                self._call = adapter.call
+                self._expected = [adapter.run(batch) for batch in self._batches]
+        finally:
+            before.restore()
+        self._layouts = self._layouts_of(graph)
+
+    def drift(self) -> float:
+        """Return that of the module as it now is."""
+        adapter = Adapter(self._module, self._call, Snapshot(self._module, values=True))
+        totals: dict[str, Parts] = {}
+        with evaluating(self._module, written_out=False):
+            for batch, expected, layouts in zip(
+                self._batches, self._expected, self._layouts, strict=True
+            ):
+                outputs = adapter.run(batch)
+                for name, layout in layouts.items():
+                    # PyTorch's arrays may be in 16 bits, which a run holds in float32.
+                    pair = outputs[name], expected[name]
+                    dtype = np.result_type(*map(_held, pair))
+                    add_to(totals, {name: layout.compare(*(x.astype(dtype) for x in pair))})
+        floats = [name for name in totals if format_of(self._expected[0][name].dtype)]
+        return worst(drift_of(totals[name], bool(floats)) for name in floats or totals)
+
+    def _traced(self, exported: Graph | None, given: list[Given], decodes: bool) -> Graph | None:
+        """Return a graph that takes the batches, and put its answers into them."""
+        left_out = (decoding.IDS, decoding.MASK) if decodes else ()
+        asked = [{n: x for n, x in batch.items() if n not in left_out} for batch in self._batches]
+        try:
+            if exported is not None:
+                try:
+                    self._batches, _ = answers.bound_with_answers(exported, asked, CPU)
+                    return exported
+                except InputError:  # It was traced for other inputs or sizes.
+                    pass
+            model, batches = ModuleSource(self._module).open(None, given, CPU)
+        except UnsupportedError as error:
+            if decodes:
+                raise
+            self.notes.append(f"Each output's drift is taken as a whole, with any padding. {error}")
+            return None
+        self._batches = list(batches)
+        return model.graph
+
+    def _layouts_of(self, graph: Graph | None) -> list[dict[str, Layout]]:
+        """Return the layouts of each batch's judged outputs, by their names in PyTorch."""
+        if graph is None:
+            plain = Layout(Description(Kind.OTHER, 0, (), False))
+            return [dict.fromkeys(expected, plain) for expected in self._expected]
+        reference = Program(Executor(graph, CPU), reference_plan(graph))
+        padding = find_padding(reference, self._batches)
+        comparison = Comparison(graph, judged_outputs(graph), padding)
+        found = []
+        for number, (batch, expected) in enumerate(zip(self._batches, self._expected, strict=True)):
+            names = dict(zip((port.name for port in graph.outputs), expected, strict=False))
+            known = {ours: expected[theirs] for ours, theirs in names.items()}
+            layouts = comparison.layouts(reference, number, batch, None, known)
+            found.append({names[name]: layout for name, layout in layouts.items()})
+        return found
+
+
+def _widen(module: torch.nn.Module, weights: Mapping[str, np.ndarray]) -> None:
+    wide = torch.float64 if any(x.dtype == np.float64 for x in weights.values()) else torch.float32
+    tensors, sharing = tensors_of(module), Sharing(module)
+    for name, tensor in sharing.owners.items():
+        if tensor.is_floating_point() and tensor.dtype != wide:
+            source = to_tensor(weights[name]) if name in weights else tensor.data
+            tensor.data = source.to(tensor.device, wide)
+    for name, view in sharing.views.items():
+        tensors[name].data = viewed(tensors[view.owner].data, view)
+
+
+def _held(x: np.ndarray) -> np.dtype[Any]:
+    return fmt.arithmetic if (fmt := format_of(x.dtype)) else x.dtype
