@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from explorer.app.cells import kernel_shell
+from explorer.cells import kernel_shell
 
 _PATIENCE = 2.0  # Seconds before anything is shown.
 _LISTENER = contextvars.ContextVar[Callable[[str], None] | None]("listener", default=None)

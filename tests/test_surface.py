@@ -96,7 +96,8 @@ MEMBERS = {
 INTERNAL = {
     "ex.plan": "differences select",
     "ex.plan['head'].dtype": "arithmetic bytes dtype holds is_native",
-    "ex.plan['head'].weights": "block element in_groups_of is_calibrated per resizable rules scale",
+    "ex.plan['head'].weights": """block changes element granularity has_blocks is_scaled is_static
+        key resizable rules scale""",
     "result.findings[0]": "violation",
     "found.uniform[0]": "description",
 }

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from explorer.analysis.evaluator import Evaluator
-from explorer.analysis.runner import Outputs
 from explorer.errors import InputError
 from explorer.importers.data.preprocessing import Vocabulary
-from explorer.objectives.drift import Layout, drift_of
+from explorer.objectives.drift import Drift
 from explorer.objectives.output_kinds import Description, Kind
+from explorer.objectives.parts import Layout, drift_of
 from explorer.plan.plan import Plan
+from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
 from explorer.runtime.worker import BatchState, Cancel
 
@@ -48,20 +49,23 @@ def changes_of(
     measured = evaluator.run(evaluator.reference_plan).measured
     name = measured.get("accuracy") or measured.get("kl_divergence") or measured.get("cosine")
     starts = tuple(itertools.accumulate(map(samples_in, evaluator.batches), initial=0))
-    reducer = _Reducer(name or evaluator.comparison.ports[0].name, vocabulary, count, starts)
+    reducer = _Reducer(
+        evaluator.drift, name or evaluator.drift.ports[0].name, vocabulary, count, starts
+    )
     changes = itertools.chain.from_iterable(evaluator.reduce(plan, reducer, cancelled))
     return sorted(changes, key=lambda each: (not each.differs, -each.drift))[:count]
 
 
 @dataclass(frozen=True)
 class _Reducer:
+    drift: Drift
     output: str
     vocabulary: Vocabulary
     count: int
     starts: tuple[int, ...]  # The number of each batch's first sample.
 
     def __call__(self, outputs: Outputs) -> list[Change]:
-        state, layout = outputs.state, outputs.layouts[self.output]
+        state, layout = outputs.state, self.drift.layouts(outputs)[self.output]
         y, reference = outputs.run[self.output], outputs.reference[self.output]
         if y.shape != reference.shape:  # A shape that depends on the data has changed.
             y = np.full(reference.shape, np.nan, np.result_type(reference, np.float32))

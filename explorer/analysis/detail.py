@@ -78,7 +78,7 @@ def detail_of(evaluator: Evaluator, plan: Plan, path: str, cancelled: Cancel) ->
                 activations.add(x if keep is None else x[keep])
                 if name == output and x.ndim:
                     (y,) = dict(tensors(ours, batch, {name})).values()
-                    real = evaluator.comparison.padding.real_positions(feeds, name, x.shape)
+                    real = evaluator.padding.real_positions(feeds, name, x.shape)
                     errors.add(y, x, axis, _counted(x, keep, real))
         return activations, errors
 

@@ -3,13 +3,11 @@
 import csv
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from explorer.analysis.diagnostics.layer_result import LayerResult
 from explorer.errors import UnsupportedError
 from explorer.storage.destinations import Kind, starting_with
-
-if TYPE_CHECKING:
-    from explorer.analysis.result import LayerResult
 
 _FIGURES = ("bytes", "output_bytes", "drift", "inherited", "own", "absmax", "headroom")
 _COUNTS = ("overflows", "clipped", "nans")
@@ -19,7 +17,7 @@ LAYER_TABLE = Kind("an earlier table of layers", starting_with(_HEADER))
 _FORMULA_STARTS = tuple("=+-@")
 
 
-def rows_of(layers: Mapping[str, "LayerResult"]) -> list[list[Any]]:
+def rows_of(layers: Mapping[str, LayerResult]) -> list[list[Any]]:
     return [
         [
             path,
@@ -35,7 +33,7 @@ def rows_of(layers: Mapping[str, "LayerResult"]) -> list[list[Any]]:
     ]
 
 
-def as_dataframe(layers: Mapping[str, "LayerResult"]) -> Any:
+def as_dataframe(layers: Mapping[str, LayerResult]) -> Any:
     try:
         import pandas
     except ImportError as error:
@@ -43,7 +41,7 @@ def as_dataframe(layers: Mapping[str, "LayerResult"]) -> Any:
     return pandas.DataFrame(rows_of(layers), columns=COLUMNS).set_index("layer")
 
 
-def as_csv(layers: Mapping[str, "LayerResult"]) -> str:
+def as_csv(layers: Mapping[str, LayerResult]) -> str:
     stream = io.StringIO()
     csv.writer(stream).writerows([COLUMNS, *(map(_as_text, row) for row in rows_of(layers))])
     return stream.getvalue()

@@ -69,9 +69,7 @@ class Liveness:
                     converted.add((name, fmt))
                     copies += fmt.bytes(shapes[name])
             for slot, layout in step.narrows.items():
-                if (
-                    slot in read and layout.format.granularity
-                ):  # tf32 is rounded inside the product.
+                if slot in read and layout.format.is_scaled:  # tf32 is rounded inside the product.
                     copies += layout.bytes(shapes[node.inputs[slot]])
             freed_early = sum(size(name) for name in freed if name not in direct)
             peak = max(peak, live + copies + max(sum(map(size, created)) - freed_early, 0))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from explorer.graph.graph import Graph, Storage
+from explorer.graph.graph import Storage
 from explorer.runtime.compile import CompiledPlan
 
 
@@ -14,18 +14,18 @@ class Memory:
     activations: int  # The peak of live tensors, for the largest batch.
 
 
-def parameter_bytes(graph: Graph, compiled: CompiledPlan) -> int:
+def parameter_bytes(compiled: CompiledPlan) -> int:
     return sum(
         sum(storage.bytes(array.shape) for storage in compiled.copies[name])
         if name in compiled.copies
         else array.nbytes
-        for name, array in graph.weights.items()
+        for name, array in compiled.graph.weights.items()
     )
 
 
-def bytes_by_layer(graph: Graph, compiled: CompiledPlan) -> dict[str, int]:
+def bytes_by_layer(compiled: CompiledPlan) -> dict[str, int]:
     """Return each layer's parameter bytes. A shared weight counts for its first reader."""
-    owners: dict[tuple[str, Storage], str] = {}
+    graph, owners = compiled.graph, dict[tuple[str, Storage], str]()
     for node, step in zip(graph.nodes, compiled.steps, strict=True):
         for slot, name in enumerate(node.inputs):
             if node.layer is not None and name in graph.weights and (fmt := step.storage(slot)):

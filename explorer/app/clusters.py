@@ -3,8 +3,8 @@
 import contextlib
 from typing import TYPE_CHECKING
 
-from explorer.analysis.evaluator import Evaluator
 from explorer.errors import InputError
+from explorer.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from explorer.runtime.cluster.backend import DaskBackend
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 class Clusters:
     """Remembers what each client's workers have been sent."""
 
-    def __init__(self, evaluator: Evaluator, device: str, cache_bytes: int | None) -> None:
+    def __init__(self, engine: Engine, device: str, cache_bytes: int | None) -> None:
         """``device`` and ``cache_bytes`` are as the user gave them, for each worker to follow."""
-        self._evaluator, self._settings = evaluator, (device, cache_bytes)
+        self._engine, self._settings = engine, (device, cache_bytes)
         self._backends: list[DaskBackend] = []
 
     def using(self, client: object) -> contextlib.AbstractContextManager[None]:
@@ -34,9 +34,9 @@ class Clusters:
         backend = next((backend for backend in self._backends if backend.client is client), None)
         if backend is None:
             self._backends.append(
-                backend := DaskBackend(client, self._evaluator.worker, *self._settings)
+                backend := DaskBackend(client, self._engine.worker, *self._settings)
             )
-        return self._evaluator.at(backend)
+        return self._engine.using(backend)
 
     def close(self) -> None:
         """Let the workers free the model."""

@@ -6,6 +6,7 @@ from operator import methodcaller
 from types import MappingProxyType
 from typing import Any
 
+from explorer import cells
 from explorer.analysis.changes import Change
 from explorer.analysis.detail import Detail
 from explorer.analysis.evaluator import Evaluator
@@ -15,9 +16,8 @@ from explorer.analysis.search.result import SearchResult
 from explorer.analysis.sensitivity.sensitivity import (
     SEARCHED_FORMATS,
     USUAL_FORMATS,
-    Drifts,
+    Errors,
 )
-from explorer.app import cells
 from explorer.app.clusters import Clusters
 from explorer.app.display import Display
 from explorer.app.exporting import Export
@@ -56,7 +56,7 @@ class Explorer:
     @property
     def plan(self) -> Plan:
         """Each layer's Precision. In a plan that is assigned, layers left out are as loaded."""
-        return self._evaluator.calibrator.calibrated(self._session.plan)
+        return self._evaluator.engine.calibrator.deferred(self._session.plan)
 
     @plan.setter
     def plan(self, plan: Mapping[str, object]) -> None:
@@ -129,7 +129,7 @@ class Explorer:
 
     def sensitivity(
         self, formats: object = USUAL_FORMATS, *, exact: bool = False, client: Any = None
-    ) -> Drifts:
+    ) -> Errors:
         """Return ``{(layer, format): drift}``, if only that layer left the reference.
 
         It is estimated from a few backward passes, and is infinite where values would not fit.

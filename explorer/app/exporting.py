@@ -6,24 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.result import Result, format_bytes
 from explorer.analysis.search.budget import is_measured
 from explorer.app.naming import name_of
-from explorer.castable.file import CASTABLE, castable_content, write_castable
-from explorer.castable.tensors import Entries
-from explorer.errors import InputError
-from explorer.gluon.mxnet.from_graph import symbol_from_graph
-from explorer.gluon.mxnet.writer import SUFFIX, symbol_destinations, write_export
-from explorer.graph.recast import lossy_formats, recast
+from explorer.gluon.mxnet.writer import SUFFIX
+from explorer.graph.graph import Graph
+from explorer.graph.recast import lossy_formats
 from explorer.importers.models import Model
 from explorer.plan.plan import PLAN_FILE, Plan
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
-
-_CASTABLE_NOTE = "explorer.load runs it, and a Block or a PyTorch module can take its weights."
+from explorer.targets.base import Deployment, Sample, Written
+from explorer.targets.registry import target_of
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -55,9 +50,12 @@ def export(
     model: Model, evaluator: Evaluator, plan: Plan, path: PathLike, *, overwrite: bool
 ) -> Export:
     check_export(path, overwrite, model.sources)
-    writers = {".safetensors": _as_castable, ".onnx": _as_onnx, SUFFIX: _as_symbol}
-    destinations = _destinations(path, overwrite, model.sources)
-    return writers[_format(path)](model, evaluator, evaluator.run(plan), destinations)
+    target, run = target_of(path), evaluator.run(plan)
+    graph = evaluator.engine.deployed(plan, target)
+    first, shapes = evaluator.batches[0], evaluator.shapes
+    sample = Sample(first, run.outputs, run.reference, shapes, evaluator.device)
+    deployment = Deployment(graph, _recorded_drift(model, evaluator, run), model.properties, sample)
+    return _summary(target.write(deployment, _destinations(path, overwrite, model.sources)), run)
 
 
 def report(
@@ -80,9 +78,7 @@ def report_destination(path: PathLike, overwrite: bool, sources: Sequence[PathLi
 
 def check_export(path: PathLike, overwrite: bool, sources: Sequence[PathLike]) -> None:
     """Raise if an export may not be written, as far as can be told before it is made."""
-    destinations = _destinations(path, overwrite, sources)
-    # Whether ONNX needs its second file depends on the plan.
-    for destination in destinations[:1] if _format(path) == ".onnx" else destinations:
+    for destination in target_of(path).certain(_destinations(path, overwrite, sources)):
         destination.check()
 
 
@@ -102,83 +98,16 @@ def occupants(model: Model, path: PathLike) -> list[str]:
     elif name.endswith(".json") and not name.endswith(SUFFIX):
         destinations = [Destination(path, PLAN_FILE, True, model.sources)]
     else:
-        destinations = _destinations(path, True, model.sources)
-        if name.endswith(".onnx") and _is_always_inline(model):
-            del destinations[1:]
+        destinations = _destinations(path, True, model.sources, model.graph)
     return [found for each in destinations if (found := each.occupant())]
 
 
-def _is_always_inline(model: Model) -> bool:
-    from explorer.targets.onnx.saving import LARGEST_INLINE_FILE
-
-    widest = np.dtype(np.float64).itemsize
-    return sum(widest * x.size for x in model.graph.stored.values()) <= LARGEST_INLINE_FILE
-
-
-def _format(path: PathLike) -> str:
-    name = as_path(path).name
-    for ending in (".safetensors", ".onnx", SUFFIX):
-        if name.lower().endswith(ending):
-            return ending
-    raise InputError(
-        f"Cannot tell a format from {name!r}. End it in .safetensors, .onnx or {SUFFIX}."
-    )
-
-
 def _destinations(
-    path: PathLike, overwrite: bool, sources: Sequence[PathLike]
+    path: PathLike, overwrite: bool, sources: Sequence[PathLike], graph: Graph | None = None
 ) -> list[Destination]:
     """Return every file that an export may write, with the one that ``path`` names first."""
-    found: Sequence[Destination] = [Destination(as_path(path), CASTABLE)]
-    if _format(path) == SUFFIX:
-        found = symbol_destinations(as_path(path))
-    elif _format(path) == ".onnx":
-        # onnx takes a moment to import.
-        from explorer.targets.onnx.saving import onnx_destinations
-
-        found = onnx_destinations(as_path(path))
+    found = target_of(path).destinations(as_path(path), graph)
     return [replace(each, overwrite=overwrite, sources=sources) for each in found]
-
-
-def _as_castable(
-    model: Model, evaluator: Evaluator, run: Result, files: list[Destination]
-) -> Export:
-    content = castable_content(
-        recast(model.graph, run.plan), _recorded_drift(model, evaluator, run)
-    )
-    write_castable(files[0], content)
-    return _summary(files, content.tensors, content.entries, run, (_CASTABLE_NOTE,))
-
-
-def _as_onnx(model: Model, evaluator: Evaluator, run: Result, files: list[Destination]) -> Export:
-    from explorer.targets.onnx.checked import Sample, write_onnx
-    from explorer.targets.onnx.model import check_formats
-
-    graph = recast(model.graph, run.plan)
-    check_formats(graph)
-    content = castable_content(graph, _recorded_drift(model, evaluator, run))
-    content = replace(content, metadata={**model.properties, **content.metadata})
-    sample = Sample(
-        evaluator.batches[0], run.outputs, run.reference, evaluator.shapes, evaluator.device
-    )
-    written = write_onnx(files, graph, content, sample)
-    summary = _summary(written.destinations, content.tensors, content.entries, run, written.notes)
-    return replace(summary, opset=written.opset, loads_in_onnxruntime=written.loads_in_onnxruntime)
-
-
-def _as_symbol(model: Model, evaluator: Evaluator, run: Result, files: list[Destination]) -> Export:
-    symbol, arrays = symbol_from_graph(model.graph, run.plan)
-    write_export(files, symbol, arrays)
-    dtypes = {precision.dtype.name for precision in run.plan.values()}
-    if "bfloat16" in dtypes:
-        note = "It has bfloat16 layers, so it is for explorer.load and SymbolBlock, not for MXNet."
-    elif "float16" in dtypes:
-        note = (
-            "It is for MXNet 1.9, whose CPU build loads float16 layers but does not run them all."
-        )
-    else:
-        note = "It is for MXNet 1.9."
-    return _summary(files, arrays, {}, run, (note,))
 
 
 def _recorded_drift(model: Model, evaluator: Evaluator, run: Result) -> float:
@@ -188,32 +117,27 @@ def _recorded_drift(model: Model, evaluator: Evaluator, run: Result) -> float:
     """
     if not is_measured(run):
         return math.nan
-    is_own_reference = evaluator.worker.reference.graph is model.graph
+    is_own_reference = evaluator.engine.worker.reference.graph is model.graph
     if not (model.exported_drift and is_own_reference and lossy_formats(model.graph)):
         return run.drift
-    loaded = model.graph.plan
-    is_same = (run.plan, run.plan.calibration) == (loaded, loaded.calibration)
-    return model.exported_drift if is_same else math.nan
+    return model.exported_drift if run.plan == model.graph.plan else math.nan
 
 
-def _summary(
-    files: Sequence[Destination],
-    tensors: Mapping[str, np.ndarray],
-    entries: Entries,
-    run: Result,
-    notes: tuple[str, ...],
-) -> Export:
+def _summary(written: Written, run: Result) -> Export:
+    entries = written.entries
     scales = {name for entry in entries.values() for name in entry.get("scales", ())}
     formats = Counter(
         entries[name]["format"] if name in entries else array.dtype.name
-        for name, array in tensors.items()
+        for name, array in written.tensors.items()
         if name not in scales
     )
     return Export(
-        paths=tuple(Path(each.path) for each in files),
-        bytes=sum(array.nbytes for array in tensors.values()),
+        paths=tuple(Path(each.path) for each in written.destinations),
+        bytes=sum(array.nbytes for array in written.tensors.values()),
         dtypes=dict(formats.most_common()),
         drift=run.drift,
         harmful=sum(not finding.harmless for finding in run.findings),
-        notes=(*notes, *run.notes),
+        notes=(*written.notes, *run.notes),
+        opset=written.opset,
+        loads_in_onnxruntime=written.loads_in_onnxruntime,
     )

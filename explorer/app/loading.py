@@ -8,33 +8,39 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.evaluator import Dataset, Evaluator, Settings
 from explorer.app.clusters import Clusters
 from explorer.app.explorer import Explorer
 from explorer.devices import Device, select_device
-from explorer.errors import InputError, MissingFileError, ModelError, PlanError
+from explorer.errors import InputError, ModelError, PlanError
 from explorer.formats.floats import FLOAT32, FLOAT64, parse_format
+from explorer.gluon.importing import open_block
+from explorer.gluon.mxnet.model import read_symbol_model
 from explorer.graph.graph import Graph
 from explorer.graph.recast import lossy_formats
+from explorer.importers.checkpoints.reader import is_json_object
 from explorer.importers.data.binding import ByName, Given
 from explorer.importers.data.preprocessing import Preprocessing, Vocabulary
-from explorer.importers.data.reader import read_data
+from explorer.importers.data.reader import Data, read_data
 from explorer.importers.data.sidecar_files import preprocessing_beside
 from explorer.importers.input_checks import check_token_ids, explaining_layout
-from explorer.importers.models import Model
+from explorer.importers.models import Model, read_model
+from explorer.importers.plain_run import run_reference
 from explorer.importers.recognition import as_module_source, located
-from explorer.importers.sources import open_block, open_file
+from explorer.importers.sources import with_batches
 from explorer.importers.teacher_forcing import bound_with_answers
 from explorer.nn import Block
-from explorer.objectives.comparison import judged_outputs
+from explorer.objectives.drift import judged_outputs
 from explorer.objectives.metrics import Metric
 from explorer.plan.plan import Plan
 from explorer.progress import progress
 from explorer.runtime.batch_pass import Batch
+from explorer.runtime.cache import CACHE_SHARE
 from explorer.runtime.compile import reference_plan
+from explorer.runtime.engine import Engine
 from explorer.runtime.garbage import rare_full_collections
-from explorer.runtime.plain_run import run_reference
-from explorer.storage.files import PathLike, existing_file
+from explorer.runtime.worker import LocalWorker
+from explorer.storage.files import PathLike, existing_file, read_bytes
 
 
 @rare_full_collections()
@@ -101,38 +107,31 @@ def load(
         explaining_layout(batches[0], partial(run_reference, opened.graph)),
     ):
         notes += check_token_ids(opened.graph, batches)
-        evaluator = Evaluator(
-            opened.graph,
-            batches,
-            outputs=judged_outputs(opened.graph, outputs),
-            labels=data.labels_for(batches) if data else None,
-            device=chosen,
-            reference_graph=original,
-            reference_plan=plan,
-            cache_bytes=budget,
-            notes=[*(data.notes if data else ()), *notes],
-            metric=metric,
-            assumed_classes=data.assumed_classes if data else None,
-            from_pytorch=source.is_pytorch,
-        )
+        room = int(chosen.free_bytes() * CACHE_SHARE) if budget is None else budget
+        engine = Engine(LocalWorker(opened.graph, original, plan, chosen, room), batches)
+        settings = Settings(judged_outputs(opened.graph, outputs), metric, source.is_pytorch)
+        evaluator = Evaluator(engine, _dataset(batches, data, notes), settings)
     known = source.preprocessing()
     opened = replace(opened, vocabulary=Vocabulary(known.classes, known.text_of))
-    more_data = partial(_more_data, model, evaluator, metric is not None)
-    return Explorer(opened, evaluator, more_data, Clusters(evaluator, device, budget))
+    more_data = partial(_more_data, evaluator, known)
+    return Explorer(opened, evaluator, more_data, Clusters(engine, device, budget))
 
 
 def _more_data(
-    model: object, evaluator: Evaluator, any_targets: bool, inputs: Any, labels: Any
+    evaluator: Evaluator, preprocessing: Preprocessing, inputs: Any, labels: Any
 ) -> Evaluator:
-    """The source is opened again, since its tokenizer would keep a whole module in memory."""
-    try:
-        preprocessing = _source(model, evaluator.device).preprocessing()
-    except MissingFileError:
-        preprocessing = Preprocessing()
+    """Return an evaluator of the same model on other data."""
+    any_targets = evaluator.settings.metric is not None
     data = read_data(inputs, labels, preprocessing, any_targets=any_targets)
     batches, _ = bound_with_answers(evaluator.graph, data.batches, evaluator.device)
     check_token_ids(evaluator.graph, batches)
-    return evaluator.on(batches, data.labels_for(batches), data.assumed_classes)
+    return Evaluator(evaluator.engine, _dataset(batches, data, ()), evaluator.settings)
+
+
+def _dataset(batches: Sequence[Batch], data: Data | None, notes: Sequence[str]) -> Dataset:
+    if data is None:
+        return Dataset(batches, notes=notes)
+    return Dataset(batches, data.labels_for(batches), data.assumed_classes, (*data.notes, *notes))
 
 
 class _Source(NamedTuple):
@@ -148,13 +147,21 @@ def _source(model: object, device: Device) -> _Source:
         return _Source(partial(module.open, device=device), module.preprocessing, is_pytorch=True)
     if isinstance(model, str | os.PathLike):
         return _Source(
-            partial(open_file, model, device=device),
+            partial(_open_file, model, device=device),
             lambda: preprocessing_beside(existing_file(model)),
         )
     raise InputError(
         "The model must be a Block or the path of a model file, a PyTorch module or a Hugging "
         f"Face id, not {type(model).__name__}. Export a model of another framework to ONNX first."
     )
+
+
+def _open_file(
+    model: PathLike, checkpoint: PathLike | None, given: list[Given] | None, device: Device
+) -> tuple[Model, Sequence[Batch]]:
+    path = existing_file(model)
+    read = read_symbol_model if is_json_object(read_bytes(path, 64)) else read_model
+    return with_batches(read(path, checkpoint), given, device)
 
 
 def _reference(

@@ -1,25 +1,23 @@
-"""``Explorer.search``: checking what the user asks for, and handing it to the searcher."""
+"""``Explorer.search``: checking what the user asks for, and starting the search."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.fix import checked_headroom
-from explorer.analysis.memory import parameter_bytes
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.choices import Choices
 from explorer.analysis.search.result import SearchResult
-from explorer.analysis.search.searcher import Searcher
-from explorer.analysis.search.trials import Report, TrialLog
+from explorer.analysis.search.search import search as run_search
+from explorer.analysis.search.trials import Report
 from explorer.analysis.sensitivity.sensitivity import Formats, named_formats
 from explorer.errors import InputError, PlanError, listing
 from explorer.formats.floats import FLOAT32, FLOAT64
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
-from explorer.runtime.compile import compile
-from explorer.targets.registry import can_hold
+from explorer.targets.registry import target_named
 
 MoreData = Callable[[Any, Any], Evaluator]  # The same model, on other inputs and labels.
 
@@ -37,10 +35,10 @@ class Request:
 
 def least_bytes(evaluator: Evaluator, plan: Plan, request: Request) -> int:
     """Return the parameter bytes of the smallest plan that a search may choose."""
-    choices = _choices(evaluator, plan, request, _formats(evaluator, request), None)
+    choices = _choices([evaluator], plan, request, _formats(evaluator, request))
     sizes = ([option.bytes for option in group.options] for group in choices.groups)
     smallest = choices.plan([each.index(min(each)) for each in sizes])
-    return parameter_bytes(evaluator.graph, compile(evaluator.graph, smallest))
+    return choices.bytes(smallest)
 
 
 def search(
@@ -55,21 +53,20 @@ def search(
     request.budget.check_searchable()
     formats = _formats(evaluator, request)
     _check_measurable(evaluator, request.budget, "labels= to load")
-    validation = None
+    evaluators = [evaluator]
     if request.validate is not None:
         report("the reference on the validation data")
         try:
-            validation = more_data(request.validate, request.validate_labels)
-            _check_measurable(validation, request.budget, "validate_labels=")
+            evaluators.append(more_data(request.validate, request.validate_labels))
+            _check_measurable(evaluators[1], request.budget, "validate_labels=")
         except InputError as error:
             raise InputError(f"In the validation data: {error}") from error
     elif request.validate_labels is not None:
         raise InputError(
             "validate_labels were given without validate, the inputs of which they are."
         )
-    choices = _choices(evaluator, plan, request, formats, validation)
-    log = TrialLog(evaluator, validation, choices, request.budget, cancelled, report)
-    return Searcher(log, formats).search()
+    choices = _choices(evaluators, plan, request, formats)
+    return run_search(evaluators, choices, formats, request.budget, cancelled, report)
 
 
 def _check_measurable(evaluator: Evaluator, budget: Budget, labels: str) -> None:
@@ -88,23 +85,22 @@ def _formats(evaluator: Evaluator, request: Request) -> Formats:
 
 
 def _choices(
-    evaluator: Evaluator,
-    plan: Plan,
-    request: Request,
-    formats: Formats,
-    validation: Evaluator | None,
+    evaluators: Sequence[Evaluator], plan: Plan, request: Request, formats: Formats
 ) -> Choices:
+    graph = evaluators[0].graph
     patterns = () if request.pinned is None else request.pinned
     patterns = (
         patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
     )
     pinned = {path for pattern in patterns for path in plan.select(pattern)}
 
+    target = None if request.target is None else target_named(request.target)
+
     def allowed(path: str, precision: Precision) -> bool:
-        return request.target is None or can_hold(request.target, evaluator.graph, path, precision)
+        return target is None or not target.objection(graph, path, precision)
 
     headroom = checked_headroom(request.headroom)
-    choices = Choices(evaluator, formats, plan, pinned, headroom, allowed, validation)
+    choices = Choices(evaluators, formats, plan, pinned, headroom, allowed)
     if beyond := [path for path in plan if not allowed(path, choices.base[path])]:
         remedy = "Change or unpin them" if pinned.issuperset(beyond) else "Choose another target"
         raise PlanError(

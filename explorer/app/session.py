@@ -9,13 +9,13 @@ from explorer.analysis.changes import Change, changes_of
 from explorer.analysis.detail import Detail, detail_of
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.fix import Repair, fix
+from explorer.analysis.history import History
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.result import SearchResult
 from explorer.analysis.search.trials import Report
-from explorer.analysis.sensitivity.sensitivity import Drifts, named_formats, sensitivity
+from explorer.analysis.sensitivity.sensitivity import Errors, named_formats, sensitivity
 from explorer.app import exporting, searching
-from explorer.app.history import History
 from explorer.app.naming import name_of
 from explorer.app.undo import UndoStack
 from explorer.errors import PlanError, listing
@@ -23,12 +23,8 @@ from explorer.importers.models import Model
 from explorer.plan.calibration import Calibration
 from explorer.plan.code import as_code
 from explorer.plan.plan import Plan, with_calibration
-from explorer.runtime.worker import Cancel
+from explorer.runtime.worker import Cancel, never
 from explorer.storage.files import PathLike
-
-
-def never() -> bool:
-    return False
 
 
 class Session:
@@ -140,8 +136,7 @@ class Session:
 
     def fix(self, headroom: float = 2, cancelled: Cancel = never) -> Repair:
         start = self.plan
-        plan = self.evaluator.calibrator.calibrated(start)
-        repair = fix(self.evaluator, plan, headroom, cancelled, self.pinned)
+        repair = fix(self.evaluator, start, headroom, cancelled, self.pinned)
         self._note(lambda history: replace(history.with_try(repair.result), repair=repair))
         if repair.widened:
             self.propose(repair.result.plan, start)
@@ -149,7 +144,7 @@ class Session:
 
     def sensitivity(
         self, formats: object, report: Report, cancelled: Cancel = never, exact: bool = False
-    ) -> Drifts:
+    ) -> Errors:
         drifts = sensitivity(
             self.evaluator,
             named_formats(formats),
@@ -164,7 +159,7 @@ class Session:
         self, report: Report, cancelled: Cancel = never, pinned: Iterable[str] = (), **fields: Any
     ) -> SearchResult:
         """``fields`` are a Request's. ``pinned`` adds to the pins, for this search."""
-        plan = self.evaluator.calibrator.calibrated(self.plan)
+        plan = self.plan
         request = searching.Request(pinned=self.pinned.union(pinned), **fields)
         found = searching.search(self.evaluator, plan, request, self._more_data, cancelled, report)
         self._note(lambda history: replace(history, found=found, target=request.target))
@@ -205,7 +200,7 @@ class Session:
 
     def free_caches(self) -> None:
         self.evaluator.forget_plans()
-        self.evaluator.worker.cache.prioritize({})
+        self.evaluator.engine.worker.cache.prioritize({})
 
     def _note(self, learn: Callable[[History], History]) -> None:
         with self._changing:

@@ -49,7 +49,7 @@ class UndoStack:
     def change(self, plan: Plan, automatic: tuple[str, ...] | None = None) -> None:
         """Put a plan in force. Without ``automatic``, that of the step before stays."""
         plan, current = self.with_pins_held(plan), self.plan
-        if (plan, plan.calibration) != (current, current.calibration):
+        if plan != current:
             marked = self.automatic if automatic is None else automatic
             self._steps.append(_Step(plan, automatic=marked))
 

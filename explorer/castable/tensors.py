@@ -4,27 +4,22 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from explorer.formats.floats import FloatFormat, find_format
 from explorer.formats.layout import QuantLayout, Shape
-from explorer.formats.packing import (
-    pack_floats,
-    pack_nibbles,
-    unpack_floats,
-    unpack_nibbles,
-)
-from explorer.formats.quantized import find_quant_format
+from explorer.formats.packing import pack_elements, pack_floats, unpack_elements, unpack_floats
+from explorer.formats.presets import find_quant_format
+from explorer.formats.quantized import POWER_SCALE, ScaleType
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.recast import stored_as
-from explorer.quantize.tensor import QuantizedTensor, quantized
+from explorer.quantize.fitting import fitted
+from explorer.quantize.scales import Scales
+from explorer.quantize.tensor import FitKey, QuantizedTensor
 from explorer.runtime.compile import compile
 
 Tensors = dict[str, np.ndarray]
 Entries = dict[str, dict[str, Any]]  # For each tensor that is not simply a weight: what it is.
-
-_SCALE_DTYPES = {"float32": np.float32, "e8m0": np.uint8, "e4m3": ml_dtypes.float8_e4m3fn}
 
 
 def packed(graph: Graph) -> tuple[Tensors, Entries]:
@@ -48,7 +43,9 @@ def packed(graph: Graph) -> tuple[Tensors, Entries]:
             key = fresh(f"{name}@{storage.name}") if rank else name
             entry: dict[str, Any] = {"of": name, "format": storage.name, "shape": array.shape}
             if isinstance(storage, QuantLayout):
-                tensors[key], scales = _narrow_tensors(quantized(graph, name, storage))
+                tensors[key], scales = _narrow_tensors(
+                    fitted(name, array, storage, graph.prequantized)
+                )
                 entry |= {"axes": storage.axes, "scales": []}
                 for suffix, scale in zip(("_scale", "_scale_2"), scales, strict=False):
                     entry["scales"].append(fresh(key + suffix))
@@ -78,8 +75,8 @@ def unpacked(
         else:
             scales = [weights.pop(each) for each in entry["scales"]]
             found = _quantized(key, entry, shape, tensor, scales)
-            prequantized[name, found.layout] = found
-            values = found.values() if key == name else tensor
+            prequantized[name, found.key.layout] = found
+            values = found.dequantized() if key == name else tensor
         if key == name:
             weights[name] = values
     for key, entry in entries.items():
@@ -96,13 +93,21 @@ def _digits(storage: Storage) -> float:
 
 
 def _narrow_tensors(weight: QuantizedTensor) -> tuple[np.ndarray, list[np.ndarray]]:
-    fmt = weight.layout.format
-    elements = pack_nibbles(weight.elements) if fmt.element.bits == 4 else weight.elements
-    if weight.scales is None:
-        return elements, []
-    scales = np.frexp(weight.scales)[1] + 126 if fmt.scale == "e8m0" else weight.scales
-    second = [] if weight.tensor_scale is None else [weight.tensor_scale]
-    return elements, [np.asarray(scales).astype(_SCALE_DTYPES[fmt.scale]), *second]
+    """Return a weight's packed codes and its scales."""
+    fmt, (first, second) = weight.key.layout.format, weight.host_scales()
+    scales = [] if first is None else [_encoded(first, fmt.scale)]
+    scales += [] if second is None else [second.astype(np.float32)]
+    return pack_elements(weight.codes(), fmt.element), scales
+
+
+def _encoded(scales: np.ndarray, kind: ScaleType) -> np.ndarray:
+    codes = np.frexp(scales)[1] + 126 if kind == POWER_SCALE else scales
+    return np.asarray(codes).astype(_stored_dtype(kind))
+
+
+def _stored_dtype(kind: ScaleType) -> np.dtype[Any]:
+    """Few readers know E8M0, so its codes are stored as bytes."""
+    return np.dtype(np.uint8) if kind == POWER_SCALE else kind.dtype
 
 
 def _quantized(
@@ -114,24 +119,22 @@ def _quantized(
     layout, element, count = QuantLayout(fmt, axes), fmt.element, math.prod(shape)
     if layout.is_whole == bool(axes) or not set(axes) <= set(range(len(shape))):
         raise ValueError(f"{key} has scales along the axes {axes}")
-    if len(scales) != (0 if fmt.granularity is None else 2 if fmt.scale == "e4m3" else 1):
+    if len(scales) != fmt.is_scaled + fmt.scale.has_tensor_scale:
         raise ValueError(f"{key} has {len(scales)} scales")
-    in_nibbles = element.bits == 4
-    _expect(key, tensor, np.uint8 if in_nibbles else element.dtype, -(-count * element.bits // 8))
-    elements = (unpack_nibbles(tensor, count, element.dtype) if in_nibbles else tensor).reshape(
-        shape
-    )
-    if not scales:
-        return QuantizedTensor(layout, elements, None)
-    first, *second = scales
-    _expect(f"the scale of {key}", first, _SCALE_DTYPES[fmt.scale], first.nbytes)
-    first = first.reshape(layout.scale_shape(shape))
-    if fmt.scale == "e8m0":
-        first = first.view(ml_dtypes.float8_e8m0fnu)
-    for each in second:
-        _expect(f"the second scale of {key}", each, np.float32, 4)
+    size = -(-count * element.bits // 8)
+    _expect(key, tensor, np.uint8 if element.bits < 8 else element.dtype, size)
+    found = []
+    for first in scales[:1]:
+        _expect(f"the scale of {key}", first, _stored_dtype(fmt.scale), first.nbytes)
+        found.append(first.view(fmt.scale.dtype).reshape(layout.scale_shape(shape)))
+    for second in scales[1:]:
+        _expect(f"the second scale of {key}", second, np.float32, 4)
+        found.append(second.reshape(()))
     return QuantizedTensor(
-        layout, elements, first.astype(np.float32), *(x.reshape(()) for x in second)
+        FitKey(entry["of"], layout, ("stored",)),
+        Scales(*(each.astype(np.float32).astype(np.float64) for each in found)),
+        unpack_elements(tensor, count, element).reshape(shape),
+        is_encoded=True,
     )
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from explorer.devices.fusion import Sweep
 from explorer.devices.statistics import COLUMNS
 from explorer.errors import DeviceError
+from explorer.formats.elements import Element
 from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout
-from explorer.formats.quantized import Element
 
 Array = Any  # A NumPy or a CuPy array; CuPy has no type stubs.
 
@@ -40,6 +40,7 @@ class Device(abc.ABC):
     name: str  # "cpu" or "gpu"
     label: str  # For people: the library and the hardware.
     xp: ModuleType
+    is_host: bool  # Its arrays are NumPy's, in the process's memory, with 16 bits emulated.
     workspace_values: int  # How many values an operator may gather at once.
     fuses_from: int  # From how many values on its own kernels are worth their call.
 

@@ -1,4 +1,4 @@
-"""A narrow format as it applies to one tensor: which values share a scale."""
+"""A quantised format as it applies to one tensor: which values share a scale."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from explorer.formats.quantized import QuantFormat
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False)
 class QuantLayout:
     """For a weight, two that are equal are one stored copy."""
 
@@ -17,6 +17,15 @@ class QuantLayout:
     # A channel is all of them. Blocks run along the first of them that are adjacent, flattened.
     axes: Shape = ()
     range: float | None = None  # The calibrated magnitude of an activation with a fixed scale.
+
+    @classmethod
+    def of_weight(cls, fmt: QuantFormat, summed: Shape) -> "QuantLayout":
+        """Return the layout of a weight whose product sums over these axes."""
+        return cls(fmt, summed if fmt.granularity in ("channel", "block") else ())
+
+    @property
+    def has_channels(self) -> bool:
+        return self.format.granularity == "channel" and self.range is None
 
     @property
     def name(self) -> str:
@@ -54,7 +63,7 @@ class QuantLayout:
         """A channel's scales broadcast against the tensor. Blocks have one axis for the span."""
         if self.is_whole:
             return ()
-        if self.format.granularity == "channel":
+        if self.has_channels:
             summed = self.summed(shape)
             return tuple(1 if axis in summed else size for axis, size in enumerate(shape))
         start, stop = self.span(shape)
@@ -64,5 +73,8 @@ class QuantLayout:
         """Count packed elements and their scales."""
         fmt = self.format
         elements = -(-math.prod(shape) * fmt.element.bits // 8)
-        scales = math.prod(self.scale_shape(shape)) if fmt.granularity else 0
-        return elements + {"float32": 4 * scales, "e8m0": scales, "e4m3": scales + 4}[fmt.scale]
+        scales = math.prod(self.scale_shape(shape)) if fmt.is_scaled else 0
+        return elements + scales * fmt.scale.dtype.itemsize + 4 * fmt.scale.has_tensor_scale
+
+    def __repr__(self) -> str:
+        return f"QuantLayout({self.format.key}, {self.axes}, {self.range})"

@@ -1,49 +1,74 @@
 """Values of any width, packed into bytes. The first value takes the lowest bits."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from explorer.formats.elements import Element
 from explorer.formats.floats import FloatFormat
 
 _CHUNK = 1 << 18  # Values at a time; a multiple of 8, so that each chunk ends on a byte.
 
 
-def pack_nibbles(elements: np.ndarray) -> np.ndarray:
-    """Halve the last axis if it is even. If not, the result is flat."""
-    codes = elements.reshape(-1).view(np.uint8) & 0xF
-    packed = codes[::2].copy()
-    packed[: codes.size // 2] |= codes[1::2] << 4
-    *leading, last = elements.shape
-    return packed if last % 2 else packed.reshape(*leading, last // 2)
+def pack_elements(codes: np.ndarray, element: Element) -> np.ndarray:
+    """Return codes as a file holds them. Nibbles keep their shape, if its last axis is even."""
+    if element.bits >= 8:
+        return codes
+    packed = _pack(codes.reshape(-1), element.bits, lambda chunk: chunk.view(np.uint8))
+    *leading, last = codes.shape
+    return packed.reshape(*leading, last // 2) if element.bits == 4 and not last % 2 else packed
 
 
-def unpack_nibbles(packed: np.ndarray, count: int, dtype: np.dtype) -> np.ndarray:
-    flat = packed.reshape(-1)
-    return np.stack([flat & 0xF, flat >> 4], axis=1).reshape(-1)[:count].view(dtype)
+def unpack_elements(packed: np.ndarray, count: int, element: Element) -> np.ndarray:
+    if element.bits >= 8:
+        return packed
+
+    def decode(codes: np.ndarray) -> np.ndarray:
+        if not element.is_integer:
+            return codes.view(element.dtype)
+        spare = 8 - element.bits  # Shifting up and down again extends the sign.
+        return (codes << spare).view(np.int8) >> spare
+
+    return _unpack(packed.reshape(-1), count, element.bits, element.dtype, decode)
 
 
 def pack_floats(values: np.ndarray, fmt: FloatFormat) -> np.ndarray:
     """Return the IEEE codes of values that ``fmt`` holds exactly."""
-    flat, parts = values.reshape(-1), [np.empty(0, np.uint8)]
-    for start in range(0, flat.size, _CHUNK):
-        codes = _codes(flat[start : start + _CHUNK].astype(np.float64), fmt).astype("<u8")
-        bits = np.unpackbits(codes.view(np.uint8).reshape(-1, 8), 1, fmt.bits, "little")
-        parts.append(np.packbits(bits, bitorder="little"))
-    return np.concatenate(parts)
+    return _pack(values.reshape(-1), fmt.bits, lambda x: _codes(x.astype(np.float64), fmt))
 
 
 def unpack_floats(packed: np.ndarray, count: int, fmt: FloatFormat) -> np.ndarray:
-    values = np.empty(count, fmt.dtype)
+    return _unpack(packed, count, fmt.bits, fmt.dtype, lambda x: _values(x.astype("<u8"), fmt))
+
+
+def _pack(values: np.ndarray, bits: int, encode: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    parts = [np.empty(0, np.uint8)]
+    for start in range(0, values.size, _CHUNK):
+        codes = encode(values[start : start + _CHUNK]).astype(_holder(bits))
+        each = np.unpackbits(codes.view(np.uint8).reshape(len(codes), -1), 1, bits, "little")
+        parts.append(np.packbits(each, bitorder="little"))
+    return np.concatenate(parts)
+
+
+def _unpack(
+    packed: np.ndarray,
+    count: int,
+    bits: int,
+    dtype: np.dtype,
+    decode: Callable[[np.ndarray], np.ndarray],
+) -> np.ndarray:
+    values, holder = np.empty(count, dtype), _holder(bits)
     for start in range(0, count, _CHUNK):
         size = min(_CHUNK, count - start)
-        rest = packed[start * fmt.bits // 8 :]
-        bits = np.zeros((size, 64), np.uint8)
-        bits[:, : fmt.bits] = np.unpackbits(rest, count=size * fmt.bits, bitorder="little").reshape(
-            size, -1
-        )
-        values[start : start + size] = _values(
-            np.packbits(bits, bitorder="little").view("<u8"), fmt
-        )
+        each = np.zeros((size, 8 * holder.itemsize), np.uint8)
+        found = np.unpackbits(packed[start * bits // 8 :], count=size * bits, bitorder="little")
+        each[:, :bits] = found.reshape(size, -1)
+        values[start : start + size] = decode(np.packbits(each, bitorder="little").view(holder))
     return values
+
+
+def _holder(bits: int) -> np.dtype:
+    return np.dtype("u1" if bits <= 8 else "<u8")
 
 
 def _codes(values: np.ndarray, fmt: FloatFormat) -> np.ndarray:

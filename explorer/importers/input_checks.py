@@ -8,8 +8,8 @@ import numpy as np
 from explorer.errors import ExplorerError, InputError
 from explorer.graph.graph import Graph
 from explorer.graph.roles import roles_of
+from explorer.importers.plain_run import run_reference
 from explorer.runtime.batch_pass import Batch
-from explorer.runtime.plain_run import run_reference
 
 _MAX_CHANNELS = 4
 

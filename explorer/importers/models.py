@@ -1,25 +1,18 @@
-"""Opening a model file, whichever format it is in."""
+"""A loaded model, and reading one from an ONNX file or a castable checkpoint."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from explorer.castable.file import read_castable
-from explorer.errors import InputError, MissingFileError, ModelError, listing
-from explorer.gluon.mxnet.reader import graph_from_symbol, without_prefixes
-from explorer.gluon.mxnet.symbol import read_symbol
+from explorer.errors import InputError, ModelError
 from explorer.graph.graph import Graph
-from explorer.importers.checkpoints import mxnet as params
-from explorer.importers.checkpoints import pytorch
-from explorer.importers.checkpoints.matching import without_wrappers
+from explorer.importers.checkpoints import mxnet, pytorch
 from explorer.importers.checkpoints.reader import (
     Checkpoint,
     as_exported,
-    is_json_object,
     is_safetensors,
     not_recognised,
-    read_checkpoint,
 )
 from explorer.importers.data.preprocessing import Vocabulary
 from explorer.importers.huggingface.hub import name_of
@@ -43,7 +36,7 @@ class Model:
 def read_model(model: PathLike, checkpoint: PathLike | None) -> Model:
     path = existing_file(model)
     start = read_bytes(path, 64)
-    if start.startswith(params.MAGIC):
+    if start.startswith(mxnet.MAGIC):
         raise ModelError(
             f"{path} holds weights but no graph. Pass the -symbol.json file or the Block first, "
             "and this file as its checkpoint."
@@ -53,17 +46,6 @@ def read_model(model: PathLike, checkpoint: PathLike | None) -> Model:
             f"{path} is a PyTorch file, of which only weights are read. Pass the torch.nn.Module "
             "first, and this file as its checkpoint."
         )
-    if is_json_object(start):
-        symbol = read_symbol(path)
-        saved = read_checkpoint(checkpoint_beside(path) if checkpoint is None else checkpoint)
-        arrays, notes = without_wrappers(without_prefixes(saved.arrays), symbol.variables)
-        opened = Model(
-            graph_from_symbol(symbol, arrays, saved.path),
-            path.stem.removesuffix("-symbol"),
-            (path.resolve(), *saved.sources),
-            notes=(*saved.notes, *notes),
-        )
-        return with_export(opened, saved)
     if checkpoint is not None:
         raise InputError(
             f"{path} carries its own weights, so it takes no checkpoint. If {checkpoint} holds "
@@ -94,18 +76,3 @@ def with_export(model: Model, saved: Checkpoint) -> Model:
             "restored. Load it as the model to have that.",
         )
     return replace(model, graph=graph, exported_drift=saved.drift, notes=notes)
-
-
-def checkpoint_beside(symbol: Path) -> Path:
-    """Return the one ``prefix-0000.params`` that belongs to ``prefix-symbol.json``."""
-    prefix = symbol.name.removesuffix(".json").removesuffix("-symbol")
-    pattern = re.compile(re.escape(prefix) + r"-\d+\.params")
-    found = sorted(file for file in symbol.parent.iterdir() if pattern.fullmatch(file.name))
-    if not found:
-        raise MissingFileError(
-            f"{symbol} has no weights, and there is no {prefix}-0000.params beside it. Pass its "
-            "checkpoint too."
-        )
-    if len(found) > 1:
-        raise InputError(f"Say which checkpoint to use: {listing(file.name for file in found)}.")
-    return found[0]

@@ -10,7 +10,7 @@ from typing import Any
 from explorer.errors import InputError, UnsupportedError
 from explorer.importers.huggingface import repositories
 from explorer.importers.huggingface.hub import Repository
-from explorer.importers.huggingface.sentence_modules import MODULES
+from explorer.importers.sentence_modules import MODULES
 from explorer.progress import progress
 from explorer.storage.files import as_path
 

@@ -1,110 +1,32 @@
-"""Opening a model together with its batches, which are random if none were given."""
+"""Binding batches to a model from a file. They are random if none were given."""
 
-import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
-
 from explorer.devices import Device
 from explorer.errors import InputError
-from explorer.formats.floats import format_of
-from explorer.gluon.parameters.loading import unwrapped
-from explorer.gluon.symbols.tracing import graph_of, restoring, trace
-from explorer.graph.graph import Graph, Port
-from explorer.importers import teacher_forcing as answers
-from explorer.importers.checkpoints.reader import read_checkpoint
-from explorer.importers.data.binding import Given, bind_batches
-from explorer.importers.data.random_inputs import candidates_for_graph, candidates_for_weight
-from explorer.importers.input_checks import explaining_layout
-from explorer.importers.models import Model, read_model, with_export
-from explorer.nn import Block, Embedding, HybridBlock, SymbolBlock
+from explorer.graph.graph import Graph
+from explorer.importers import teacher_forcing
+from explorer.importers.data.binding import Given
+from explorer.importers.data.random_inputs import candidates_for_graph
+from explorer.importers.models import Model
+from explorer.importers.plain_run import run_reference
 from explorer.runtime.batch_pass import Batch
-from explorer.runtime.plain_run import run_reference
-from explorer.storage.files import PathLike
 
 Candidate = TypeVar("Candidate")
 
 
-def open_file(
-    path: PathLike, checkpoint: PathLike | None, given: list[Given] | None, device: Device
+def with_batches(
+    model: Model, given: list[Given] | None, device: Device
 ) -> tuple[Model, Sequence[Batch]]:
-    model = read_model(path, checkpoint)
     given = given or [_random_for_graph(model.graph)]
-    batches, decoded = answers.bound_with_answers(model.graph, given, device)
-    return replace(model, notes=(*model.notes, *[f"{answers.NOTE}."] * decoded)), batches
-
-
-def open_block(
-    block: Block, checkpoint: PathLike | None, given: list[Given] | None
-) -> tuple[Model, Sequence[Batch]]:
-    saved = None
-    if checkpoint is not None:
-        saved = unwrapped(read_checkpoint(checkpoint), block.collect_params())
-    with restoring(block) if saved else contextlib.nullcontext():
-        if saved:
-            # Its notes go into the result, not into warnings.
-            block._load(replace(saved, notes=()), cast_dtype=True, dtype_source="saved")
-        given = given or [[_random_for_block(block)]]
-        # Only the trace can tell the inputs' dtypes, so they are bound once before it too.
-        batches = bind_batches(given, _provisional_ports(block, given[0]))
-        with explaining_layout(batches[0], lambda batch: _try_block(block, *batch.values())):
-            graph = graph_of(block, batches)
-    model = Model(graph, type(block).__name__)
-    if saved:
-        model = with_export(replace(model, sources=saved.sources, notes=saved.notes), saved)
-    return model, bind_batches([dict(batch) for batch in batches], graph.inputs)
-
-
-def _provisional_ports(block: Block, batch: Given) -> list[Port]:
-    """A Block's inputs are named as an export names them, or as ``forward`` does."""
-    count = len(batch)
-    names = [f"data{position}" for position in range(count)] if count > 1 else ["data"]
-    if isinstance(block, SymbolBlock):
-        names = block._input_names
-    elif isinstance(batch, dict):
-        names = arguments if set(arguments := _arguments(block)[:count]) == set(batch) else names
-    arrays = batch if isinstance(batch, dict) else dict(zip(names, batch, strict=False))
-
-    def dtype(name: str) -> np.dtype:
-        given = arrays[name].dtype if name in arrays else np.dtype(np.float32)
-        return fmt.arithmetic if (fmt := format_of(given)) else given
-
-    return [Port(name, name, dtype(name)) for name in names]
-
-
-def _arguments(block: Block) -> list[str]:
-    if isinstance(block, HybridBlock) and type(block).forward is HybridBlock.forward:
-        return list(inspect.signature(block.hybrid_forward).parameters)[1:]
-    return list(inspect.signature(block.forward).parameters)
+    batches, decoded = teacher_forcing.bound_with_answers(model.graph, given, device)
+    return replace(model, notes=(*model.notes, *[f"{teacher_forcing.NOTE}."] * decoded)), batches
 
 
 def _random_for_graph(graph: Graph) -> Given:
     return first_that_runs(candidates_for_graph(graph), lambda batch: run_reference(graph, batch))
-
-
-def _random_for_block(block: Block) -> np.ndarray:
-    owner, shape = next(
-        (
-            (each, parameter.shape)
-            for _, each in block._blocks()
-            for parameter in each._own_parameters().values()
-            if parameter.shape and len(parameter.shape) > 1
-        ),
-        (block, (0,)),
-    )
-    if not all(shape):
-        raise InputError("The Block does not know the size of its input yet. Pass inputs.")
-
-    candidates = candidates_for_weight(shape, isinstance(owner, Embedding))
-    return first_that_runs(candidates, lambda x: _try_block(block, x))
-
-
-def _try_block(block: Block, *inputs: np.ndarray) -> None:
-    with restoring(block):
-        trace(block, list(inputs))
 
 
 def first_that_runs(

@@ -1,196 +1,127 @@
-"""An output's drift: that of its worst part, so that large values cannot hide small ones."""
+"""Drift as an objective: the relative error of the worst part of the worst output."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from explorer.devices import CPU
-from explorer.devices.base import StatsRequest
-from explorer.devices.statistics import Statistics
-from explorer.formats.floats import format_of
-from explorer.objectives.output_kinds import Description, Kind
+from explorer.errors import InputError, did_you_mean, listing
+from explorer.graph.graph import Graph, Port
+from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.objectives.directions import PartDirections
+from explorer.objectives.output_kinds import Description, describe, last_operators
+from explorer.objectives.parts import Layout, Parts, add_to, drift_of, worst
+from explorer.objectives.pieces import pieces_of
+from explorer.runtime.batch_pass import Batch
+from explorer.runtime.cache import ActivationCache
+from explorer.runtime.padding import Padding
+from explorer.runtime.program import Program
+from explorer.runtime.runner import Outputs
 
-_CHUNK = 2**18  # Scores that are centred at a time, since a language model's are too many to copy.
-
-
-class Part(NamedTuple):
-    piece: int | None = None  # Among those that a final Concat joins. None for the whole output.
-    centred: bool = False  # Scores less their mean at each position, which a Softmax ignores.
-
-
-WHOLE = Part()
-Parts = dict[Part, Statistics]
+_POOLED = "sentence_embedding"  # As sentence-transformers names it, also in its ONNX exports.
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What counts in one batch's output, and how it divides into parts."""
+def judged_outputs(graph: Graph, names: object = None) -> tuple[Port, ...]:
+    """Return the outputs of these names. By default, a sentence embedding, or else all."""
+    ports = {port.name: port for port in graph.outputs}
+    if names is None:
+        return (ports[_POOLED],) if _POOLED in ports else graph.outputs
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    known = f"The model's outputs are {listing(ports, 12)}."
+    if not given:
+        raise InputError(f"outputs must name at least one output. {known}")
+    for name in given:
+        if not isinstance(name, str) or name not in ports:
+            hint = did_you_mean(str(name), ports)
+            raise InputError(f"There is no output {name!r}.{hint} {known}")
+    chosen = set(given)
+    return tuple(port for port in graph.outputs if port.name in chosen)
 
-    description: Description
-    real: np.ndarray | None = None  # Flags for its first two axes, false on padding.
-    floor: float | None = None  # Values at or below it are masked or banned, and do not count.
-    pieces: np.ndarray | None = None  # The number of each value's piece.
 
-    @property
-    def has_scores(self) -> bool:
-        return self.description.kind is Kind.LOGITS
+class Drift:
+    """The first batch that it is given decides what kind each output is."""
 
-    def compare(
-        self, y: np.ndarray, reference: np.ndarray, samples: np.ndarray | None = None
-    ) -> Parts:
-        """Return each part's statistics. ``samples`` has flags for those that count."""
-        keep = self._kept(reference.shape, samples)
-        parts = {WHOLE: compare(y, reference, keep, self.floor)}
-        if y.shape != reference.shape or not self._divides(reference):
-            return parts
-        if self.floor is not None:  # A NaN ruins the Softmax even in the place of a banned score.
-            ruined = (reference <= self.floor) & ~(y < np.inf)
-            count = (ruined if keep is None else ruined[keep]).sum() if self.has_scores else 0
-            parts[WHOLE] += Statistics(broken=int(count))
-        for part, ours, theirs in self._chunks(y, reference, keep):
-            parts[part] = parts.get(part, Statistics()) + compare(ours, theirs, None, None)
-        return parts
+    name = "drift"
 
-    def of_sample(self, sample: int) -> "Layout":
-        """Return the layout of a batch that has just this sample."""
-        real, pieces = (None if x is None else x[sample, None] for x in (self.real, self.pieces))
-        return Layout(self.description, real, self.floor, pieces)
+    def __init__(self, graph: Graph, ports: Sequence[Port]) -> None:
+        self.ports = tuple(ports)
+        floats = roles_of(graph).floats
+        self._floats = {port.name for port in ports if port.tensor in floats}
+        self._descriptions: dict[str, Description] = {}
+        self._layouts: dict[int, dict[str, Layout]] = {}
 
-    def counted(self, reference: np.ndarray) -> np.ndarray:
-        """Return flags for the values that count."""
-        counted = np.isfinite(reference)
-        if self.floor is not None:
-            counted &= reference > self.floor
-        if self.real is not None:
-            counted[~self.real] = False
-        return counted
+    def __getstate__(self) -> dict[str, object]:
+        """A worker works out the layouts of its own batches."""
+        return vars(self) | {"_layouts": {}}
 
-    def parts(
-        self, y: np.ndarray, reference: np.ndarray
-    ) -> dict[Part, tuple[np.ndarray, np.ndarray]]:
-        """Return each part's values that count, from the run and from the reference."""
-        counted = self.counted(reference)
-        chunks = {WHOLE: [(y[counted], reference[counted])]}
-        if self._divides(reference):
-            for part, ours, theirs in self._chunks(y, reference, self.real):
-                counted = np.isfinite(theirs)
-                chunks.setdefault(part, []).append((ours[counted], theirs[counted]))
-        joined = {
-            part: [np.concatenate(x) for x in zip(*each, strict=True)]
-            for part, each in chunks.items()
+    def reduce(self, outputs: Outputs, samples: np.ndarray | None = None) -> dict[str, Parts]:
+        return {
+            name: layout.compare(outputs.run[name], outputs.reference[name], samples)
+            for name, layout in self.layouts(outputs).items()
         }
-        return {part: (a, b) for part, (a, b) in joined.items() if b.any() or not part.centred}
 
-    def _divides(self, reference: np.ndarray) -> bool:
-        has_parts = self.has_scores or self.pieces is not None
-        return has_parts and reference.size > 0 and format_of(reference.dtype) is not None
+    def combine(self, batches: Iterable[dict[str, Parts]]) -> dict[str, Parts]:
+        totals: dict[str, Parts] = {}
+        for statistics in batches:
+            add_to(totals, statistics)
+        return totals
 
-    def _kept(self, shape: tuple[int, ...], samples: np.ndarray | None) -> np.ndarray | None:
-        if samples is None or shape[:1] != samples.shape:
-            return self.real
-        return samples if self.real is None else self.real & samples[:, None]
+    def error(self, totals: Mapping[str, Parts]) -> float:
+        return worst(self.by_output(totals).values())
 
-    def _chunks(
-        self, y: np.ndarray, reference: np.ndarray, keep: np.ndarray | None
-    ) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
-        """Yield the parts other than the whole, in chunks, with NaN for what does not count."""
-        axis = self.description.axis if self.has_scores else -1
+    def directions(self, reference: Mapping[str, Parts]) -> PartDirections:
+        floats = {name: parts for name, parts in reference.items() if name in self._floats}
+        return PartDirections(floats, self.layouts)
 
-        def rows(x: np.ndarray) -> np.ndarray:
-            x = np.moveaxis(np.atleast_1d(x), axis, -1)
-            return x.reshape(-1, x.shape[-1])
+    def by_output(self, statistics: Mapping[str, Parts]) -> dict[str, float]:
+        """Return each float output's drift. If there is none, the shares of changed values."""
+        return {
+            name: drift_of(parts, name in self._floats)
+            for name, parts in statistics.items()
+            if name in self._floats or not self._floats
+        }
 
-        if keep is not None:
-            keep = rows(np.broadcast_to(keep[(..., *[None] * (y.ndim - keep.ndim))], y.shape))
-        pieces = None if self.pieces is None else rows(self.pieces)
-        y, reference = rows(y), rows(reference)
-        step = max(_CHUNK // y.shape[1], 1)
-        for chunk in (slice(start, start + step) for start in range(0, len(y), step)):
-            ours, theirs = y[chunk], reference[chunk]
-            counted = np.isfinite(theirs) if keep is None else np.isfinite(theirs) & keep[chunk]
-            if self.floor is not None:
-                counted &= theirs > self.floor
-            if not counted.any():
-                continue
-            if not counted.all():
-                ours, theirs = (np.where(counted, x, np.nan) for x in (ours, theirs))
-            if self.has_scores:
-                yield Part(None, True), _centred(ours, counted), _centred(theirs, counted)
-            if pieces is None:
-                continue
-            forms = {False: [ours, theirs]}
-            if self.has_scores:
-                forms[True] = [_centred(x, counted, pieces[chunk]) for x in (ours, theirs)]
-            for number, own in _grouped(pieces[chunk].reshape(-1)):
-                for is_centred, (a, b) in forms.items():
-                    yield Part(number, is_centred), a.reshape(-1)[own], b.reshape(-1)[own]
+    def layouts(self, outputs: Outputs) -> dict[str, Layout]:
+        """Return the layouts of a batch's judged outputs, by name."""
+        state = outputs.state
+        given = outputs.source, state.number, state.feeds, state.padding, state.cache
+        return self.layouts_of(*given, outputs.reference)
 
+    def layouts_of(
+        self,
+        reference: Program,
+        number: int,
+        batch: Batch,
+        padding: Padding,
+        cache: ActivationCache | None,
+        known: Mapping[str, np.ndarray] | None = None,
+    ) -> dict[str, Layout]:
+        """The same, running the reference for what is neither cached nor among the ``known``."""
+        if number in self._layouts:
+            return self._layouts[number]
+        graph, executor = reference.graph, reference.executor
 
-def row_means(
-    x: np.ndarray, counted: np.ndarray, pieces: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean and the number of the values that count in each row, or piece of a row."""
-    with np.errstate(all="ignore"):
-        if pieces is None:
-            counts = np.count_nonzero(counted, 1, keepdims=True)
-            where = True if counted.all() else counted
-            sums = x.sum(1, np.float64, keepdims=True, where=where)
-        else:
-            groups = np.arange(len(x))[:, None] * (int(pieces.max()) + 1) + pieces
-            sums = np.bincount(groups.ravel(), np.where(counted, x, 0).ravel())[groups]
-            counts = np.bincount(groups.ravel(), counted.ravel())[groups]
-        return (sums / np.maximum(counts, 1)).astype(x.dtype), counts
+        def fetch(names: Collection[str]) -> dict[str, np.ndarray]:
+            if not names:
+                return {}
+            cached = {n: cache.get(number, key) for n, key in reference.keys.items() if cache}
+            feeds = {name: x for name, x in cached.items() if x is not None}
+            feeds |= {port.tensor: batch[port.name] for port in graph.inputs}
+            found = executor.run(reference.compiled, feeds, list(names), verify=False)
+            return dict(zip(names, map(executor.device.download, found), strict=True))
 
-
-def _centred(x: np.ndarray, counted: np.ndarray, pieces: np.ndarray | None = None) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return x - row_means(x, counted, pieces)[0]
-
-
-def compare(
-    y: np.ndarray, reference: np.ndarray, keep: np.ndarray | None, floor: float | None
-) -> Statistics:
-    """Return the statistics of two arrays as wholes. ``keep`` has flags for their leading axes."""
-    if y.shape != reference.shape:
-        return Statistics(broken=1)
-    if fmt := format_of(y.dtype):
-        row = CPU.statistics_table(1)[0]
-        CPU.round(y, fmt, probe=StatsRequest(row, reference, floor, keep))
-        return Statistics.from_row(row.tolist())
-    changed = y != reference if keep is None else (y != reference)[keep]
-    return Statistics(squared_error=int(changed.sum()), squared_reference=changed.size, scale=1)
-
-
-def add_to(totals: dict[str, Parts], more: Mapping[str, Parts]) -> None:
-    """Add a batch's statistics to those of each output."""
-    for name, parts in more.items():
-        total = totals.setdefault(name, {})
-        for part, found in parts.items():
-            total[part] = total[part] + found if part in total else found
-
-
-def drift_of(parts: Parts, is_float: bool = True) -> float:
-    """Return an output's drift, or for integers the share that changed. NaN if unmeasured."""
-    whole = parts[WHOLE]
-    if not (whole.squared_reference or whole.squared_error or whole.broken):
-        return math.nan
-    if not is_float:
-        return whole.changed_share
-    # Equal scores leave nothing once they are centred.
-    return max(x.drift for part, x in parts.items() if x.squared_reference or not part.centred)
-
-
-def worst(drifts: Iterable[float]) -> float:
-    """Return the largest of those that are measured, or NaN if none is."""
-    return max((drift for drift in drifts if not math.isnan(drift)), default=math.nan)
-
-
-def _grouped(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield each number that occurs, with its positions."""
-    order = np.argsort(numbers, kind="stable")
-    for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-        if own.size:
-            yield int(numbers[own[0]]), own
+        pieces = pieces_of(graph, (port.tensor for port in self.ports))
+        needed = {name for each in pieces.values() for name in each.needs}
+        values = fetch(needed if known else needed | {port.tensor for port in self.ports})
+        layouts, shapers = {}, {} if self._descriptions else last_operators(graph)
+        for port in self.ports:
+            y = known[port.name] if known else values[port.tensor]
+            real = padding.real_positions(batch, port.tensor, y.shape)
+            description = self._descriptions.get(port.name) or describe(
+                graph, port, y, real is not None, shapers
+            )
+            floor = MASK_FLOOR if port.tensor in roles_of(graph).masks else None
+            numbers = pieces[port.tensor].numbers(values)
+            layouts[port.name] = Layout(description, real, floor, numbers)
+        self._layouts[number] = layouts
+        self._descriptions = {name: layout.description for name, layout in layouts.items()}
+        return layouts

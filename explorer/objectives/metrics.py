@@ -59,9 +59,9 @@ def vectors(
 def kl_divergences(y: np.ndarray, reference: np.ndarray, *, are_logits: bool) -> np.ndarray:
     """Return KL(reference ‖ y) in nats for each row in which the reference is a distribution."""
     if are_logits and y.size >= _LARGE:
-        from explorer.devices.cpu import scores as cpu_scores
+        from explorer.devices.cpu import scores
 
-        if np.isfinite(quick := cpu_scores.divergences(y, reference)).all():
+        if np.isfinite(quick := scores.divergences(y, reference)).all():
             return np.maximum(quick, 0)
     with np.errstate(all="ignore"):
         if not are_logits:

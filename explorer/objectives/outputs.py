@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from explorer.analysis.runner import Outputs
 from explorer.errors import InputError
 from explorer.formats.floats import format_of
 from explorer.graph.graph import Port
 from explorer.graph.roles import roles_of
-from explorer.objectives.drift import Parts, add_to
+from explorer.objectives.drift import Drift
 from explorer.objectives.metrics import (
     Mean,
     Metric,
@@ -21,7 +20,9 @@ from explorer.objectives.metrics import (
     vectors,
 )
 from explorer.objectives.output_kinds import Description, Kind
+from explorer.objectives.parts import Parts, add_to
 from explorer.objectives.reordering import Mismatch, rows_moved
+from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
 
 _NO_CLASS = -1  # The prediction from scores that include NaN.
@@ -74,18 +75,20 @@ class OutputTotals:
 
 
 class OutputReducer:
-    def __init__(self, metric: Metric | None, assumed_classes: int | None) -> None:
-        self._metric, self._assumed_classes = metric, assumed_classes
+    """Reduces a batch to all that a Result shows of its outputs."""
+
+    def __init__(self, drift: Drift, metric: Metric | None, assumed_classes: int | None) -> None:
+        self._drift, self._metric, self._assumed_classes = drift, metric, assumed_classes
 
     def __call__(self, outputs: Outputs) -> OutputTotals:
         totals, state, labels = OutputTotals(), outputs.state, outputs.state.labels
         if state.number == 0:
             totals.outputs, totals.reference = dict(outputs.run), dict(outputs.reference)
-        found = []
-        for port in state.comparison.ports:
-            name, layout = port.name, outputs.layouts[port.name]
+        found, layouts = [], self._drift.layouts(outputs)
+        totals.statistics = self._drift.reduce(outputs)
+        for port in self._drift.ports:
+            name, layout = port.name, layouts[port.name]
             y, reference = outputs.run[name], outputs.reference[name]
-            totals.statistics[name] = layout.compare(y, reference)
             if mismatch := _mismatch(outputs, port):
                 totals.mismatches[name] = mismatch
             found.append(_Output(name, layout.description, y, reference, layout.real))
@@ -175,7 +178,7 @@ def _mismatch(outputs: Outputs, port: Port) -> Mismatch | None:
     y, reference = outputs.run[port.name], outputs.reference[port.name]
     if y.shape != reference.shape:
         return Mismatch(y.shape, reference.shape)
-    is_direct = roles_of(outputs.graph).ranked.get(port.tensor)
+    is_direct = roles_of(outputs.source.graph).ranked.get(port.tensor)
     moved = 0 if is_direct is None else rows_moved(y, reference, single_values=is_direct)
     return Mismatch(y.shape, reference.shape, moved) if moved else None
 

@@ -1,39 +1,33 @@
-"""A run's drift on subsets of its samples."""
+"""An objective's value on subsets of a run's samples."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from explorer.analysis.runner import Outputs
-from explorer.objectives.comparison import Comparison
-from explorer.objectives.drift import Parts, add_to, worst
+from explorer.objectives.base import Objective
+from explorer.runtime.runner import Outputs
 
 # By name, flags for the samples of each batch, or None for all samples.
 Subsets = Mapping[str, Sequence[np.ndarray] | None]
-SubsetTotals = dict[str, dict[str, Parts]]  # By subset and by output.
 
 
 @dataclass(frozen=True)
 class SubsetReducer:
     """An output without an axis of samples belongs to each subset that its batch has a share in."""
 
+    objective: Objective[Any]
     subsets: Subsets
 
-    def __call__(self, outputs: Outputs) -> SubsetTotals:
-        tally = {}
-        for subset, flags in self.subsets.items():
-            samples = None if flags is None else flags[outputs.state.number]
-            if samples is None or samples.any():
-                tally[subset] = {
-                    name: layout.compare(outputs.run[name], outputs.reference[name], samples)
-                    for name, layout in outputs.layouts.items()
-                }
-        return tally
+    def __call__(self, outputs: Outputs) -> dict[str, Any]:
+        chosen = {n: x if x is None else x[outputs.state.number] for n, x in self.subsets.items()}
+        reduce = self.objective.reduce
+        return {name: reduce(outputs, x) for name, x in chosen.items() if x is None or x.any()}
 
-    def drifts(self, comparison: Comparison, tallies: Iterable[SubsetTotals]) -> dict[str, float]:
-        totals: SubsetTotals = {subset: {} for subset in self.subsets}
-        for tally in tallies:
-            for subset, statistics in tally.items():
-                add_to(totals[subset], statistics)
-        return {name: worst(comparison.drifts(each).values()) for name, each in totals.items()}
+    def errors(self, batches: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """Return the error on each subset, from what each batch was reduced to."""
+        combine, error = self.objective.combine, self.objective.error
+        return {
+            name: error(combine(x[name] for x in batches if name in x)) for name in self.subsets
+        }

@@ -2,11 +2,11 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from explorer.errors import PlanError, UnknownLayerError
-from explorer.plan import serialization as plan_json
+from explorer.plan import serialization
 from explorer.plan.calibration import Calibration
 from explorer.plan.patterns import LayerIndex, check_named, unknown_layer
 from explorer.plan.precision import Precision as Precision
@@ -15,7 +15,7 @@ from explorer.plan.shared_list import SharedList
 from explorer.storage.destinations import Destination, Kind
 from explorer.storage.files import PathLike
 
-PLAN_FILE = Kind("a saved plan", plan_json.is_plan)
+PLAN_FILE = Kind("a saved plan", serialization.is_plan)
 _UNCALIBRATED = Calibration()
 
 
@@ -28,8 +28,8 @@ class Plan(Mapping[str, Precision]):
     """An immutable map from layer path to Precision.
 
     A plan written by hand may use containers and globs, of which later ones win:
-    ``Plan({"*": "float16", "head": "float32"})``. Plans that differ only in their measured
-    ranges are equal.
+    ``Plan({"*": "float16", "head": "float32"})``. Equal plans have the same calibration
+    too, and so give equal results.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Plan(Mapping[str, Precision]):
         self._entries = SharedList(_Entry(each, path in named) for path, each in precisions.items())
         self._upcasts: frozenset[str] | None = named  # None until it is next asked for.
         self._other_upcasts = named.difference(precisions)  # Beneath a container or a glob.
-        self._calibration = calibration
+        self._calibration: Calibration | Callable[[], Calibration] = calibration
 
     @property
     def upcasts(self) -> frozenset[str]:
@@ -61,7 +61,9 @@ class Plan(Mapping[str, Precision]):
     @property
     def calibration(self) -> Calibration:
         """The percentile and the measured ranges that give int8 and float8 inputs their scales."""
-        return self._calibration
+        if callable(calibration := self._calibration):
+            self._calibration = calibration = calibration()
+        return calibration
 
     def set(
         self,
@@ -117,12 +119,12 @@ class Plan(Mapping[str, Precision]):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the plan as JSON. Replacing a file that is not a plan needs ``overwrite``."""
-        Destination(path, PLAN_FILE, overwrite).write(plan_json.to_file(plan_to_json(self)))
+        Destination(path, PLAN_FILE, overwrite).write(serialization.to_file(plan_to_json(self)))
 
     @staticmethod
     def load(path: PathLike) -> "Plan":
         """Read a plan that ``save`` wrote, or a person edited."""
-        return plan_from_json(plan_json.from_file(path), source=str(path))
+        return plan_from_json(serialization.from_file(path), source=str(path))
 
     def __getitem__(self, path: str) -> Precision:
         if path not in self:
@@ -148,12 +150,17 @@ class Plan(Mapping[str, Precision]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return NotImplemented
-        return (
-            len(self) == len(other)
-            and self._calibration.percentile == other._calibration.percentile
-            and self._other_upcasts == other._other_upcasts
-            and not self.differences(other)
+        return same_formats(self, other) and (
+            self._calibration is other._calibration or self.calibration == other.calibration
         )
+
+    def __copy__(self) -> "Plan":
+        plan = Plan.__new__(Plan)
+        vars(plan).update(vars(self))
+        return plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_calibration": self.calibration} | vars(self)
 
     def __hash__(self) -> int:
         return hash(frozenset(zip(self, self._entries, strict=True)))
@@ -168,19 +175,25 @@ def describe(plan: Plan) -> str:
     return ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
 
 
-def with_calibration(plan: Plan, calibration: Calibration) -> Plan:
-    if plan.calibration != calibration:
+def same_formats(a: Plan, b: Plan) -> bool:
+    """Whether two plans are equal, their calibration aside."""
+    return len(a) == len(b) and a._other_upcasts == b._other_upcasts and not a.differences(b)
+
+
+def with_calibration(plan: Plan, calibration: Calibration | Callable[[], Calibration]) -> Plan:
+    """Return the plan with another calibration, or with a function that gives it on first use."""
+    if plan._calibration != calibration:
         plan = copy.copy(plan)
         plan._calibration = calibration
     return plan
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
-    return plan_json.to_document(plan_json.Content(plan, plan.upcasts, plan.calibration))
+    return serialization.to_document(serialization.Content(plan, plan.upcasts, plan.calibration))
 
 
 def plan_from_json(document: Any, *, source: str) -> Plan:
-    layers, upcasts, calibration = plan_json.from_document(document, source)
+    layers, upcasts, calibration = serialization.from_document(document, source)
     return Plan(layers, upcasts=upcasts, calibration=calibration)
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from explorer.errors import PlanError, did_you_mean
 from explorer.formats.floats import FLOAT32, FloatFormat, find_format
-from explorer.formats.quantized import TF32, QuantFormat, find_quant_format, unknown_format
+from explorer.formats.presets import TF32, find_quant_format, in_groups_of, unknown_format
+from explorer.formats.quantized import QuantFormat
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -48,7 +49,7 @@ class Precision:
         if group_size is not None:
             if not any(each and each.resizable for each in narrow):
                 raise PlanError("group_size is for int4 weights or inputs, and there are none.")
-            narrow = [n.in_groups_of(group_size) if n and n.resizable else n for n in narrow]
+            narrow = [in_groups_of(n, group_size) if n and n.resizable else n for n in narrow]
         vars(self).update(
             dtype=fmt or FLOAT32, weights=narrow[0], inputs=narrow[1], _is_partial=fmt is None
         )

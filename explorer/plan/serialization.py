@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from explorer.errors import CorruptFileError, PlanError, did_you_mean
-from explorer.formats.quantized import find_quant_format, unknown_format
+from explorer.formats.presets import find_quant_format, unknown_format
 from explorer.plan.calibration import Calibration
 from explorer.plan.precision import Precision, keeps_dtype, narrow_fields
 from explorer.storage.files import PathLike, read_bytes

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from explorer.devices import CPU, Array
+from explorer.devices import Array
 from explorer.devices.base import OutOfMemoryError
 from explorer.devices.cpu import buffers
 from explorer.graph.graph import Graph
@@ -49,7 +49,7 @@ class Cache:
         return section
 
     def prioritize(self, priorities: Priorities) -> None:
-        """Take the priority of each tensor's key, lowest for the most useful, and drop all others."""
+        """Set the priority of each tensor's key, 0 for the highest, and drop all other tensors."""
         self._priorities, live = priorities, {section.number for section in self._sections}
         self._reserved = {n: size for n, size in self._reserved.items() if n in live}
         self._activations.rearrange(lambda key: priorities.get(key[2]) if key[0] in live else None)
@@ -81,7 +81,7 @@ class Cache:
 
     def _limit(self, budget: int, shortage: int) -> None:
         self.budget, self._shortage = budget, shortage
-        self._idle = min(budget // 8, buffers.MOST_IDLE) if self._device is CPU else 0
+        self._idle = min(budget // 8, buffers.MOST_IDLE) if self._device.is_host else 0
         for weights, allowance in self._allowances.items():
             weights.capacity = (
                 0 if shortage > 1 else allowance + budget // 2 // len(self._allowances)

@@ -38,12 +38,10 @@ class Calibrator:
 
     def calibrated(self, plan: Plan) -> Plan:
         """Return the plan with just the ranges that it needs, keeping those that are still true."""
-        given = plan.calibration
-        fixed = [path for path, each in plan.items() if each.inputs and each.inputs.is_calibrated]
-        counts = operands_of(self._graph).counts if fixed else {}
-        fixed = [path for path in fixed if path in counts]
+        given, fixed = plan.calibration, self._static_layers(plan)
         if not fixed:
             return with_calibration(plan, Calibration(given.percentile))
+        counts = operands_of(self._graph).counts
         # An export's weights are rounded, but the ranges that were exported with them belong.
         exported = self._graph.plan.calibration.fingerprint.partition(" ")[0]
         fingerprint = f"{exported or self._fingerprint} at {given.percentile}"
@@ -56,6 +54,16 @@ class Calibrator:
             for path in fixed
         }
         return with_calibration(plan, Calibration(given.percentile, fingerprint, ranges))
+
+    def deferred(self, plan: Plan) -> Plan:
+        """Return the same plan at once. Ranges that are still unknown are measured when read."""
+        if plan.calibration.percentile in self._measured or not self._static_layers(plan):
+            return self.calibrated(plan)
+        return with_calibration(plan, lambda: self.calibrated(plan).calibration)
+
+    def _static_layers(self, plan: Plan) -> list[str]:
+        static = [path for path, each in plan.items() if each.inputs and each.inputs.is_static]
+        return [path for path in static if path in operands_of(self._graph).counts]
 
     def notes(self, plan: Plan) -> list[str]:
         """Say where a calibrated plan's narrow formats have no effect, against expectation."""

@@ -1,15 +1,15 @@
-"""The format of every tensor under a plan.
+"""Compiling a plan: the format of every tensor of a graph.
 
-The executor, the memory model and the exporters all ask here, which is why an export behaves as
-the notebook showed.
+The executor, the memory model and the writers all read the result, which is why an export behaves
+as the notebook showed.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from explorer.formats.floats import FLOAT32, FLOAT64, FloatFormat, format_of, widest
 from explorer.formats.layout import QuantLayout
-from explorer.formats.quantized import TF32_VALUES, QuantFormat
 from explorer.graph.graph import Graph, Node, Storage
 from explorer.graph.operands import Operands, operands_of
 from explorer.graph.roles import roles_of
@@ -34,12 +34,31 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class CompiledPlan:
+    graph: Graph
+    plan: Plan  # With its calibration.
     steps: tuple[Step, ...]  # One for each node.
     formats: dict[str, FloatFormat]  # Of each float tensor as it is produced, or was loaded.
     copies: dict[str, tuple[Storage, ...]]  # The formats needed of each float weight.
 
 
-def compile(graph: Graph, plan: Plan) -> CompiledPlan:
+class Restrictions(Protocol):
+    def check(self, compiled: CompiledPlan) -> None:
+        """Raise an UnsupportedError if a runtime cannot take the plan."""
+
+
+class RangeSource(Protocol):
+    def calibrated(self, plan: Plan) -> Plan:
+        """Return the plan with the ranges that its formats for inputs need."""
+
+
+def compile(
+    graph: Graph,
+    plan: Plan,
+    target: Restrictions | None = None,
+    calibration: RangeSource | None = None,
+) -> CompiledPlan:
+    """Give every tensor its format. Without ``calibration``, the plan's own ranges are used."""
+    plan = calibration.calibrated(plan) if calibration else plan
     # A loop's state is as wide as its first value and as what the body feeds back.
     fed_back: dict[str, FloatFormat] = {}
     while True:
@@ -47,8 +66,11 @@ def compile(graph: Graph, plan: Plan) -> CompiledPlan:
         formats = compiled.formats
         found = {state: formats[name] for state, name in graph.feedback.items() if name in formats}
         if all(formats[state] is fmt for state, fmt in found.items()):
-            return compiled
+            break
         fed_back = found
+    if target:
+        target.check(compiled)
+    return compiled
 
 
 def _compile(graph: Graph, plan: Plan, fed_back: dict[str, FloatFormat]) -> CompiledPlan:
@@ -85,15 +107,12 @@ def _compile(graph: Graph, plan: Plan, fed_back: dict[str, FloatFormat]) -> Comp
         if port.tensor in needed:
             needed[port.tensor][formats[port.tensor]] = None
     copies = {name: tuple(wanted) or (formats[name],) for name, wanted in needed.items()}
-    return CompiledPlan(tuple(steps), formats, copies)
+    return CompiledPlan(graph, plan, tuple(steps), formats, copies)
 
 
 def _narrows(
     position: int, node: Node, dtype: FloatFormat, plan: Plan, operands: Operands
 ) -> dict[int, QuantLayout]:
-    def matters(fmt: QuantFormat) -> bool:
-        return fmt.granularity is not None or not TF32_VALUES.holds(dtype)
-
     narrows = {}
     own = None if node.layer is None else plan[node.layer]
     for slot, weight in operands.weights.get(position, {}).items():
@@ -101,14 +120,12 @@ def _narrows(
         wanted = (
             {own.weights} if own and own.weights else {plan[p].weights for p in weight.products}
         )
-        if len(wanted) == 1 and (fmt := wanted.pop()) and matters(fmt):
-            narrows[slot] = QuantLayout(
-                fmt, weight.axes if fmt.granularity in ("channel", "block") else ()
-            )
-    if own and own.inputs and matters(own.inputs):
+        if len(wanted) == 1 and (fmt := wanted.pop()) and fmt.changes(dtype):
+            narrows[slot] = QuantLayout.of_weight(fmt, weight.axes)
+    if own and own.inputs and own.inputs.changes(dtype):
         ranges = plan.calibration.ranges.get(str(node.layer), ())
         for slot, activation in operands.activations.get(position, {}).items():
-            if not own.inputs.is_calibrated:
+            if not own.inputs.is_static:
                 narrows[slot] = QuantLayout(own.inputs, activation.axes)
             elif ranges and ranges[activation.ordinal] is not None:
                 narrows[slot] = QuantLayout(own.inputs, range=ranges[activation.ordinal])

@@ -17,7 +17,7 @@ from explorer.ops.calling import OPERATOR_ERRORS, compute, failure
 from explorer.ops.draws import stream_of
 from explorer.ops.narrow import held
 from explorer.ops.sequences import TensorSequence, on_each
-from explorer.quantize.tensor import fake_quantize
+from explorer.quantize.scales import fake_quantize
 from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.measurements import COMPARED, NARROWED, Measurements
 from explorer.runtime.regions import Event, Follower, Moment, RegionRun
@@ -220,7 +220,7 @@ class Executor:
         if slot in node.operator.shapes or slot in node.operator.sizes:
             return self.graph.stored[name] if stored else values[name]
         x = None if stored else values[name]
-        if device is not CPU and isinstance(x, np.ndarray) and node.within is None:
+        if not device.is_host and isinstance(x, np.ndarray) and node.within is None:
             # A copy from the host would wait for the device, in every run.
             x = self.weights.placed(x, device) if name in self._roles.static else x
         if fmt is None:

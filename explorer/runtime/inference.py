@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from explorer.devices import CPU, Array, Device
+from explorer.devices import Array, Device
 from explorer.formats.floats import FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.graph.roles import roles_of
@@ -27,7 +27,7 @@ class Inference:
 def inference_of(program: Program, batches: Sequence[Batch], lock: Any) -> Inference | None:
     """Return None on the CPU, whose emulation predicts nothing, or if the pass does not fit."""
     device, graph = program.executor.device, program.graph
-    if device is CPU:
+    if device.is_host:
         return None
     batch = max(batches, key=lambda each: sum(x.size for x in each.values()))
     resident, outputs = _Resident(program.executor), [port.tensor for port in graph.outputs]
@@ -55,7 +55,7 @@ class _Resident(StoredReader):
 
     @property
     def bytes(self) -> int:
-        floats = {id(x): x.nbytes for key, x in self._held.items() if key[-1] is not CPU}
+        floats = {id(x): x.nbytes for key, x in self._held.items() if not key[-1].is_host}
         names = roles_of(self._graph).codes & self._graph.weights.keys()
         codes = (self._weights.master(name, self._device).nbytes for name in names)
         return sum(floats.values()) + sum(codes)

@@ -1,11 +1,10 @@
-"""A graph under a plan, with a key for each tensor that says how it was computed."""
+"""A compiled plan on a device, with a key for each tensor that says how it was computed."""
 
 import functools
 import hashlib
 from collections.abc import Hashable
 
-from explorer.plan.plan import Plan
-from explorer.runtime.compile import compile
+from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.executor import Executor
 
 
@@ -16,11 +15,10 @@ class Program:
     tensors that it can reach. An If or a Loop counts as one step.
     """
 
-    def __init__(self, executor: Executor, plan: Plan) -> None:
+    def __init__(self, executor: Executor, compiled: CompiledPlan) -> None:
         self.executor = executor
         self.graph = graph = executor.graph
-        self.plan = plan
-        self.compiled = compile(graph, plan)
+        self.plan, self.compiled = compiled.plan, compiled
         self.keys = {name: _digest(f"{id(graph)} {name}") for name in graph.stored}
         self.keys |= {port.tensor: _digest(f"input {port.name}") for port in graph.inputs}
         for unit in graph.units:
@@ -41,7 +39,7 @@ class Program:
 
 @functools.lru_cache(maxsize=4096)
 def _describe(*formats: Hashable) -> bytes:
-    return _digest(repr(formats))
+    return _digest(repr(formats))  # A QuantLayout's repr has every field of its format.
 
 
 def _digest(text: str, upstream: bytes = b"") -> bytes:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from explorer.devices import Array
 from explorer.graph.graph import Unit
-from explorer.objectives.comparison import Comparison
-from explorer.objectives.drift import Layout
 from explorer.ops.narrow import held
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache, Outcome
+from explorer.runtime.padding import Padding
 from explorer.runtime.program import Program
 
 
@@ -19,26 +18,23 @@ class Replay:
         self,
         reference: Program,
         batches: Sequence[Batch],
-        comparison: Comparison,
+        padding: Padding,
         cache: ActivationCache,
     ) -> None:
-        self.reference, self.batches, self.comparison = reference, batches, comparison
+        self.reference, self.batches, self.padding = reference, batches, padding
         # A Result leads here, and one that is kept must not keep the activations.
-        self._cache = weakref.ref(cache)
+        self.cache = weakref.ref(cache)
 
     def retrying(self, work: Callable[[], Outcome]) -> Outcome:
         """Do some work, again with less cached if memory runs out."""
-        cache = self._cache()
+        cache = self.cache()
         return cache.whole.retrying(work) if cache else work()
-
-    def layouts(self, batch: int) -> dict[str, Layout]:
-        return self.comparison.layouts(self.reference, batch, self.batches[batch], self._cache())
 
     def walk(
         self, batch: int, needs: Mapping[int, Collection[str]]
     ) -> Iterator[tuple[int, Mapping[str, Array]]]:
         """Stop after each unit in ``needs``, with the computed tensors that are named for it."""
-        reference, cache = self.reference, self._cache()
+        reference, cache = self.reference, self.cache()
         graph, executor = reference.graph, reference.executor
         values: dict[str, Array] = {}
         last_use: dict[str, int] = {}

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-from explorer.devices import CPU, Array, Device
+from explorer.devices import Array, Device
 from explorer.devices.base import StatsRequest
 from explorer.formats.floats import FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph
-from explorer.quantize.tensor import fake_quantize
 from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.measurements import Measurements
 from explorer.runtime.weights import Weights
@@ -55,7 +54,7 @@ class StoredReader:
         A GPU holds the rounded table, as the deployed model does.
         """
         name, step = self._graph.nodes[index].inputs[0], compiled.steps[index]
-        if self._device is not CPU or name not in self._graph.weights or name in values:
+        if not self._device.is_host or name not in self._graph.weights or name in values:
             return None
         fmt = step.reads[0]
         if not fmt or step.narrows or (name, fmt) in self._graph.prequantized:
@@ -76,13 +75,10 @@ class StoredReader:
         probe = measurements.probe(tag) if measurements and measurements.lacks(tag) else None
         if not probe and (y := self._weights.copies.get(key)) is not None:
             return y
-        if tag in self._graph.prequantized:
-            y = self._device.upload(self._graph.prequantized[tag].values())
-            y = self._device.from_float32(y, fmt)
-        else:
-            y = fake_quantize(
-                self._device, self._weights.master(name, self._device), layout, probe, fmt
-            )
+        is_stored = tag in self._graph.prequantized
+        resident = None if is_stored else self._weights.master(name, self._device)
+        weight = self._weights.quantized(name, layout, resident, keep=self._keeps_copies)
+        y = weight.dequantized(self._device, fmt, probe, resident)
         if self._keeps_copies:
             self._weights.keep(key, y)
         return y

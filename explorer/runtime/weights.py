@@ -3,12 +3,17 @@
 import hashlib
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from explorer.devices import CPU, Array, Device
+from explorer.devices import Array, Device
+from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph, Storage
+from explorer.graph.recast import recast
 from explorer.ops.narrow import held
+from explorer.quantize.fitting import fit_key, fitted
+from explorer.quantize.tensor import QuantizedTensor
 from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.priority_cache import PriorityCache
 from explorer.storage.mapping import release
@@ -35,7 +40,7 @@ class Weights:
     def master(self, name: str, device: Device) -> Array:
         """Return a stored tensor as it was loaded."""
         stored = self._graph.stored[name]
-        uploads = None if device is CPU else self._uploads
+        uploads = None if device.is_host else self._uploads
         x = self.copies.get((name, None, device)) if uploads is None else uploads.get(name)
         if x is None:
             x = device.upload(held(stored))
@@ -43,9 +48,32 @@ class Weights:
                 release(stored)
             if uploads is not None:
                 uploads[name] = x
-            elif device is CPU and x is not stored:
+            elif device.is_host and x is not stored:
                 self.keep((name, None, device), x)
         return x
+
+    def quantized(
+        self, name: str, layout: QuantLayout, resident: Array | None = None, *, keep: bool = True
+    ) -> QuantizedTensor:
+        """Return a weight fitted to a layout. ``resident`` is its master, if that is at hand."""
+        key = fit_key(name, layout)
+        if (found := self.copies.get(key)) is None:
+            graph = self._graph
+            found = fitted(name, graph.stored[name], layout, graph.prequantized, resident)
+            if keep and not found.is_encoded:
+                self.keep(key, found)
+        return found
+
+    def deployed(self, compiled: CompiledPlan) -> Graph:
+        """Return the graph that an export holds: with this plan, and these very fitted weights."""
+        fits: dict[tuple[str, Storage], QuantizedTensor] = {
+            (name, storage): self.quantized(name, storage)
+            for name, copies in compiled.copies.items()
+            for storage in copies
+            if isinstance(storage, QuantLayout)
+        }
+        graph = recast(self._graph, compiled.plan)
+        return replace(graph, prequantized={**graph.prequantized, **fits})
 
     def placed(self, x: np.ndarray, device: Device) -> Array:
         """Return what was computed on the host from shapes alone, sent to the device just once."""

@@ -1,6 +1,6 @@
-"""A model on one device, where batches are run. A worker of a cluster has one of its own."""
+"""A model on one device, where batches are run. Each Dask worker has one of its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -9,19 +9,24 @@ import numpy as np
 from explorer.devices import Array, Device
 from explorer.graph.graph import Graph
 from explorer.graph.roles import roles_of
-from explorer.objectives.comparison import Comparison
-from explorer.objectives.drift import Layout
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache, Cache
+from explorer.runtime.compile import RangeSource, compile
 from explorer.runtime.cut_points import LEVELS, checkpoints
 from explorer.runtime.executor import Executor
+from explorer.runtime.padding import Padding
 from explorer.runtime.program import Program
 
 Outcome = TypeVar("Outcome", covariant=True)
 Cancel = Callable[[], bool]
 
 _RECENT_PLANS = 3  # Enough to toggle a layer, take that back, and toggle another.
+
+
+def never() -> bool:
+    """A Cancel for work that nothing cancels."""
+    return False
 
 
 @dataclass(eq=False)
@@ -31,17 +36,11 @@ class BatchState:
     number: int
     feeds: Batch
     labels: np.ndarray | None
-    comparison: Comparison
+    padding: Padding
     cache: ActivationCache
     masks: dict[str, Array] | None = field(default=None, init=False)  # On the device.
     # The reference's outputs, for the first batch alone.
     expected: dict[str, np.ndarray] | None = field(default=None, init=False)
-
-    def layouts(
-        self, reference: Program, outputs: Mapping[str, np.ndarray] | None = None
-    ) -> dict[str, Layout]:
-        """``outputs`` are the reference's, if they are at hand."""
-        return self.comparison.layouts(reference, self.number, self.feeds, self.cache, outputs)
 
 
 class Job(Protocol[Outcome]):
@@ -70,7 +69,7 @@ class LocalWorker:
     ) -> None:
         self.device, self.executor = device, Executor(graph, device)
         original = self.executor if reference_graph is graph else Executor(reference_graph, device)
-        self.reference = Program(original, reference_plan)
+        self.reference = Program(original, compile(reference_graph, reference_plan))
         self._executors = list(dict.fromkeys((self.executor, original)))
         self.cache = Cache(self._executors, cache_bytes)
         self.recent: list[Program] = []
@@ -86,9 +85,12 @@ class LocalWorker:
     def do(self, job: Job[Outcome], state: BatchState, cancelled: Cancel) -> Outcome:
         return self.cache.retrying(lambda: job(self, state, cancelled))
 
-    def program_of(self, plan: Plan) -> Program:
-        known = (each for each in (*self.recent, self.reference) if self._runs(each, plan))
-        return next(known, None) or Program(self.executor, plan)
+    def program_of(self, plan: Plan, calibration: RangeSource | None = None) -> Program:
+        """Return a plan compiled for the model. A recent one is not compiled again."""
+        for each in (*self.recent, self.reference):
+            if each.executor is self.executor and (each.plan is plan or each.plan == plan):
+                return each
+        return Program(self.executor, compile(self.executor.graph, plan, None, calibration))
 
     def mark_recent(self, program: Program) -> None:
         """Make ``program`` the one that later changes most likely start from."""
@@ -105,9 +107,3 @@ class LocalWorker:
         wanted = [program, self.reference, *others[:1]]
         for executor in self._executors:
             executor.weights.keep_only([x.compiled for x in wanted if x.executor is executor])
-
-    def _runs(self, program: Program, plan: Plan) -> bool:
-        same = program.plan is plan or (
-            program.plan == plan and program.plan.calibration == plan.calibration
-        )
-        return same and program.executor is self.executor

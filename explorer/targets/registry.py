@@ -1,54 +1,29 @@
-"""Which precisions each kind of export can hold, for a search to keep within."""
-
-from collections.abc import Iterator
+"""The targets, by name and by the suffix of their files."""
 
 from explorer.errors import InputError, did_you_mean
-from explorer.formats.quantized import TF32_VALUES, QuantFormat
-from explorer.graph.graph import Graph, Node
-from explorer.graph.operands import operands_of
-from explorer.plan.precision import Precision
+from explorer.storage.files import PathLike, as_path
+from explorer.targets.base import Target
+from explorer.targets.mxnet import Mxnet
+from explorer.targets.onnx.target import Onnx, OnnxRuntime
+from explorer.targets.safetensors import Safetensors
 
-TARGETS = ("safetensors", "onnx", "onnxruntime", "mxnet")
+TARGETS = {target.name: target for target in (Safetensors(), Onnx(), OnnxRuntime(), Mxnet())}
 
 
-def can_hold(target: str, graph: Graph, layer: str, precision: Precision) -> bool:
-    """Whether an export for ``target`` takes a layer in a Precision.
+def target_named(name: object) -> Target:
+    if not isinstance(name, str) or name not in TARGETS:
+        hint = did_you_mean(str(name), TARGETS)
+        raise InputError(f"Unknown target {name!r}. Use one of {', '.join(TARGETS)}.{hint}")
+    return TARGETS[name]
 
-    "onnxruntime" means that the ONNX export holds it, and that the CPU provider loads it.
-    """
-    if target not in TARGETS:
-        hint = did_you_mean(str(target), TARGETS)
-        raise InputError(f"Unknown target {target!r}. Use one of {', '.join(TARGETS)}.{hint}")
-    if target == "safetensors":
-        return True
-    operands = list(_narrow_operands(graph, layer, precision))
-    if target == "mxnet":
-        return bool(graph.calls) and precision.dtype.is_native and not operands
-    # onnx takes a moment to import.
-    from explorer.targets.onnx import capabilities as probing
-    from explorer.targets.onnx import quantization
 
-    if not probing.holds_dtype(graph, layer, precision.dtype) or any(
-        quantization.objection(node, fmt, is_weight=is_weight) for node, fmt, is_weight in operands
-    ):
-        return False
-    return target == "onnx" or (
-        all(probing.runtime_has_format(fmt) for _, fmt, _ in operands)
-        and probing.runtime_has_dtype(graph, layer, precision.dtype)
+def target_of(path: PathLike) -> Target:
+    """Return the first target that writes files with this suffix."""
+    name = as_path(path).name
+    for target in TARGETS.values():
+        if name.lower().endswith(target.suffix):
+            return target
+    *others, last = dict.fromkeys(target.suffix for target in TARGETS.values())
+    raise InputError(
+        f"Cannot tell a format from {name!r}. End it in {', '.join(others)} or {last}."
     )
-
-
-def _narrow_operands(
-    graph: Graph, layer: str, precision: Precision
-) -> Iterator[tuple[Node, QuantFormat, bool]]:
-    """Yield the formats that have an effect, each with its node and whether it is for weights."""
-
-    def matters(fmt: QuantFormat) -> bool:
-        return fmt.granularity is not None or not TF32_VALUES.holds(precision.dtype)
-
-    for index in graph.layers[layer]:
-        weights, inputs, node = precision.weights, precision.inputs, graph.nodes[index]
-        if weights and matters(weights) and layer in operands_of(graph).weighted:
-            yield node, weights, True
-        if inputs and matters(inputs) and index in operands_of(graph).activations:
-            yield node, inputs, False

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from explorer.formats.floats import FloatFormat
+from explorer.formats.presets import preset_of
 from explorer.formats.quantized import QuantFormat
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
@@ -51,7 +52,7 @@ CUSTOM = Look("#a09a55", _star(8, 45, 0.45))
 
 def look_of(fmt: Format) -> Look:
     """int4 looks the same in groups of any size, and all custom formats look alike."""
-    name = fmt.element.name if isinstance(fmt, QuantFormat) and fmt.resizable else fmt.name
+    name = preset_of(fmt).name if isinstance(fmt, QuantFormat) else fmt.name
     return _LOOKS.get(name, CUSTOM)
 
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from explorer.analysis.changes import Change
 from explorer.analysis.detail import Detail
-from explorer.analysis.result import LayerResult, Result
+from explorer.analysis.diagnostics.layer_result import LayerResult
+from explorer.analysis.result import Result
 from explorer.runtime.batch_pass import Cancelled
 from explorer.runtime.worker import Cancel
 from explorer.ui.appearance import look_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from explorer.errors import InputError
-from explorer.plan.plan import Plan
+from explorer.plan.plan import Plan, same_formats
 from explorer.runtime.batch_pass import Cancelled
 from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
@@ -135,7 +135,8 @@ class Jobs:
                     "yes": each.yes,
                     "files": [file.path.name for file in each.files],
                     "applied": each.plan is not None,
-                    "earlier": each.plan is not None and each.plan != self._backend.plan,
+                    "earlier": each.plan is not None
+                    and not same_formats(each.plan, self._backend.plan),
                 }
                 for line, each in self._outcomes.items()
             }

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from explorer.formats.elements import TF32_VALUES
 from explorer.formats.floats import BFLOAT16, FLOAT16, FloatFormat
-from explorer.formats.quantized import TF32_VALUES
 from explorer.plan.precision import Precision
 from explorer.ui.appearance import Format
 
@@ -32,9 +32,9 @@ def spans_for(precision: Precision, field: str, largest: float) -> list[Span]:
 
 def _span(fmt: Format, largest: float) -> Span:
     """A scaled format is shown with the scale that the largest value would give it."""
-    if isinstance(fmt, FloatFormat) or fmt.granularity is None:
+    if isinstance(fmt, FloatFormat) or not fmt.is_scaled:
         values = fmt if isinstance(fmt, FloatFormat) else TF32_VALUES
         return Span(fmt, values.smallest_subnormal, values.smallest_normal, values.max)
     element, scale = fmt.element, largest / fmt.element.max
-    step = scale * element.smallest_normal * 2.0**-element.mantissa_bits
+    step = scale * element.smallest
     return Span(fmt, step, step if element.is_integer else scale * element.smallest_normal, largest)

@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 from html import escape
 from pathlib import Path
 
-from explorer.analysis.result import LayerResult, Result, format_bytes
-from explorer.plan import serialization as plan_json
+from explorer.analysis.diagnostics.layer_result import LayerResult
+from explorer.analysis.result import Result, format_bytes
+from explorer.plan import serialization
 from explorer.plan.plan import plan_to_json
 from explorer.storage.destinations import Kind, starting_with
 from explorer.ui import plots
@@ -63,7 +64,7 @@ adds when it is fed the reference's values. Headroom is how many times its value
 {rows}
 </tbody></table>
 <details><summary>The plan, to save as plan.json</summary>
-<pre>{escape(plan_json.to_text(plan_to_json(result.plan)))}</pre></details>
+<pre>{escape(serialization.to_text(plan_to_json(result.plan)))}</pre></details>
 </html>
 """
 

@@ -11,11 +11,11 @@ from explorer.analysis.search.budget import is_measured
 from explorer.analysis.search.result import Point
 from explorer.analysis.sensitivity.sensitivity import SEARCHED_FORMATS
 from explorer.formats.floats import FORMATS
-from explorer.formats.quantized import PRESETS
+from explorer.formats.presets import PRESETS
 from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
 from explorer.plan.patterns import containers_of
-from explorer.plan.plan import Plan, describe
+from explorer.plan.plan import Plan, describe, same_formats
 from explorer.plan.repeated_modules import repeated_blocks, role_of
 from explorer.targets.registry import TARGETS
 from explorer.ui import summary, tree
@@ -43,7 +43,7 @@ def structure(backend: Backend, reference: Result) -> State:
     graph = backend.model.graph
     paths, operands = list(reference.layers), operands_of(graph)
     blocks = repeated_blocks(paths)
-    formats: list[Format] = [*FORMATS, *PRESETS]
+    formats: list[Format] = [*FORMATS, *PRESETS.values()]
     looks = {fmt.name: look_of(fmt) for fmt in formats}
     budgets = {"max_accuracy_drop": reference.accuracy, "max_metric_drop": reference.metric}
     return {
@@ -66,10 +66,10 @@ def structure(backend: Backend, reference: Result) -> State:
         "sections": tree.sections_of(paths),
         "dtypes": [fmt.name for fmt in FORMATS],
         "searched": SEARCHED_FORMATS,
-        "narrow": [fmt.name for fmt in PRESETS],
+        "narrow": list(PRESETS),
         "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},
         "budgets": ["max_drift", *(k for k, v in budgets.items() if v is not None), "max_bytes"],
-        "targets": [target for target in TARGETS if target != "mxnet" or graph.calls],
+        "targets": [name for name, target in TARGETS.items() if target.takes(graph)],
     }
 
 
@@ -134,7 +134,7 @@ def kept(results: Mapping[str, Result], current: Plan) -> State:
             "place": place,  # A browser would put names that are numbers first.
             "cards": [card._asdict() for card in summary.cards_of(result)],
             "plan": summary.formats_of(result),
-            "current": result.plan == current,
+            "current": same_formats(result.plan, current),
         }
         for place, (name, result) in enumerate(results.items())
     }
@@ -159,7 +159,10 @@ class Frontier:
             for point in found
         }
         return {
-            source: [{**known[key_of(each)][1], "current": each.plan == current} for each in found]
+            source: [
+                {**known[key_of(each)][1], "current": same_formats(each.plan, current)}
+                for each in found
+            ]
             for source, found in points.items()
         }
 

@@ -8,6 +8,7 @@ from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.sensitivity.forecast import parts_of
 from explorer.analysis.sensitivity.sensitivity import USUAL_FORMATS, named_formats
+from explorer.plan.plan import same_formats
 from explorer.storage.files import as_path
 from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
@@ -57,7 +58,7 @@ class Tasks:
     def keep(self, name: str) -> None:
         def work(job: Job) -> None:
             kept = self._backend.history.kept.get(name)
-            if kept and kept.plan != job.plan:
+            if kept and not same_formats(kept.plan, job.plan):
                 job.confirm(f"Another plan is kept as “{name}”. Replace it?")
             self._backend.keep(job.plan, name)
 

@@ -13,7 +13,7 @@ from explorer import Precision
 from explorer.analysis.evaluator import Evaluator
 from explorer.errors import DeviceError
 from explorer.formats.floats import FORMATS
-from explorer.formats.quantized import PRESETS
+from explorer.formats.presets import PRESETS
 from explorer.ui.appearance import look_of
 from explorer.ui.wording import reworded
 from tests.app.support import card, click, exported, shown
@@ -91,7 +91,7 @@ def test_each_control_changes_its_own_field_and_the_figures_are_the_runs(ex):
 
 def test_every_format_has_its_own_colour_and_marker():
     custom = explorer.FloatFormat(exponent_bits=4, mantissa_bits=3)
-    looks = [look_of(fmt) for fmt in (*FORMATS, *PRESETS, custom)]
+    looks = [look_of(fmt) for fmt in (*FORMATS, *PRESETS.values(), custom)]
     assert len({each.colour for each in looks}) == len(looks)
     assert len({frozenset(each.marker) for each in looks}) == len(looks)
 
@@ -235,7 +235,7 @@ def test_closed_explorer_that_is_still_held_frees_its_caches_and_can_run_again(e
     shown(ex)
     ex.set("*", "float16")
     ex.wait()
-    drift, cache = ex.run().drift, ex._evaluator.worker.cache
+    drift, cache = ex.run().drift, ex._evaluator.engine.worker.cache
     before = cache.bytes
     ex.close()
     assert cache.bytes < before / 100

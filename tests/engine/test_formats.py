@@ -13,15 +13,15 @@ from explorer.devices.base import StatsRequest
 from explorer.devices.statistics import Statistics
 from explorer.formats.layout import QuantLayout
 from explorer.formats.packing import pack_floats, unpack_floats
-from explorer.formats.quantized import find_quant_format
-from explorer.quantize.tensor import narrowed
+from explorer.formats.presets import find_quant_format
+from explorer.quantize.scales import fake_quantize
 from tests import formats_reference as reference
 from tests.support import f32
 
 
 def through(backend, x, name, axes=(1,), range=None, probe=None):
     layout = QuantLayout(find_quant_format(name), axes, range)
-    return backend.download(narrowed(backend, backend.upload(x), layout, probe))
+    return backend.download(fake_quantize(backend, backend.upload(x), layout, probe))
 
 
 def assert_same_bits(got, want):
@@ -91,7 +91,9 @@ def test_strided_operands_are_narrowed_and_then_rounded_to_the_layers_dtype(back
     for name in ("int8", "float8_e4m3fn", "float8_e5m2"):
         cases += [(name, (), top, reference.fixed(x, name, top)) for top in (1e-4, 3.0, 9e4)]
     for name, axes, top, want in cases:
-        got = narrowed(backend, operand, QuantLayout(find_quant_format(name), axes, top), fmt=fmt)
+        got = fake_quantize(
+            backend, operand, QuantLayout(find_quant_format(name), axes, top), fmt=fmt
+        )
         assert_same_bits(f32(backend.download(got)), in_dtype(want))
 
 
@@ -103,11 +105,13 @@ def test_devices_agree_on_every_16_bit_value(backend, name, dtype):
 
     def on(device, top):
         row, layout = device.statistics_table(1)[0], QuantLayout(find_quant_format(name), (1,), top)
-        y = narrowed(device, device.round(device.upload(x), fmt), layout, StatsRequest(row), fmt)
+        y = fake_quantize(
+            device, device.round(device.upload(x), fmt), layout, StatsRequest(row), fmt
+        )
         found = Statistics.from_row(device.download(row))
         return f32(device.download(y)), (found.absmax, found.overflows, found.count)
 
-    for top in (None, 100.0) if find_quant_format(name).per in ("tensor", "channel") else (None,):
+    for top in (None, 100.0) if find_quant_format(name).is_static else (None,):
         (got, counted), (want, expected) = on(backend, top), on(CPU, top)
         assert_same_bits(got, want)
         assert counted == expected

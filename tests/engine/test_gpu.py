@@ -16,7 +16,7 @@ from explorer.app.terminal import selfcheck
 from explorer.devices.base import StatsRequest
 from explorer.devices.statistics import COLUMNS, Statistics
 from explorer.formats.floats import FLOAT16, FLOAT32, parse_format
-from explorer.formats.quantized import PRESETS
+from explorer.formats.presets import PRESETS
 from explorer.ops import find_operator
 from explorer.ops.calling import compute
 from explorer.ui.summary import cards_of
@@ -204,7 +204,7 @@ def test_a_library_without_room_gets_the_pools_and_then_sheds_the_cache(cupy):
 @pytest.mark.parametrize(("shape", "block"), [((11, 333, 1), 150), ((2, 333, 3), 150)])
 def test_long_blocks_are_scaled_and_counted_by_whole_warps(backend, rng, shape, block):
     x = f32(rng.normal(size=shape))
-    (element,) = (fmt.element for fmt in PRESETS if fmt.name == "int8")
+    element = PRESETS["int8"].element
     absmax = np.maximum.reduceat(np.abs(x), range(0, shape[1], block), 1)
     found = backend.block_absmax(backend.upload(x), block)
     np.testing.assert_array_equal(backend.download(found), absmax)

@@ -49,7 +49,7 @@ def test_any_sequence_of_changes_equals_a_fresh_run(explore, seed, cache_bytes):
         np.testing.assert_array_equal(got.outputs["y"], want.outputs["y"], strict=True)
         assert (got.drift, got.memory, got.findings) == (want.drift, want.memory, want.findings)
         assert dict(got.layers) == dict(want.layers)
-        assert cache_bytes is None or ex._evaluator.worker.cache.bytes <= cache_bytes
+        assert cache_bytes is None or ex._evaluator.engine.worker.cache.bytes <= cache_bytes
 
 
 def random_network(rng, count=16):

@@ -315,7 +315,7 @@ def test_a_report_names_no_folder(tmp_path):
     save_onnx(folder / "m.onnx")
     (folder / "labels.txt").write_text("label\n0\n1\n")
     ex = explorer.load(folder / "m.onnx", inputs=X, labels=folder / "labels.txt", device="cpu")
-    ex._evaluator._notes += (f"See {folder / 'a.txt'}.",)
+    ex._evaluator._builder._notes += (f"See {folder / 'a.txt'}.",)
     shutil.rmtree(folder.parent)
     ex.set("*", "float16")
     ex.report("r.html")

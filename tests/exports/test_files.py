@@ -11,7 +11,7 @@ from explorer import ExplorerError, FloatFormat, Precision, nn
 from explorer.gluon.mxnet import writer as mxnet_writer
 from explorer.storage import safetensors
 from explorer.targets.onnx import lowering, runtime_process, saving
-from explorer.targets.registry import TARGETS, can_hold
+from explorer.targets.registry import TARGETS, target_named
 from tests.exports.judges import assert_reloads, in_runtime, operators, saved
 from tests.support import DATA, drift_of, f32, node, only
 
@@ -202,10 +202,12 @@ def test_can_hold_foretells_each_export(ex, export, precision):
             "onnxruntime": as_onnx and works(in_runtime, as_onnx, {"data": X}, error=Exception),
             "mxnet": works(export, ex, "m-symbol.json"),
         }
-        foretold = {t: can_hold(t, ex._model.graph, layer, precision) for t in TARGETS}
+        foretold = {
+            n: not t.objection(ex._model.graph, layer, precision) for n, t in TARGETS.items()
+        }
         assert foretold == {target: bool(each) for target, each in found.items()}, layer
 
 
 def test_unknown_target_is_named(ex):
     with pytest.raises(ExplorerError, match="Did you mean 'onnxruntime'"):
-        can_hold("onnxruntme", ex._model.graph, "0", Precision("float16"))
+        target_named("onnxruntme")

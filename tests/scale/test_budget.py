@@ -54,7 +54,7 @@ def test_every_budget_gives_the_same_bits(network):
     for budget in (0, 8000):
         ex = load(budget)
         assert (history(ex), ex.sensitivity("int8"), ex.sensitivity("int8", exact=True)) == want
-        assert ex._evaluator.worker.cache.bytes <= budget
+        assert ex._evaluator.engine.worker.cache.bytes <= budget
 
 
 def test_a_short_cache_restarts_near_the_change_in_every_batch(network, monkeypatch):
@@ -100,7 +100,7 @@ def test_16_bit_weights_are_not_all_held_in_float32(tmp_path, rng):
 
 def test_validation_data_shares_the_budget_and_leaves_with_the_search(network, rng):
     ex = network()(20_000)
-    whole = ex._evaluator.worker.cache
+    whole = ex._evaluator.engine.worker.cache
     ex.search(max_drift=0.02, validate=batches_of(rng, 6))
     assert whole.bytes <= 20_000
     gc.collect()
@@ -124,7 +124,7 @@ def test_running_out_of_memory_retries_with_less_and_then_says_what_to_reduce(ne
     ex.set(*CHANGES[0])
     with pytest.raises(explorer.ExplorerError, match=r"out of memory.*9 GiB.*smaller batches"):
         ex.run()
-    assert ex._evaluator.worker.cache.budget == 10**6
+    assert ex._evaluator.engine.worker.cache.budget == 10**6
     failures[:] = [True, True, False, False]  # In the second batch.
     assert history(ex) == want
     assert not failures

@@ -17,6 +17,7 @@ from explorer.errors import InputError
 from explorer.formats.floats import FloatFormat
 from explorer.graph.graph import Graph
 from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.objectives.drift import Drift
 from explorer.ops.sequences import TensorSequence, on_each
 from explorer.runtime.batch_pass import Cancelled
 from explorer.runtime.regions import Moment, RegionRun
@@ -63,8 +64,8 @@ def roundoff(fmt: FloatFormat) -> float:
 class Ablations:
     """An effect does not depend on the plan, so later runs get it from memory."""
 
-    def __init__(self, replay: Replay, lock: threading.RLock) -> None:
-        self._replay, self._lock = replay, lock
+    def __init__(self, replay: Replay, drift: Drift, lock: threading.RLock) -> None:
+        self._replay, self._drift, self._lock = replay, drift, lock
         self._effects: dict[tuple[tuple[TensorLocation, ...], int | None], Effect] = {}
 
     def effect(
@@ -77,7 +78,7 @@ class Ablations:
         key = tuple(locations), at
         with self._lock:
             effect = self._effects.pop(key, None) or self._replay.retrying(
-                lambda: _Ablation(self._replay, locations, at).run(cancelled)
+                lambda: _Ablation(self._replay, self._drift, locations, at).run(cancelled)
             )
             self._effects[key] = effect
             if len(self._effects) > _REMEMBERED_ABLATIONS:
@@ -86,13 +87,15 @@ class Ablations:
 
 
 class _Ablation:
-    def __init__(self, replay: Replay, locations: Sequence[TensorLocation], at: int | None) -> None:
-        self._replay, self._last = replay, locations[-1]
+    def __init__(
+        self, replay: Replay, drift: Drift, locations: Sequence[TensorLocation], at: int | None
+    ) -> None:
+        self._replay, self._drift, self._last = replay, drift, locations[-1]
         self._graph = graph = replay.reference.graph
         self._locations: dict[int, list[TensorLocation]] = {}
         for location in locations:
             self._locations.setdefault(location.node, []).append(location)
-        self._ports = {port.tensor: port for port in replay.comparison.ports} if at is None else {}
+        self._ports = {port.tensor: port for port in drift.ports} if at is None else {}
         self._targets = set(self._ports) or {
             name for unit in graph.units if at in unit.nodes for name in unit.outputs
         }
@@ -176,17 +179,18 @@ class _Ablation:
         return xp.where(outside, device.widen(rounded).astype(x.dtype), x)
 
     def _compare(self, batch: int, name: str, y: np.ndarray, expected: np.ndarray) -> None:
+        replay, feeds = self._replay, self._replay.batches[batch]
         if y.shape != expected.shape:
             self._norms[name], self._worst = (math.inf, 1), math.inf
         elif name in self._ports:
-            layout = self._replay.layouts(batch)[self._ports[name].name]
+            given = replay.reference, batch, feeds, replay.padding, replay.cache()
+            layout = self._drift.layouts_of(*given)[self._ports[name].name]
             for part, pair in layout.parts(y, expected).items():
                 self._add((name, part), *pair)
         else:
             floor = MASK_FLOOR if name in roles_of(self._graph).masks else -math.inf
             counted = np.isfinite(expected) & (expected > floor)
-            padding, feeds = self._replay.comparison.padding, self._replay.batches[batch]
-            if (real := padding.real_positions(feeds, name, y.shape)) is not None:
+            if (real := replay.padding.real_positions(feeds, name, y.shape)) is not None:
                 counted[~real] = False
             self._add(name, y[counted], expected[counted])
 

@@ -26,7 +26,7 @@ class Clip:
         calibrated = self.layout.range
         if calibrated is not None and self.found.absmax >= _FAR_OUT * calibrated:
             return True
-        share = _HEAVY_IN_BLOCKS if self.layout.format.granularity == "block" else _HEAVY
+        share = _HEAVY_IN_BLOCKS if self.layout.format.has_blocks else _HEAVY
         return self.found.overflows >= share * self.found.count
 
 

@@ -9,8 +9,8 @@ from explorer.errors import listing
 from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
 from explorer.graph.roles import roles_of
-from explorer.objectives.comparison import Comparison
-from explorer.objectives.drift import WHOLE, Part, Parts
+from explorer.objectives.drift import Drift
+from explorer.objectives.parts import WHOLE, Part, Parts
 from explorer.objectives.pieces import pieces_of
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Shapes
@@ -23,7 +23,7 @@ class Coverage:
     def __init__(
         self,
         graph: Graph,
-        comparison: Comparison,
+        drift: Drift,
         outputs: Mapping[str, Parts],
         expected: Mapping[Tag, Statistics],
         ranges: Ranges,
@@ -33,19 +33,19 @@ class Coverage:
         self._operands, self._roles = operands_of(graph), roles_of(graph)
         # No sample got there, or its weights were multiplied by zeros alone.
         self.unreached = {path for path in graph.layers if self._is_unreached(path, shapes)}
-        drifts = comparison.drifts(outputs)
+        drifts = drift.by_output(outputs)
         # The outputs in which nothing can be compared, and the layers that compute them.
-        blank = [port for port in comparison.ports if math.isnan(drifts.get(port.name, 0))]
+        blank = [port for port in drift.ports if math.isnan(drifts.get(port.name, 0))]
         # Beside others, one that no input can change is of no concern.
         computed = [port for port in blank if port.tensor in self._roles.varying]
         self.blank = blank if len(blank) == len(drifts) else computed
         self._has_others = len(blank) < len(drifts)
         self._behind_blank = self._layers_before([port.tensor for port in self.blank])
 
-        joined = pieces_of(graph, (port.tensor for port in comparison.ports))
+        joined = pieces_of(graph, (port.tensor for port in drift.ports))
         pieces = {
             tensor: outputs[port.name].get(Part(number), outputs[port.name][WHOLE])
-            for port in comparison.ports
+            for port in drift.ports
             for number, tensor in enumerate(joined[port.tensor].tensors)
         }
         shown = [tensor for tensor, found in pieces.items() if found.squared_reference]

@@ -10,19 +10,20 @@ from explorer.analysis.diagnostics.ablations import Ablations
 from explorer.analysis.diagnostics.clipping import clips_of
 from explorer.analysis.diagnostics.coverage import Coverage
 from explorer.analysis.diagnostics.findings import Finding, findings_of
+from explorer.analysis.diagnostics.layer_result import LayerResult
 from explorer.analysis.diagnostics.lineage import Lineage
 from explorer.analysis.diagnostics.local_errors import LocalErrors
 from explorer.analysis.diagnostics.ranges import Ranges
 from explorer.analysis.diagnostics.root_causes import RootCauseAnalysis
 from explorer.analysis.diagnostics.violations import Fault, RangeViolations
 from explorer.analysis.memory import bytes_by_layer
-from explorer.analysis.result import LayerResult
 from explorer.devices.statistics import Statistics
 from explorer.formats.floats import FLOAT32, widest
 from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
 from explorer.graph.roles import roles_of
-from explorer.objectives.drift import Parts
+from explorer.objectives.drift import Drift
+from explorer.objectives.parts import Parts
 from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.measurements import COMPARED, Tag
 from explorer.runtime.program import Program
@@ -41,6 +42,7 @@ class Diagnostics:
         self,
         graph: Graph,
         replay: Replay,
+        drift: Drift,
         expected: Mapping[Tag, Statistics],
         outputs: Mapping[str, Parts],
         shapes: Shapes,
@@ -49,9 +51,9 @@ class Diagnostics:
         from_pytorch: bool,
     ) -> None:
         self.ranges = Ranges(graph, replay.batches, expected)
-        self.outputs, self.lineage = outputs, Lineage(graph)
-        self.coverage = Coverage(graph, replay.comparison, outputs, expected, self.ranges, shapes)
-        self.ablations = Ablations(replay, lock)
+        self.lineage = Lineage(graph)
+        self.coverage = Coverage(graph, drift, outputs, expected, self.ranges, shapes)
+        self.ablations = Ablations(replay, drift, lock)
         self.reference = replay.reference
         dtypes = {precision.dtype for precision in self.reference.plan.values()}
         self._reference_dtype = widest((FLOAT32, *dtypes))
@@ -114,7 +116,7 @@ class Diagnostics:
         clipped: Counter[str | None],
     ) -> dict[str, LayerResult]:
         graph, roles, shapes = program.graph, roles_of(program.graph), self._shapes
-        sizes = bytes_by_layer(graph, program.compiled)
+        sizes = bytes_by_layer(program.compiled)
         local_errors = functools.cache(functools.partial(self.local_errors.of, program))
         # A layer that gives an output shows that output's drift, with its parts.
         final = {_unmoved(graph, tensor): drift for tensor, drift in outputs.items()}

@@ -159,7 +159,7 @@ def _clips(clip: Clip) -> str:
             f"{fact}, to the {layout.range:.6g} for which {fmt} was calibrated: calibrate it on "
             "these inputs with a higher percentile, or leave the layer's inputs in its dtype"
         )
-    scaled = " times their scale" if fmt.granularity else ""
+    scaled = " times their scale" if fmt.is_scaled else ""
     return f"{fact}, to {fmt}'s limit of {fmt.element.max:g}{scaled}: choose another format"
 
 

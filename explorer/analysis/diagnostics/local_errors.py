@@ -82,7 +82,7 @@ class _IsolatedPass:
         found: dict[Tag, Statistics] = {}
         device = self._program.executor.device
         for batch, feeds in enumerate(self._replay.batches if self._jobs else ()):
-            masks = self._replay.comparison.padding.on_device(feeds, device)
+            masks = self._replay.padding.on_device(feeds, device)
             shared = Measurements(device, _ROWS, _EVERYTHING, masks)
             own: dict[tuple[str, str], Array] = {}  # By layer and tensor.
             for position, expected in self._replay.walk(batch, self._needs):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from explorer.analysis.diagnostics.findings import Finding
-from explorer.analysis.result import LayerResult
+from explorer.analysis.diagnostics.layer_result import LayerResult
 from explorer.errors import listing
 
 

@@ -154,7 +154,7 @@ class RootCauseAnalysis:
         )
 
     def _cleared(self, suspects: list[RangeViolation]) -> set[RangeViolation]:
-        """Return those whose ablation leaves the outputs as they were. Without one, they do harm."""
+        """Return the suspects that an ablation shows to be harmless. The rest count as harmful."""
         doubtful = [each for each in suspects if self._is_in_reference(each)]
         doubtful = [each for each in doubtful if self._trace(each) < math.inf]
         quiet = [each for each in doubtful if self._trace(each) < _VISIBLE]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.fix import misfits
-from explorer.analysis.sensitivity.sensitivity import Drifts, Formats
+from explorer.analysis.memory import parameter_bytes
+from explorer.analysis.sensitivity.sensitivity import Errors, Formats
 from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.operands import operands_of
@@ -37,18 +38,17 @@ class Group:
 class Choices:
     def __init__(
         self,
-        evaluator: Evaluator,
+        evaluators: Sequence[Evaluator],
         formats: Formats,
         start: Plan,
         pinned: Collection[str],
         headroom: float,
         allowed: Allowed,
-        validation: Evaluator | None,
     ) -> None:
         """Pinned layers stay as in ``start``. Any other may stay at the reference's precision."""
+        self._evaluators, evaluator = evaluators, evaluators[0]
         graph, self._operands = evaluator.graph, operands_of(evaluator.graph)
         self._graph, self._allowed, self.headroom = graph, allowed, headroom
-        self._evaluators = [evaluator, validation] if validation else [evaluator]
         free = [path for path in graph.layers if path not in pinned]
         reference = evaluator.reference_plan[free[0]] if free else Precision(FLOAT32)
         if not all(allowed(path, reference) for path in free):
@@ -58,7 +58,7 @@ class Choices:
         # What the data says nothing about stays as it was loaded.
         unseen = set().union(*(each.diagnostics.coverage.unmeasured for each in self._evaluators))
         self.unmeasured = [path for path in free if path in unseen]
-        loaded = evaluator.original_plan
+        loaded = evaluator.engine.worker.reference.graph.plan
         start = start.updated(
             {p: loaded[p] if allowed(p, loaded[p]) else reference for p in self.unmeasured}
         )
@@ -107,6 +107,10 @@ class Choices:
         )
         return plan, all(self._permits(path, precision) for path in paths)
 
+    def bytes(self, plan: Plan) -> int:
+        """Return the bytes of a plan's parameters."""
+        return parameter_bytes(compile(self._graph, plan))
+
     def conversions(self, plan: Plan) -> int:
         return sum(plan[writer].dtype is not plan[reader].dtype for writer, reader in self._edges)
 
@@ -125,11 +129,11 @@ class Choices:
             for option in group.options
         ]
 
-    def errors(self, drifts: Drifts) -> list[list[float]]:
-        """Return each option's squared drift, taking the layers' errors to be independent."""
+    def errors(self, errors: Errors) -> list[list[float]]:
+        """Return each option's squared error, taking the layers' errors to be independent."""
         return [
             [
-                sum(drifts[path, name] ** 2 for path in g.layers for name in o.names)
+                sum(errors[path, name] ** 2 for path in g.layers for name in o.names)
                 for o in g.options
             ]
             for g in self.groups

@@ -20,7 +20,7 @@ Descent = tuple[Picks, list[Step]]  # Where it starts, and how it goes on.
 
 
 class Knapsack:
-    """Every option has a column. Its error is a predicted squared drift, and may be infinite."""
+    """Every option has a column. Its error is a predicted squared error, and may be infinite."""
 
     def __init__(self, choices: Choices, errors: Sequence[Sequence[float]] | None = None) -> None:
         self._choices, groups = choices, choices.groups
@@ -57,7 +57,7 @@ class Knapsack:
         return int(self._bytes[self._starts[:-1] + np.array(picks, int)].sum())
 
     def smallest(self, max_error: float = math.inf, *, greedy: bool = False) -> Picks:
-        """Return the fewest bytes within a predicted squared drift."""
+        """Return the fewest bytes within a predicted squared error."""
         if not self._columns:
             return []
         costs, usable = self._with_settled_dtypes(max_error)
@@ -68,7 +68,7 @@ class Knapsack:
         return picks if shares is None else self._picks(shares)
 
     def tidied(self, picks: Picks, max_error: float) -> Picks:
-        """Spend the rest of a predicted squared drift on fewer conversions, at no more bytes."""
+        """Spend the rest of a predicted squared error on fewer conversions, at no more bytes."""
         usable, own = self._usable, self._starts[:-1] + np.array(picks, int)
         for columns, chosen in zip(self._columns, own, strict=True):
             usable[columns] &= [
@@ -91,7 +91,7 @@ class Knapsack:
             yield self._descent(costs, usable, max_error, noise)
 
     def best(self, max_bytes: int, *, greedy: bool = False) -> Picks:
-        """Return the least predicted drift within some bytes, by bisection on the drift."""
+        """Return the least predicted error within some bytes, by bisection on the error."""
         picks = self.smallest()
         high = self.error(picks)
         low = high * 1e-14

@@ -1,6 +1,6 @@
 """Telling which plans are worth a run, where a model has so few outputs that signs matter.
 
-There, a plan's drift is far from smooth in its size: the layers' errors add up or cancel. Each
+There, a plan's error is far from smooth in its size: the layers' errors add up or cancel. Each
 output has had a probe of its own, so the sum can be predicted.
 """
 
@@ -15,7 +15,7 @@ from explorer.analysis.sensitivity.estimates import Estimates
 
 _DESCENTS = 32
 _DISORDER = 0.4  # The spread of the logarithm by which each descent misjudges the squared errors.
-# If no errors cancelled, a plan could drift this many times its budget. More would fit the inputs
+# If no errors cancelled, a plan could error this many times its budget. More would fit the inputs
 # at hand ever better, and other inputs ever worse.
 _MOST_CANCELLING = 2
 
@@ -23,7 +23,7 @@ _MOST_CANCELLING = 2
 class Likely(NamedTuple):
     """A plan, as a number of steps along a descent."""
 
-    drift: float
+    error: float
     bytes: int
     descent: Descent
     steps: int
@@ -36,7 +36,7 @@ class Likely(NamedTuple):
 def likely_plans(
     choices: Choices, knapsack: Knapsack, totals: Estimates, names: Sequence[str], limit: float
 ) -> list[Likely]:
-    """Return the plans whose predicted drift is within a limit, the smallest first."""
+    """Return the plans whose predicted error is within a limit, the smallest first."""
     moves = [
         [
             totals.signed(
@@ -59,8 +59,8 @@ def likely_plans(
                 total += moves[place][pick] - moves[place][before]
                 size += sizes[place][pick] - sizes[place][before]
                 key += _hashed((place, pick)) - _hashed((place, before))
-            if (drift := totals.drift_of(total)) <= limit:
-                found[key] = Likely(drift, size, (start, steps), count)
+            if (error := totals.error_of(total)) <= limit:
+                found[key] = Likely(error, size, (start, steps), count)
     return sorted(found.values(), key=lambda each: each.bytes)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from explorer.analysis.sensitivity.directions import Directions
 from explorer.analysis.sensitivity.estimator import Key, Projections
+from explorer.objectives.base import Directions
 
 _MOST_SIGNED = 8192  # Moves, over all batches, for which signs are kept.
 
@@ -21,26 +21,26 @@ class Estimates:
         self._signed: list[Projections] | None = []
 
     def add(self, batch: Projections, ranked: np.ndarray | None) -> None:
-        """Batches come in order. ``ranked`` flags the samples that count towards ``drifts``."""
+        """Batches come in order. ``ranked`` flags the samples that count towards ``errors``."""
         share = 1.0 if ranked is None else float(ranked.mean())
         columns = 1.0 if ranked is None else np.append(ranked, share)
         self._samples += batch.samples
         self._ranked_samples += batch.samples * share
         self._unknown |= batch.unknown
         with np.errstate(all="ignore"):
-            for key, moves in batch.moves.items():
-                squares = self._directions.sums(batch.groups, (moves * moves * columns).sum(1))
+            for key, moves in batch.values.items():
+                squares = self._sums(batch.groups, (moves * moves * columns).sum(1))
                 self._squares[key] = self._squares.get(key, 0) + squares
         kept = None if self._signed is None or not batch.is_exact else [*self._signed, batch]
         fits = kept is not None and sum(math.prod(each.shape) for each in kept) <= _MOST_SIGNED
         self._signed = kept if fits else None
 
     @property
-    def drifts(self) -> dict[Key, float]:
+    def errors(self) -> dict[Key, float]:
         """Those that are not zero, with NaN where a gradient cannot tell."""
         scale = self._samples / (self._ranked_samples or 1)
         with np.errstate(all="ignore"):
-            found = {key: self._directions.drift(x * scale) for key, x in self._squares.items()}
+            found = {key: self._directions.error(x * scale) for key, x in self._squares.items()}
         return found | dict.fromkeys(self._unknown, math.nan)
 
     @property
@@ -53,14 +53,17 @@ class Estimates:
         assert self._signed
         keys = list(keys)
         parts = [
-            sum((batch.moves[key] for key in keys if key in batch.moves), np.zeros(batch.shape))
+            sum((batch.values[key] for key in keys if key in batch.values), np.zeros(batch.shape))
             for batch in self._signed
         ]
         return np.concatenate([part.ravel() for part in parts])
 
-    def drift_of(self, moves: np.ndarray) -> float:
-        """Return the drift of a sum of what ``signed`` returns."""
-        return self._directions.drift(self._directions.sums(self._signed_groups, moves * moves))
+    def error_of(self, moves: np.ndarray) -> float:
+        """Return the error of a sum of what ``signed`` returns."""
+        return self._directions.error(self._sums(self._signed_groups, moves * moves))
+
+    def _sums(self, groups: np.ndarray, squares: np.ndarray) -> np.ndarray:
+        return np.bincount(groups, squares, self._directions.groups)
 
     @functools.cached_property
     def _signed_groups(self) -> np.ndarray:

@@ -8,18 +8,20 @@ direction of its own.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from explorer.analysis.sensitivity.directions import Directions
 from explorer.devices import Array
+from explorer.graph.graph import Port
 from explorer.graph.roles import MASK_FLOOR, roles_of
+from explorer.objectives.base import Directions
 from explorer.ops.narrow import held
 from explorer.plan.plan import Plan
 from explorer.runtime.backward import Backward
 from explorer.runtime.batch_pass import Batch, Cancelled
 from explorer.runtime.compile import CompiledPlan, compile
+from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
 from explorer.runtime.worker import BatchState, LocalWorker
 
@@ -37,7 +39,7 @@ class Projections:
     groups: np.ndarray  # The group of each direction.
     samples: int
     is_exact: bool  # Each value of a sample's outputs had a direction of its own.
-    moves: dict[Key, Array] = field(default_factory=dict)
+    values: dict[Key, Array] = field(default_factory=dict)
     unknown: set[Key] = field(default_factory=set)  # What a gradient cannot tell.
 
     @property
@@ -53,17 +55,18 @@ class SensitivityEstimator:
         worker: LocalWorker,
         reference: Plan,
         plans: Sequence[Plan],
+        ports: Sequence[Port],
         directions: Directions,
         probes: int,
     ) -> None:
-        executor, self._reference_program = worker.executor, worker.reference
+        executor, self._source = worker.executor, worker.reference
         self._executor, self._graph = executor.sibling(), executor.graph
         self._device, self._roles = executor.device, roles_of(executor.graph)
-        self._directions, self._probes = directions, probes
+        self._ports, self._directions, self._probes = ports, directions, probes
         self._reference = compile(self._graph, reference)
         # What a layer reads still comes in the reference's formats.
         self._compiled_plans = [
-            CompiledPlan(each.steps, self._reference.formats, each.copies)
+            replace(each, formats=self._reference.formats)
             for each in (compile(self._graph, plan) for plan in plans)
         ]
         self._makers = self._graph.producers
@@ -72,7 +75,7 @@ class SensitivityEstimator:
         self, state: BatchState, cancelled: Callable[[], bool], progress: Progress
     ) -> Projections:
         values = self._forward(state.feeds, cancelled)
-        judged = [port.tensor for port in state.comparison.ports]
+        judged = [port.tensor for port in self._ports]
         seeds, found = self._seeds(state, values)
         backward = Backward(self._executor, values, seeds, self._roles.layer_outputs, judged)
         for position in backward.sweep():
@@ -80,9 +83,9 @@ class SensitivityEstimator:
                 raise Cancelled
             self._try_unit(position, backward, values, found)
             progress(1 - position / len(self._graph.units))
-        if found.moves:
-            stacked = self._device.download(self._device.xp.stack(list(found.moves.values())))
-            found.moves = dict(zip(found.moves, stacked, strict=True))
+        if found.values:
+            stacked = self._device.download(self._device.xp.stack(list(found.values.values())))
+            found.values = dict(zip(found.values, stacked, strict=True))
         return found
 
     def _forward(self, batch: Batch, cancelled: Callable[[], bool]) -> dict[str, Array]:
@@ -98,18 +101,20 @@ class SensitivityEstimator:
     def _seeds(
         self, state: BatchState, values: Mapping[str, Array]
     ) -> tuple[dict[str, list[Array]], Projections]:
-        """The batch's number seeds its directions."""
-        ports = [port for port in state.comparison.ports if port.tensor in values]
-        outputs = {port.name: self._device.download(values[port.tensor]) for port in ports}
-        layouts, samples = state.layouts(self._reference_program), samples_in(state.feeds)
-        rng = np.random.default_rng(state.number)
-        found = self._directions.seeds(outputs, layouts, samples, self._probes, rng)
+        """Return the objective's directions by tensor, and a place for the projections on them."""
+        host = {
+            port.name: self._device.download(
+                values.get(port.tensor, self._graph.stored.get(port.tensor))
+            )
+            for port in self._ports
+        }
+        found = self._directions.seeds(Outputs(self._source, state, host, host), self._probes)
         seeds: dict[str, list[Array]] = {}
-        for port in ports:
+        for port in self._ports:
             if new := list(map(self._device.upload, found.directions.get(port.name, ()))):
                 old = seeds.get(port.tensor)  # Two outputs can be one tensor.
                 seeds[port.tensor] = [a + b for a, b in zip(old, new, strict=True)] if old else new
-        return seeds, Projections(found.groups, samples, found.is_exact)
+        return seeds, Projections(found.groups, samples_in(state.feeds), found.is_exact)
 
     def _try_unit(
         self, position: int, backward: Backward, values: Mapping[str, Array], found: Projections
@@ -139,7 +144,7 @@ class SensitivityEstimator:
                         self._error(name, changed[name], values[name]),
                         found.samples,
                     )
-                    found.moves[key] = found.moves.get(key, 0) + move
+                    found.values[key] = found.values.get(key, 0) + move
                 elif self._differs(name, changed[name], values[name]):
                     found.unknown.add(key)
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from explorer.analysis.evaluator import Evaluator
-from explorer.analysis.sensitivity.directions import Directions
 from explorer.analysis.sensitivity.estimator import Progress, Projections, SensitivityEstimator
+from explorer.graph.graph import Port
+from explorer.objectives.base import Directions
 from explorer.plan.plan import Plan
 from explorer.runtime.worker import BatchState, Cancel, LocalWorker
 
@@ -20,10 +21,10 @@ def probed(
 ) -> Iterator[Projections]:
     """Yield what each batch shows, in order."""
     reference, done, count = evaluator.reference_plan, 0, len(evaluator.states)
-    job = _ProbeJob(reference, plans, directions, probes)
-    if evaluator.backend is evaluator.worker:
+    job = _ProbeJob(reference, plans, evaluator.objective.ports, directions, probes)
+    if evaluator.engine.backend is evaluator.engine.worker:
         job.progress = lambda share: progress((done + share) / count)
-    for moves in evaluator.backend.map([job], evaluator.states, cancelled):
+    for moves in evaluator.engine.map([job], evaluator.states, cancelled):
         done += 1
         progress(done / count)
         yield moves
@@ -33,6 +34,7 @@ def probed(
 class _ProbeJob:
     reference: Plan
     plans: Sequence[Plan]
+    ports: Sequence[Port]
     directions: Directions
     probes: int
     progress: Progress | None = None  # Through one batch.
@@ -40,7 +42,7 @@ class _ProbeJob:
 
     def __call__(self, worker: LocalWorker, state: BatchState, cancelled: Cancel) -> Projections:
         self.estimator = self.estimator or SensitivityEstimator(
-            worker, self.reference, self.plans, self.directions, self.probes
+            worker, self.reference, self.plans, self.ports, self.directions, self.probes
         )
         return self.estimator.probe(state, cancelled, self.progress or _ignore)
 

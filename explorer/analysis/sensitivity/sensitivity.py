@@ -1,4 +1,4 @@
-"""The drift that each layer would cause in each format, if only it left the reference."""
+"""The error that each layer would cause in each format, if only it left the reference."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,17 +7,15 @@ import numpy as np
 
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.fix import misfits
-from explorer.analysis.sensitivity.directions import Directions
 from explorer.analysis.sensitivity.estimates import Estimates
 from explorer.analysis.sensitivity.estimator import Progress
 from explorer.analysis.sensitivity.job import probed
 from explorer.errors import PlanError
 from explorer.graph.operands import operands_of
-from explorer.graph.roles import roles_of
 from explorer.plan.precision import Precision, as_precision, keeps_dtype
 from explorer.runtime.samples import held_out, separable
 
-Drifts = dict[tuple[str, str], float]  # By layer and by the name of the format.
+Errors = dict[tuple[str, str], float]  # By layer and by the name of the format.
 Formats = Mapping[str, Precision]
 
 USUAL_FORMATS = ("float16", "bfloat16", "int8", "int4")
@@ -48,7 +46,7 @@ def sensitivity(
     exact: bool,
     cancelled: Callable[[], bool],
     progress: Progress,
-) -> Drifts:
+) -> Errors:
     """A layer whose values would not fit is infinite, and one that the data misses is NaN."""
     keys = [(path, name) for path in evaluator.graph.layers for name in formats]
     unseen = evaluator.diagnostics.coverage.unmeasured
@@ -64,7 +62,7 @@ def _estimated(
     keys: list[tuple[str, str]],
     cancelled: Callable[[], bool],
     progress: Progress,
-) -> Drifts:
+) -> Errors:
     operands = operands_of(evaluator.graph)
     found, _ = estimates(evaluator, formats, cancelled=cancelled, progress=progress)
     # Where a Transpose before a product is a layer of its own, setting either narrows the weight.
@@ -73,7 +71,7 @@ def _estimated(
         for product in {each for weight in slots.values() for each in weight.products} - {reader}:
             for name in (name for name, each in formats.items() if each.weights and reader):
                 found[product, name] = math.hypot(found[product, name], found[str(reader), name])
-    base = evaluator.run(evaluator.reference_plan).drift
+    base = evaluator.error(evaluator.run(evaluator.reference_plan))
     return {key: math.hypot(found[key], base) for key in keys}
 
 
@@ -85,43 +83,45 @@ def estimates(
     progress: Progress,
     ranked: Sequence[np.ndarray] | None = None,
     probes: int = PROBES,
-) -> tuple[Drifts, Estimates]:
+) -> tuple[Errors, Estimates]:
     """Return what each layer adds itself, from gradients where they tell, and else from a run.
 
     ``ranked`` has flags for each batch's samples that count.
     """
     reference, layers = evaluator.reference_plan, evaluator.graph.layers
     plans = (
-        [evaluator.calibrator.calibrated(reference.set("*", each)) for each in formats.values()]
+        [
+            evaluator.engine.calibrator.calibrated(reference.set("*", each))
+            for each in formats.values()
+        ]
         if layers
         else []
     )
     probes = max(probes, _probes_for_few_samples(evaluator))
-    floats, statistics = roles_of(evaluator.graph).floats, evaluator.diagnostics.outputs
-    directions = Directions(
-        {p.name: statistics[p.name] for p in evaluator.comparison.ports if p.tensor in floats}
-    )
+    directions = evaluator.directions()
     totals = Estimates(directions)
     for number, moves in enumerate(
         probed(evaluator, plans, directions, probes, cancelled, progress)
     ):
         totals.add(moves, None if ranked is None else ranked[number])
-    found = totals.drifts
-    drifts = {}
+    found = totals.errors
+    errors = {}
     for position, (name, precision) in enumerate(formats.items()):
         too_large = set() if keeps_dtype(precision) else misfits(evaluator, precision.dtype, 1)
         for path in layers:
-            drifts[path, name] = math.inf if path in too_large else found.get((path, position), 0.0)
-    unknown = [(p, name) for p in layers for name in formats if math.isnan(drifts[p, name])]
-    base = evaluator.run(reference).drift  # Not 0 if the reference is the original of an export.
-    for key, drift in _swept(evaluator, formats, unknown, cancelled, progress).items():
-        drifts[key] = math.sqrt(max(0, drift * drift - base * base))
-    return drifts, totals
+            errors[path, name] = math.inf if path in too_large else found.get((path, position), 0.0)
+    unknown = [(p, name) for p in layers for name in formats if math.isnan(errors[p, name])]
+    base = evaluator.error(
+        evaluator.run(reference)
+    )  # Not 0 if the reference is the original of an export.
+    for key, error in _swept(evaluator, formats, unknown, cancelled, progress).items():
+        errors[key] = math.sqrt(max(0, error * error - base * base))
+    return errors, totals
 
 
 def _probes_for_few_samples(evaluator: Evaluator) -> int:
     reference = evaluator.run(evaluator.reference_plan).reference
-    outputs = [reference[port.name] for port in evaluator.comparison.ports]
+    outputs = [reference[port.name] for port in evaluator.objective.ports]
     is_split = separable(held_out(evaluator.batches)[0], outputs)
     samples, size = (
         evaluator.samples if is_split else len(evaluator.batches),
@@ -145,10 +145,12 @@ def _swept(
     keys: list[tuple[str, str]],
     cancelled: Callable[[], bool],
     progress: Progress,
-) -> Drifts:
+) -> Errors:
     reference = evaluator.reference_plan
     run = [(path, name) for path, name in keys if _matters(evaluator, path, formats[name])]
     plans = (reference.set(path, formats[name]) for path, name in run)
     found = evaluator.sweep(plans, {"all": None}, cancelled, lambda done: progress(done / len(run)))
-    drifts = dict.fromkeys(keys, evaluator.run(reference).drift if len(run) < len(keys) else 0.0)
-    return drifts | {key: each["all"] for key, each in zip(run, found, strict=True)}
+    errors = dict.fromkeys(
+        keys, evaluator.error(evaluator.run(reference)) if len(run) < len(keys) else 0.0
+    )
+    return errors | {key: each["all"] for key, each in zip(run, found, strict=True)}

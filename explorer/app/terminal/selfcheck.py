@@ -15,7 +15,7 @@ from explorer.devices.fusion import POINTWISE, ROWWISE, Formula
 from explorer.devices.statistics import Statistics
 from explorer.errors import InputError
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, FloatFormat
-from explorer.formats.quantized import PRESETS
+from explorer.formats.presets import PRESETS
 from explorer.plan.precision import Precision
 from explorer.storage.numpy_files import read_npz
 

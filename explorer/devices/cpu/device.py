@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from explorer.devices.base import Array, Device, StatsRequest
-from explorer.devices.cpu import memory as host_memory
-from explorer.devices.cpu import products as cpu_products
+from explorer.devices.cpu import memory, products
 from explorer.devices.fusion import Formula, Sweep
 from explorer.devices.statistics import COLUMNS
+from explorer.formats.elements import Element
 from explorer.formats.floats import FLOAT32, FloatFormat
-from explorer.formats.quantized import Element
 
 _KEEP_ALL = np.ones(1, bool)
 
@@ -21,6 +20,7 @@ class Cpu(Device):
     name = "cpu"
     label = "CPU (NumPy)"
     xp = np
+    is_host = True
     workspace_values = 2**20
     fuses_from = 2**13
 
@@ -76,9 +76,9 @@ class Cpu(Device):
         return x.astype(fmt.arithmetic, copy=False)
 
     def block_absmax(self, x: Array, block: int) -> Array:
-        from explorer.devices.cpu import scaling as cpu_scaling
+        from explorer.devices.cpu import scaling
 
-        return cpu_scaling.block_absmax(x, block)
+        return scaling.block_absmax(x, block)
 
     def quantize(
         self,
@@ -91,28 +91,28 @@ class Cpu(Device):
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
     ) -> Array:
-        from explorer.devices.cpu import scaling as cpu_scaling
+        from explorer.devices.cpu import scaling
 
         limits = _limits(fmt, FLOAT32.dtype, True)
-        y, absmax, clipped = cpu_scaling.quantize(x, scales, block, element, rescale, limits)
+        y, absmax, clipped = scaling.quantize(x, scales, block, element, rescale, limits)
         if probe:
             for name, value in (("absmax", absmax), ("overflows", clipped), ("count", x.size)):
                 probe.row[COLUMNS[name]] = value
         return y
 
     def matmul(self, a: Array, b: Array) -> Array:
-        return cpu_products.matmul(a, b)
+        return products.matmul(a, b)
 
     def convolve(self, x: Array, weight: Array, sweep: Sweep, group: int) -> Array:
-        from explorer.devices.cpu import windows as cpu_windows
+        from explorer.devices.cpu import windows
 
-        return cpu_windows.convolve(x, weight, sweep, group)
+        return windows.convolve(x, weight, sweep, group)
 
     def pool(self, x: Array, sweep: Sweep, *, largest: bool) -> Array:
-        from explorer.devices.cpu import windows as cpu_windows
+        from explorer.devices.cpu import windows
 
         ones = None if largest else np.ones((x.shape[1], math.prod(sweep.kernel)), np.float32)
-        return cpu_windows.slide(x, ones, sweep)
+        return windows.slide(x, ones, sweep)
 
     def erf(self, x: Array) -> Array:
         from scipy.special import erf
@@ -120,7 +120,7 @@ class Cpu(Device):
         return erf(x)
 
     def free_bytes(self) -> int:
-        return host_memory.free_bytes()
+        return memory.free_bytes()
 
     def _is_large(self, x: Array, fmt: FloatFormat, probe: StatsRequest | None) -> bool:
         """Whether the kernel of formulas is the quicker way to round an array."""

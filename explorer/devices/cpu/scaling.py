@@ -10,7 +10,7 @@ from explorer.devices.cpu.kernels import quantize as kernels
 from explorer.devices.cpu.kernels.compiling import readable
 from explorer.devices.cpu.parallel import parallel_for, parallel_kernel, pieces
 from explorer.devices.cpu.products import slices
-from explorer.formats.quantized import Element
+from explorer.formats.elements import Element
 
 _PART, _SHARED_PART = 2**18, 2**14  # Values.
 

@@ -43,11 +43,11 @@ class _Job:
 class ThreadPool:
     def __init__(self) -> None:
         # numba takes a moment to import, and small models never need it.
-        from explorer.devices.cpu.kernels import work_counter as counter
+        from explorer.devices.cpu.kernels import work_counter
 
-        self._kernels = counter
+        self._kernels = work_counter
         # Compiled here: a worker would do it after its job, and hold numba's lock across a fork.
-        counter.leave(work_counter_for(0), work_counter_for(0), False)
+        work_counter.leave(work_counter_for(0), work_counter_for(0), False)
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         # The next job's turns exist before it does, so that workers can watch them.

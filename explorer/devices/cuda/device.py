@@ -7,19 +7,18 @@ import cupy
 import numpy as np
 
 from explorer.devices.base import Array, Device, StatsRequest, is_16_bit
-from explorer.devices.cuda import cublas
-from explorer.devices.cuda import scaling as gpu_scaling
-from explorer.devices.cuda import windows as gpu_windows
+from explorer.devices.cuda import cublas, scaling, windows
 from explorer.devices.cuda.launch import KINDS, is_shortage
 from explorer.devices.cuda.rounding import round_into
 from explorer.devices.fusion import Formula, Sweep
+from explorer.formats.elements import Element
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat, format_of
 from explorer.formats.layout import QuantLayout
-from explorer.formats.quantized import Element
 
 
 class Gpu(Device):
     name = "gpu"
+    is_host = False
     xp = cupy
     workspace_values = 2**27
     fuses_from = 1
@@ -83,7 +82,7 @@ class Gpu(Device):
         return x if x.dtype == fmt.dtype else self.round(x, fmt)
 
     def block_absmax(self, x: Array, block: int) -> Array:
-        return gpu_scaling.block_absmax(x, block)
+        return scaling.block_absmax(x, block)
 
     def quantize(
         self,
@@ -96,7 +95,7 @@ class Gpu(Device):
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
     ) -> Array:
-        return gpu_scaling.quantize(x, scales, block, element, rescale, fmt, probe)
+        return scaling.quantize(x, scales, block, element, rescale, fmt, probe)
 
     def narrow_at_once(
         self,
@@ -107,9 +106,9 @@ class Gpu(Device):
         probe: StatsRequest | None,
     ) -> Array | None:
         fits = x.dtype in KINDS and x.size and fmt.arithmetic == np.float32
-        if not fits or (scale is None and layout.format.granularity != "block"):
+        if not fits or (scale is None and not layout.format.has_blocks):
             return None
-        return gpu_scaling.narrow(x, layout, scale, fmt, probe)
+        return scaling.narrow(x, layout, scale, fmt, probe)
 
     def matmul(self, a: Array, b: Array) -> Array:
         if format_of(a.dtype) is None:
@@ -132,10 +131,10 @@ class Gpu(Device):
         return _join(*(products[..., term, :, :] for term in range(3)), factor)
 
     def convolve(self, x: Array, weight: Array, sweep: Sweep, group: int) -> Array:
-        return gpu_windows.convolve(x, weight, sweep, group, self.matmul, self.workspace_values)
+        return windows.convolve(x, weight, sweep, group, self.matmul, self.workspace_values)
 
     def pool(self, x: Array, sweep: Sweep, *, largest: bool) -> Array:
-        return gpu_windows.slide(x, None, sweep, largest=largest)
+        return windows.slide(x, None, sweep, largest=largest)
 
     def erf(self, x: Array) -> Array:
         return _erf(x)

@@ -75,7 +75,7 @@ extern "C" __global__ void block_absmax(const void* x, long long kind, double* a
   if (tensor_absmax) raise_to_largest(tensor_absmax, overall);
 }
 
-// These three are `_scales` in graph/quantized.py, and must give the same bits.
+// These three are the rules of quantize/scales.py, and must give the same bits.
 __device__ inline double ratio(double absmax, double max) {
   return absmax > 0 ? as_single(fmax(absmax / max, SMALLEST_SINGLE)) : 1.0;
 }

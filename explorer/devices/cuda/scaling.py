@@ -19,9 +19,9 @@ from explorer.devices.cuda.launch import (
     record,
     source,
 )
+from explorer.formats.elements import Element
 from explorer.formats.floats import FloatFormat
 from explorer.formats.layout import QuantLayout
-from explorer.formats.quantized import Element
 
 _VALUES_PER_THREAD = 16
 _SHORTEST_FOR_A_WARP = 128
@@ -63,8 +63,8 @@ def narrow(
     """Without a fixed ``scale``, the format must have one for each block."""
     blocks, block = contiguous(x).reshape(layout.folded(x.shape)), layout.block(x.shape)
     if scale is None:
-        rule = layout.format.scale
-        tensor_absmax = cupy.zeros((), np.float64) if rule == "e4m3" else None
+        rule = layout.format.scale.name
+        tensor_absmax = cupy.zeros((), np.float64) if layout.format.scale.has_tensor_scale else None
         absmax = block_absmax(blocks, block, tensor_absmax)
         scaling = _scaling(rule, of_blocks=absmax, tensor_absmax=tensor_absmax)
     else:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from explorer.errors import UnsupportedError, listing
 from explorer.formats.floats import FloatFormat, format_of, widest
 from explorer.gluon.mxnet.operators import find_translation
 from explorer.gluon.mxnet.symbol import INPUT_KEY, PATH_KEY, Edge, Symbol, SymbolNode
@@ -15,25 +14,9 @@ from explorer.plan.plan import Plan
 from explorer.runtime.compile import compile
 
 
-def symbol_from_graph(graph: Graph, plan: Plan) -> tuple[Symbol, dict[str, np.ndarray]]:
+def symbol_from_graph(graph: Graph) -> tuple[Symbol, dict[str, np.ndarray]]:
     """Return the symbol and its parameters, for a graph that came from MXNet or from a Block."""
-    if graph.nodes and not graph.calls:
-        raise UnsupportedError(
-            "Only a model from MXNet or from a Block can be written as a symbol. This one has "
-            f"ONNX operators: {listing(dict.fromkeys(node.op for node in graph.nodes))}. "
-            "Export it as .safetensors."
-        )
-    steps = compile(graph, plan).steps
-    if beyond := [
-        path
-        for path, indices in graph.layers.items()
-        if not plan[path].dtype.is_native or any(steps[index].narrows for index in indices)
-    ]:
-        raise UnsupportedError(
-            f"MXNet's files hold only float dtypes, so not the formats of {listing(beyond)}. "
-            "Export it as .safetensors."
-        )
-    writer = _Writer(graph, plan)
+    writer = _Writer(graph, graph.plan)
     for call in graph.calls:
         writer.add(call)
     heads = tuple(writer.edge(port.tensor, None) for port in graph.outputs)
@@ -45,7 +28,7 @@ class _Writer:
         self.nodes: dict[int, SymbolNode] = {}
         self.arrays: dict[str, np.ndarray] = {}
         self._graph, self._steps = graph, compile(graph, plan).steps
-        self._producers = {name: i for i, node in enumerate(graph.nodes) for name in node.outputs}
+        self._producers = graph.producers
         self._dtypes = {name: array.dtype for name, array in graph.stored.items()}
         self._edges: dict[tuple[str, np.dtype[Any]], Edge] = {}
         for port in graph.inputs:

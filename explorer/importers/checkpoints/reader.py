@@ -13,9 +13,8 @@ from explorer.errors import CorruptFileError
 from explorer.formats.floats import FloatFormat
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.recast import recast
-from explorer.importers.checkpoints import float8, mindspore, pytorch, shards
-from explorer.importers.checkpoints import mxnet as params
-from explorer.importers.huggingface.sentence_modules import is_in_head
+from explorer.importers.checkpoints import float8, mindspore, mxnet, pytorch, shards
+from explorer.importers.sentence_modules import is_in_head
 from explorer.plan.plan import Plan
 from explorer.runtime.compile import compile
 from explorer.storage.files import PathLike, as_path, existing_file, lfs_pointer, read_bytes
@@ -114,8 +113,8 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
 
 def _read_file(file: Path) -> Checkpoint:
     start = read_bytes(file, 64)
-    if start.startswith(params.MAGIC):
-        return Checkpoint(file, params.read_params(file))
+    if start.startswith(mxnet.MAGIC):
+        return Checkpoint(file, mxnet.read_params(file))
     if is_safetensors(start):
         tensors, metadata = read_tensors(file)
         castable = castable_from(tensors, metadata, file)

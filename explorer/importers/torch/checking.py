@@ -8,10 +8,10 @@ from explorer.errors import InputError
 from explorer.formats.floats import format_of
 from explorer.graph.graph import Graph
 from explorer.importers.data.size_conditions import holds, sizes_of, with_condition
+from explorer.importers.plain_run import run_reference
 from explorer.importers.torch.adapter import Adapter, Arrays
 from explorer.importers.torch.conversion import ConversionError
 from explorer.importers.torch.draws import with_one_seed
-from explorer.runtime.plain_run import run_reference
 
 # Far above rounding, and far below what a wrong graph gives.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.1

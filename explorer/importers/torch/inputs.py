@@ -17,7 +17,7 @@ from explorer.importers.teacher_forcing import with_decoder_mask
 from explorer.importers.torch.adapter import Adapter, Call
 from explorer.importers.torch.input_types import held_as, with_input_types
 from explorer.importers.torch.snapshot import Snapshot
-from explorer.runtime import generation as decoding
+from explorer.runtime import generation
 
 Batches = list[dict[str, np.ndarray]]
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -49,12 +49,12 @@ def bound(
     batches = _named(given, call.names)
     decodes = False
     if is_pretrained(module):
-        if decoding.IDS not in call.names and (decodes := huggingface().generates(module)):
+        if generation.IDS not in call.names and (decodes := huggingface().generates(module)):
             start, _ = huggingface().start_and_ends(module)
             sizes = (len(batch[call.names[0]]) for batch in batches)
-            stand_ins = [decoding.decoder_inputs(size, _TRACED_ANSWER, start) for size in sizes]
+            stand_ins = [generation.decoder_inputs(size, _TRACED_ANSWER, start) for size in sizes]
             batches = [batch | more for batch, more in zip(batches, stand_ins, strict=True)]
-        elif decoding.IDS in call.names and decoding.MASK in _parameters(module):
+        elif generation.IDS in call.names and generation.MASK in _parameters(module):
             batches = [with_decoder_mask(batch) for batch in batches]
         call = Call(list(batches[0]), by_name=True, options=huggingface().call_options(module))
     adapter = Adapter(module, call, snapshot)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from explorer.errors import UnsupportedError
-from explorer.importers.huggingface.sentence_modules import (
+from explorer.importers.sentence_modules import (
     EMBEDDING,
     MODULES,
     encoder_settings,

@@ -14,14 +14,14 @@ from explorer.devices import Device
 from explorer.errors import ModelError, listing
 from explorer.graph.graph import Graph
 from explorer.graph.reweighting import with_weights
-from explorer.importers import teacher_forcing as answers
+from explorer.importers import teacher_forcing
 from explorer.importers.checkpoints.reader import read_checkpoint
 from explorer.importers.data.binding import Given
 from explorer.importers.data.preprocessing import Preprocessing
 from explorer.importers.huggingface.hub import name_of
-from explorer.importers.huggingface.sentence_modules import EMBEDDING
 from explorer.importers.input_checks import explaining_layout
 from explorer.importers.models import Model, with_export
+from explorer.importers.sentence_modules import EMBEDDING
 from explorer.importers.torch.inputs import (
     bound,
     huggingface,
@@ -36,7 +36,7 @@ from explorer.importers.torch.snapshot import Snapshot, evaluating, uncompiled, 
 from explorer.importers.torch.state import load_state, matched
 from explorer.importers.torch.tensors import to_array
 from explorer.progress import progress
-from explorer.runtime import generation as decoding
+from explorer.runtime import generation
 from explorer.runtime.batch_pass import Batch
 from explorer.storage.files import PathLike
 
@@ -107,13 +107,13 @@ class ModuleSource:
         model = with_export(Model(graph, name), saved) if saved else Model(graph, name)
         graph = model.graph
         if decodes:
-            graph = answers.with_tokens(graph, *huggingface().start_and_ends(module))
-            stand_ins = (decoding.IDS, decoding.MASK)
+            graph = teacher_forcing.with_tokens(graph, *huggingface().start_and_ends(module))
+            stand_ins = (generation.IDS, generation.MASK)
             batches = [{n: x for n, x in b.items() if n not in stand_ins} for b in batches]
-        ready, _ = answers.bound_with_answers(graph, batches, device)
+        ready, _ = teacher_forcing.bound_with_answers(graph, batches, device)
         if decodes:
-            text = preprocessing_of(module).text_of(ready[0][decoding.IDS][0].tolist())
-            notes.append(answers.NOTE + (f". The first is {text!r}" if text else "."))
+            text = preprocessing_of(module).text_of(ready[0][generation.IDS][0].tolist())
+            notes.append(teacher_forcing.NOTE + (f". The first is {text!r}" if text else "."))
         sources = saved.sources if saved else ()
         if is_pretrained(module):
             sources += huggingface().files_in(self.folder or huggingface().folder_of(module))

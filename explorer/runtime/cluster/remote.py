@@ -12,12 +12,12 @@ from typing import Any
 import distributed
 import numpy as np
 
-from explorer.devices import CPU, select_device
+from explorer.devices import select_device
 from explorer.graph.graph import Graph
-from explorer.objectives.comparison import Comparison
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import CACHE_SHARE
+from explorer.runtime.padding import Padding
 from explorer.runtime.worker import BatchState, Job, LocalWorker
 
 _LOCK = threading.Lock()  # A worker takes one batch at a time, and so does its device.
@@ -47,7 +47,7 @@ class ModelPayload(Payload):
                 # Several workers may share a machine's memory.
                 limit = distributed.get_worker().memory_manager.memory_limit
                 free = device.free_bytes()
-                budget = int(CACHE_SHARE * (min(free, limit) if limit and device is CPU else free))
+                budget = int(CACHE_SHARE * (min(free, limit) if limit and device.is_host else free))
             self.built = LocalWorker(
                 self.graph, self.reference_graph, self.reference_plan, device, budget
             )
@@ -59,12 +59,12 @@ class BatchPayload(Payload):
     number: int
     feeds: Batch
     labels: np.ndarray | None
-    comparison: Comparison
+    padding: Padding
 
     def state(self, worker: LocalWorker) -> BatchState:
         if self.built is None or self.built.cache.whole is not worker.cache:
             self.built = BatchState(
-                self.number, self.feeds, self.labels, self.comparison, worker.cache.section()
+                self.number, self.feeds, self.labels, self.padding, worker.cache.section()
             )
         return self.built
 

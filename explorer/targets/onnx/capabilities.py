@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 
 from explorer.formats.floats import FLOAT16, FLOAT32, FLOAT64, FloatFormat, format_of, widest
-from explorer.formats.quantized import QuantFormat
 from explorer.graph.graph import Graph, Node
 from explorer.graph.roles import roles_of
 from explorer.ops.narrow import holder_of
@@ -33,18 +32,13 @@ _READERS: weakref.WeakKeyDictionary[Graph, dict[str, list[int]]] = weakref.WeakK
 
 def holds_dtype(graph: Graph, layer: str, fmt: FloatFormat) -> bool:
     nodes = (graph.nodes[index] for index in graph.layers[layer])
-    return fmt.is_native and all(_verdict(graph, node, fmt, in_runtime=False) for node in nodes)
+    return all(_verdict(graph, node, fmt, in_runtime=False) for node in nodes)
 
 
 def runtime_has_dtype(graph: Graph, layer: str, fmt: FloatFormat) -> bool:
     if importlib.util.find_spec("onnxruntime") is None:
         return fmt in (FLOAT32, FLOAT16)
     return all(_verdict(graph, node, fmt, in_runtime=True) for node in _in_format_of(graph, layer))
-
-
-def runtime_has_format(fmt: QuantFormat) -> bool:
-    """Its DequantizeLinear has no kernel for FP4 elements or E8M0 scales."""
-    return fmt.scale == "float32"
 
 
 def _in_format_of(graph: Graph, layer: str) -> Iterator[Node]:

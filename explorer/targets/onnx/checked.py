@@ -1,14 +1,13 @@
 """Writing an ONNX export, and trying it on a batch before it replaces anything."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from explorer.castable.file import Content
-from explorer.devices import CPU, Device
+from explorer.devices import CPU
 from explorer.errors import ExplorerError, FileAccessError, UnsupportedError, listing
 from explorer.formats.floats import BFLOAT16, FLOAT16, format_of
 from explorer.graph.graph import Graph
@@ -18,32 +17,13 @@ from explorer.ops.narrow import holder_of
 from explorer.runtime.compile import compile
 from explorer.runtime.executor import Executor
 from explorer.storage.destinations import Destination
+from explorer.targets.base import Sample, Written
 from explorer.targets.onnx import runtime
 from explorer.targets.onnx.distance import distance_of_one
-from explorer.targets.onnx.lowering import Shapes
 from explorer.targets.onnx.model import draft, nodes_of
 from explorer.targets.onnx.saving import needed, saving
 
 _LEAST_TOLERANCE = 1e-3
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The first batch, and what the run gave for it."""
-
-    inputs: Mapping[str, np.ndarray]
-    outputs: Mapping[str, np.ndarray]
-    reference: Mapping[str, np.ndarray]
-    shapes: Shapes  # Of every tensor that any batch reached.
-    device: Device
-
-
-@dataclass(frozen=True)
-class Written:
-    destinations: Sequence[Destination]
-    opset: int
-    loads_in_onnxruntime: bool | None
-    notes: tuple[str, ...]
 
 
 def write_onnx(
@@ -73,7 +53,8 @@ def write_onnx(
         if (own := format_of(port.dtype)) and own.bits < 32 and not own.holds(formats[port.tensor])
     ]:
         notes.append(f"Outputs keep the model's types, which rounds {listing(rounded)} once more.")
-    return Written(destinations, opset, trial.plain.loads if trial else None, tuple(notes))
+    loads = trial.plain.loads if trial else None
+    return Written(destinations, content.tensors, notes, content.entries, opset, loads)
 
 
 def _as_declared(graph: Graph, outputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:

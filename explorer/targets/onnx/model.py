@@ -8,12 +8,10 @@ import onnx
 from onnx import helper
 
 from explorer.castable.file import Content
-from explorer.errors import UnsupportedError, listing
 from explorer.graph.graph import Graph, Node, Port, Shape
 from explorer.importers.onnx import record
 from explorer.importers.onnx.tensors import CODES, raw_bytes, shape_of
-from explorer.runtime.compile import compile
-from explorer.targets.onnx import quantization
+from explorer.targets.base import refusal
 from explorer.targets.onnx.emitter import Value
 from explorer.targets.onnx.initializers import Initializer
 from explorer.targets.onnx.lowering import Shapes
@@ -53,34 +51,11 @@ def model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=opsets, ir_version=version)
 
 
-def check_formats(graph: Graph) -> None:
-    """Refuse a plan with formats that ONNX lacks, naming all their layers."""
-    reasons: dict[str, list[str]] = {}
-    for path, precision in graph.plan.items():
-        if not precision.dtype.is_native:
-            reasons.setdefault(precision.dtype.name, []).append(path)
-    for node, step in zip(graph.nodes, compile(graph, graph.plan).steps, strict=True):
-        for slot, layout in step.narrows.items():
-            is_weight = slot >= 0 and node.inputs[slot] in graph.weights
-            if reason := quantization.objection(node, layout.format, is_weight=is_weight):
-                reasons.setdefault(reason, []).append(node.layer or node.outputs[0])
-    if reasons:
-        raise _refusal(reasons)
-
-
-def _refusal(reasons: Mapping[str, Sequence[str]]) -> UnsupportedError:
-    parts = [f"{reason} ({listing(dict.fromkeys(layers))})" for reason, layers in reasons.items()]
-    return UnsupportedError(
-        f"ONNX cannot hold {'; '.join(parts)}. Nothing was written. A .safetensors export holds "
-        "every format and operator."
-    )
-
-
 def _draft(writer: Writer, content: Content) -> Draft:
     graph, g = writer.graph, writer.g
     outputs = writer.write()
     if writer.refusals:
-        raise _refusal(writer.refusals)
+        raise refusal("ONNX", writer.refusals)
     names = _output_names(writer, outputs)
     nodes = g.finish()
     for node in nodes_of(nodes):

@@ -7,10 +7,9 @@ import numpy as np
 
 from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout, Shape
-from explorer.formats.quantized import QuantFormat
-from explorer.graph.graph import Graph, Node
+from explorer.graph.graph import Graph
 from explorer.importers.onnx.tensors import CODES
-from explorer.quantize.tensor import static_scale
+from explorer.quantize.scales import static_scale
 from explorer.runtime.compile import CompiledPlan
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.initializers import Initializers
@@ -18,15 +17,6 @@ from explorer.targets.onnx.saturation import saturated
 
 _FLOAT = FLOAT32.dtype
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-
-
-def objection(node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
-    """Say what ONNX lacks for an operand in a narrow format, if anything."""
-    if is_weight:
-        return f"{fmt} weights" if fmt.granularity is None else None
-    if not fmt.is_calibrated:
-        return f"{fmt} inputs"
-    return f"{fmt} inputs inside a fused Attention" if node.op == "Attention" else None
 
 
 def best_transposed(graph: Graph, compiled: CompiledPlan) -> set[tuple[str, QuantLayout]]:
@@ -58,8 +48,7 @@ def narrow_weight(
     with g.in_main_graph():
         y = g.shared(key, lambda: _dequantized_weight(g, stored, key, layout, transposed))
     scales = [stored.tensors[each] for each in stored.entries[key]["scales"]]
-    if layout.format.scale == "e8m0":
-        scales = [scales[0].view(_E8M0)]
+    scales[0] = scales[0].view(layout.format.scale.dtype)
     largest = np.prod([scale.astype(np.float64).max(initial=0) for scale in scales])
     return _rounded(g, y, float(largest), layout, dtype)
 
@@ -95,14 +84,14 @@ def _dequantized_weight(
             replace(layout, axes=tuple(1 - a for a in layout.axes)),
         )
     first, *second = stored.entries[key]["scales"]
-    scale_dtype = _E8M0 if fmt.scale == "e8m0" else stored.tensors[first].dtype
+    scale_dtype = fmt.scale.dtype
     scale_shape = layout.scale_shape(shape)
     long_axes = [axis for axis, size in enumerate(scale_shape) if size != 1]
     held: Shape = shape
     given = {"output_dtype": CODES[_FLOAT]} if scale_dtype == _E8M0 else {}
     if not long_axes:
         scale_shape = ()
-    elif fmt.granularity == "block":
+    elif fmt.has_blocks:
         # Blocks run along one axis, so a convolution's filters are stored flat.
         start, stop = layout.span(shape)
         held = (*shape[:start], layout.folded(shape)[1], *shape[stop:])

@@ -1,23 +1,33 @@
 """Putting If and Loop together again from the nodes of their regions."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from explorer.graph.graph import Graph
 from explorer.importers.onnx.tensors import CODES
-from explorer.targets.onnx.emitter import Value
+from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.schemas import Inexpressible
-
-if TYPE_CHECKING:
-    from explorer.targets.onnx.writer import Writer
 
 _BOOL = np.dtype(bool)
 
 
-def write_if(writer: "Writer", index: int) -> None:
+class GraphWriter(Protocol):
+    """The part of the graph's writer that a region needs."""
+
+    graph: Graph
+    g: NodeEmitter
+    values: dict[str, Value]
+
+    def write_nodes(self, indices: Iterable[int]) -> None: ...
+    def read(self, index: int, slot: int) -> Value | None: ...
+    def rank(self, name: str) -> int | None: ...
+
+
+def write_if(writer: GraphWriter, index: int) -> None:
     graph, g = writer.graph, writer.g
     (token,), condition = graph.nodes[index].outputs, _read(writer, index, 0)
     results, branches = graph.parts[token, "results"], {}
@@ -32,7 +42,7 @@ def write_if(writer: "Writer", index: int) -> None:
     )
 
 
-def write_loop(writer: "Writer", index: int) -> None:
+def write_loop(writer: GraphWriter, index: int) -> None:
     """A Scan was read as a Loop, and is written as one."""
     graph, g = writer.graph, writer.g
     (token,), limit = graph.nodes[index].outputs, writer.read(index, 0)
@@ -85,19 +95,19 @@ def declared(x: Value, shape: Sequence[int | str | None] | None = None) -> onnx.
     return helper.make_tensor_value_info(x.name, CODES[x.dtype], shape)
 
 
-def _read(writer: "Writer", index: int, slot: int) -> Value:
+def _read(writer: GraphWriter, index: int, slot: int) -> Value:
     x = writer.read(index, slot)
     assert x is not None
     return x
 
 
-def _own(writer: "Writer", x: Value) -> Value:
+def _own(writer: GraphWriter, x: Value) -> Value:
     """Each result of a subgraph must be a tensor of its own."""
     return _add(writer, "Identity", [x], [x], {})[0]
 
 
 def _add(
-    writer: "Writer",
+    writer: GraphWriter,
     op: str,
     inputs: Sequence[Value | None],
     like: Sequence[Value],
@@ -111,7 +121,7 @@ def _add(
 
 
 def _arranged(
-    writer: "Writer", stack: Value, name: str, *, axis: int = 0, reverse: int = 0, **given: Any
+    writer: GraphWriter, stack: Value, name: str, *, axis: int = 0, reverse: int = 0, **given: Any
 ) -> Value:
     g = writer.g
     if reverse:

@@ -15,8 +15,8 @@ from explorer.runtime.compile import compile
 from explorer.targets.onnx import (
     mxnet_operators,  # noqa: F401
     products,  # noqa: F401
-    quantization,  # noqa: F401
-    regions,  # noqa: F401
+    quantization,
+    regions,
 )
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.initializers import Initializers

@@ -4,30 +4,12 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from explorer.errors import InputError, listing
+from explorer.errors import InputError
 from explorer.plan.plan import Plan
 from explorer.storage.files import PathLike
-
-
-@dataclass(frozen=True, repr=False)
-class Applied:
-    """What ``apply`` did. Printing it says all of this."""
-
-    summary: str
-    drift: float | None  # That of PyTorch's own run, if there were inputs.
-    unfollowed: Mapping[str, tuple[str, ...]]  # The layers that depart from the plan, by reason.
-    notes: tuple[str, ...]
-
-    def __repr__(self) -> str:
-        lines = [self.summary]
-        if self.drift is not None:
-            lines.append(f"Drift in PyTorch: {self.drift:.3g}.")
-        if self.unfollowed:
-            lines.append(_departures(self.unfollowed))
-        return "\n".join([*lines, *self.notes])
+from explorer.targets.torch.applied import Applied, departures
 
 
 def apply(
@@ -63,10 +45,5 @@ def apply(
     ) as done:
         # If warnings are errors, this is one more failure that must change nothing.
         if done.unfollowed:
-            warnings.warn(_departures(done.unfollowed), stacklevel=2)
+            warnings.warn(departures(done.unfollowed), stacklevel=2)
     return done
-
-
-def _departures(unfollowed: Mapping[str, tuple[str, ...]]) -> str:
-    lines = [f"- {listing(layers)}. {reason}." for reason, layers in unfollowed.items()]
-    return "\n".join(["Eager PyTorch cannot follow the plan in these layers:", *lines])

@@ -11,7 +11,7 @@ from explorer.devices import CPU
 from explorer.errors import InputError, UnsupportedError
 from explorer.formats.floats import format_of
 from explorer.graph.graph import Graph
-from explorer.importers import teacher_forcing as answers
+from explorer.importers import teacher_forcing
 from explorer.importers.data.binding import Given
 from explorer.importers.data.reader import read_data
 from explorer.importers.torch.adapter import Adapter
@@ -19,12 +19,12 @@ from explorer.importers.torch.inputs import bound, preprocessing_of
 from explorer.importers.torch.snapshot import Snapshot, evaluating
 from explorer.importers.torch.source import ModuleSource
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_tensor
-from explorer.objectives.comparison import Comparison, judged_outputs
-from explorer.objectives.drift import Layout, Parts, add_to, drift_of, worst
+from explorer.objectives.drift import Drift, judged_outputs
 from explorer.objectives.output_kinds import Description, Kind
-from explorer.runtime import generation as decoding
+from explorer.objectives.parts import Layout, Parts, add_to, drift_of, worst
+from explorer.runtime import generation
 from explorer.runtime.batch_pass import Batch
-from explorer.runtime.compile import reference_plan
+from explorer.runtime.compile import compile, reference_plan
 from explorer.runtime.executor import Executor
 from explorer.runtime.padding import find_padding
 from explorer.runtime.program import Program
@@ -84,12 +84,12 @@ class Baseline:
 
     def _traced(self, exported: Graph | None, given: list[Given], decodes: bool) -> Graph | None:
         """Return a graph that takes the batches, and put its answers into them."""
-        left_out = (decoding.IDS, decoding.MASK) if decodes else ()
+        left_out = (generation.IDS, generation.MASK) if decodes else ()
         asked = [{n: x for n, x in batch.items() if n not in left_out} for batch in self._batches]
         try:
             if exported is not None:
                 try:
-                    self._batches, _ = answers.bound_with_answers(exported, asked, CPU)
+                    self._batches, _ = teacher_forcing.bound_with_answers(exported, asked, CPU)
                     return exported
                 except InputError:  # It was traced for other inputs or sizes.
                     pass
@@ -107,14 +107,14 @@ class Baseline:
         if graph is None:
             plain = Layout(Description(Kind.OTHER, 0, (), False))
             return [dict.fromkeys(expected, plain) for expected in self._expected]
-        reference = Program(Executor(graph, CPU), reference_plan(graph))
+        reference = Program(Executor(graph, CPU), compile(graph, reference_plan(graph)))
         padding = find_padding(reference, self._batches)
-        comparison = Comparison(graph, judged_outputs(graph), padding)
+        drift = Drift(graph, judged_outputs(graph))
         found = []
         for number, (batch, expected) in enumerate(zip(self._batches, self._expected, strict=True)):
             names = dict(zip((port.name for port in graph.outputs), expected, strict=False))
             known = {ours: expected[theirs] for ours, theirs in names.items()}
-            layouts = comparison.layouts(reference, number, batch, None, known)
+            layouts = drift.layouts_of(reference, number, batch, padding, None, known)
             found.append({names[name]: layout for name, layout in layouts.items()})
         return found
 

@@ -16,7 +16,7 @@ from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
 from explorer.importers.checkpoints.matching import same_values
 from explorer.importers.checkpoints.reader import Checkpoint, read_checkpoint
-from explorer.importers.huggingface.sentence_modules import EMBEDDING, is_in_head
+from explorer.importers.sentence_modules import EMBEDDING, is_in_head
 from explorer.importers.torch.inputs import is_pretrained
 from explorer.importers.torch.sentences import as_encoder, head_of, optional_in
 from explorer.importers.torch.snapshot import Snapshot, uncompiled, unwrapped
@@ -25,7 +25,7 @@ from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
 from explorer.plan.plan import Plan
 from explorer.runtime.compile import compile
 from explorer.storage.files import PathLike
-from explorer.targets.torch.apply import Applied
+from explorer.targets.torch.applied import Applied
 from explorer.targets.torch.conversions import add_conversions, remove_conversions
 from explorer.targets.torch.drift import Baseline
 from explorer.targets.torch.placement import Placement, place

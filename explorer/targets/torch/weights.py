@@ -21,7 +21,7 @@ from explorer.importers.torch.snapshot import Snapshot
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_tensor
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
-from explorer.quantize.tensor import fake_quantize, quantized
+from explorer.quantize.fitting import fitted
 from explorer.runtime.compile import compile
 from explorer.targets.torch.placement import Placement, is_batch_norm
 
@@ -108,7 +108,7 @@ class Weights:
         if self._graph is not None and owner in self._graph.weights:
             values = values_in(self._graph, owner, held.storage)
         elif isinstance(held.storage, QuantLayout):
-            values = fake_quantize(CPU, values, held.storage)
+            values = fitted(owner, values, held.storage, {}).dequantized()
         if format_of(values.dtype) is not held.dtype:
             values = CPU.round(values, held.dtype, saturate=True)
         return torch.empty_like(like, dtype=torch_dtype(held.dtype)).copy_(to_tensor(values))
@@ -158,9 +158,7 @@ class Weights:
             self.unfollowed.append((name.rpartition(".")[0] or name, NOT_NARROWED))
         if not axes:
             return Held(dtype, dtype)
-        return Held(
-            QuantLayout(fmt, axes if fmt.granularity in ("channel", "block") else ()), dtype
-        )
+        return Held(QuantLayout.of_weight(fmt, axes), dtype)
 
 
 @contextlib.contextmanager
@@ -195,7 +193,7 @@ def retie(root: nn.Module) -> set[str]:
 
 def values_in(graph: Graph, name: str, storage: Storage) -> np.ndarray:
     if isinstance(storage, QuantLayout):
-        return quantized(graph, name, storage).values()
+        return fitted(name, graph.stored[name], storage, graph.prequantized).dequantized()
     return stored_as(graph, name, storage)
 
 

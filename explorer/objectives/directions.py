@@ -6,22 +6,18 @@ means, so that both of their drifts follow.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from explorer.devices.statistics import Statistics
-from explorer.objectives.drift import Layout, Part, Parts, row_means
+from explorer.objectives.base import Seeds
+from explorer.objectives.parts import Layout, Part, Parts, row_means
+from explorer.runtime.runner import Outputs
+from explorer.runtime.samples import samples_in
 
 _GROUPS = 4  # Pieces beyond so many share a group, whose drift is then an upper bound.
-
-
-@dataclass(frozen=True)
-class Seeds:
-    directions: dict[str, list[np.ndarray]]  # Equally many for each output, by name.
-    groups: np.ndarray  # The group of each direction.
-    is_exact: bool  # Each value of a sample's outputs has a direction of its own.
 
 
 @dataclass(frozen=True)
@@ -33,10 +29,14 @@ class _Pieces:
     centred_scale: np.ndarray  # The same for centred scores, and else 0.
 
 
-class Directions:
-    def __init__(self, reference: Mapping[str, Parts]) -> None:
+class PartDirections:
+    groups = _GROUPS + 1
+
+    def __init__(
+        self, reference: Mapping[str, Parts], layouts: Callable[[Outputs], Mapping[str, Layout]]
+    ) -> None:
         """``reference`` has the statistics of the float outputs, over all batches."""
-        self._outputs: dict[str, _Pieces] = {}
+        self._layouts, self._outputs = layouts, dict[str, _Pieces]()
         self._shares = np.zeros(_GROUPS)  # Of the scores' squared norm, what centring leaves.
         count = 0
         for name, parts in reference.items():
@@ -53,28 +53,17 @@ class Directions:
             self._outputs[name] = _Pieces(group, scale, centred)
         self._count = min(count, _GROUPS)
 
-    def drift(self, squares: np.ndarray) -> float:
-        """Return the worst part's drift, from each group's sum of squared moves."""
+    def error(self, squares: np.ndarray) -> float:
         own, of_means = squares[:_GROUPS], squares[_GROUPS]
         return math.sqrt(np.maximum(own, self._shares * own + of_means).max())
 
-    def sums(self, groups: np.ndarray, squares: np.ndarray) -> np.ndarray:
-        """Add up the squared moves of each group."""
-        return np.bincount(groups, squares, _GROUPS + 1)
-
-    def seeds(
-        self,
-        outputs: Mapping[str, np.ndarray],
-        layouts: Mapping[str, Layout],
-        samples: int,
-        probes: int,
-        rng: np.random.Generator,
-    ) -> Seeds:
-        """Return the directions for one batch, whose reference has these outputs."""
+    def seeds(self, outputs: Outputs, probes: int) -> Seeds:
+        layouts, samples = self._layouts(outputs), samples_in(outputs.state.feeds)
+        rng = np.random.default_rng(outputs.state.number)
         batch = {
-            name: _Output(outputs[name], layouts[name], pieces, samples)
+            name: _Output(outputs.run[name], layouts[name], pieces, samples)
             for name, pieces in self._outputs.items()
-            if name in outputs and outputs[name].size
+            if outputs.run[name].size
         }
         probes = min(probes, max(2 * probes // max(self._count, 1), 2))
         directions: dict[str, list[np.ndarray]] = {name: [] for name in batch}

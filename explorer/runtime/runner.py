@@ -10,8 +10,6 @@ import numpy as np
 
 from explorer.devices.cpu.parallel import serial_blas
 from explorer.devices.statistics import Statistics
-from explorer.graph.graph import Graph
-from explorer.objectives.drift import Layout
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import BatchPass, Shapes
 from explorer.runtime.measurements import COMPARED, NARROWED, Measurements, Tag
@@ -25,11 +23,10 @@ Totals = TypeVar("Totals")
 class Outputs:
     """One batch's outputs, by name."""
 
-    graph: Graph
+    source: Program  # The reference's, for whoever needs more of its tensors.
     state: BatchState
     run: Mapping[str, np.ndarray]
     reference: Mapping[str, np.ndarray]
-    layouts: Mapping[str, Layout]  # Of those that are judged.
 
 
 Reducer = Callable[[Outputs], Totals]  # It gives figures that can be summed over batches.
@@ -54,7 +51,7 @@ class PassJob(Generic[Totals]):
         unknown: Set[int] = frozenset(),
         known: Set[Tag] = frozenset(),
     ) -> None:
-        """``known`` holds the roundings of weights that need not be measured."""
+        """``known`` has the (weight, format) pairs whose statistics are cached."""
         self._plan, self._reducer, self._unknown, self._known = plan, reducer, unknown, known
         self._of_weights: dict[Tag, Statistics] = {}  # Measured once, and told with every batch.
 
@@ -71,7 +68,7 @@ class PassJob(Generic[Totals]):
             for step in map(steps.__getitem__, self._unknown)
         )
         if state.masks is None:
-            state.masks = state.comparison.padding.on_device(state.feeds, device)
+            state.masks = state.padding.on_device(state.feeds, device)
         known = {*self._known, *self._of_weights}
         measurements = Measurements(device, capacity, known, state.masks)
         wanted = [program] if state.expected is not None else [program, reference]
@@ -86,9 +83,8 @@ class PassJob(Generic[Totals]):
             state.expected = expected
         statistics, nodes = measurements.collect(), program.graph.nodes
         self._of_weights |= {tag: x for tag, x in statistics.items() if _is_of_a_weight(tag)}
-        layouts = state.layouts(reference, expected)
         return BatchRun(
-            self._reducer(Outputs(program.graph, state, outputs, expected, layouts)),
+            self._reducer(Outputs(reference, state, outputs, expected)),
             statistics | self._of_weights,
             {
                 nodes[i].layer

@@ -1,0 +1,93 @@
+"""Putting a Result together from what a run measured."""
+
+import functools
+import time
+from collections.abc import Sequence
+from types import MappingProxyType
+
+from explorer.analysis.diagnostics.diagnose import Diagnostics
+from explorer.analysis.diagnostics.near_overflow import near_overflow
+from explorer.analysis.diagnostics.output_findings import mismatch_findings
+from explorer.analysis.liveness import Liveness
+from explorer.analysis.memory import Memory, parameter_bytes
+from explorer.analysis.result import Result
+from explorer.objectives.drift import Drift
+from explorer.objectives.outputs import OutputTotals
+from explorer.objectives.parts import WHOLE
+from explorer.runtime.batch_pass import Batch, Shapes
+from explorer.runtime.engine import Engine
+from explorer.runtime.inference import inference_of
+from explorer.runtime.program import Program
+from explorer.runtime.runner import Run
+from explorer.runtime.worker import Cancel
+
+
+class ResultBuilder:
+    def __init__(
+        self,
+        engine: Engine,
+        batches: Sequence[Batch],
+        drift: Drift,
+        diagnostics: Diagnostics,
+        reference: OutputTotals,
+        shapes: Shapes,
+        notes: Sequence[str],
+    ) -> None:
+        """``reference`` is from the reference's run, and ``shapes`` from its largest batch."""
+        self._engine, self._batches, self._drift = engine, batches, drift
+        self._diagnostics, self._reference = diagnostics, reference
+        self._notes = *notes, *_reference_notes(reference)
+        self._liveness = functools.cache(lambda graph: Liveness(graph, shapes))
+        self._reference_memory = self._memory(engine.worker.reference)
+
+    def build(
+        self, program: Program, run: Run, totals: OutputTotals, started: float, cancelled: Cancel
+    ) -> Result:
+        """``started`` is the ``time.perf_counter()`` before the run."""
+        engine, coverage, plan = self._engine, self._diagnostics.coverage, program.plan
+        drifts = self._drift.by_output(totals.statistics)
+        findings, layers = self._diagnostics.diagnose(program, run.statistics, drifts, cancelled)
+        findings += mismatch_findings(program.graph, self._drift.ports, totals.mismatches)
+        reference = engine.worker.reference
+        unmeasured = coverage.narrowed(plan, (reference.plan, reference.graph.plan))
+        notes = *self._notes, *coverage.notes(unmeasured), *engine.calibrator.notes(plan)
+        return Result(
+            seconds=time.perf_counter() - started,
+            plan=plan,
+            drift=coverage.drift(self._drift.error(totals.statistics), unmeasured),
+            output_drifts=MappingProxyType(drifts),
+            unmeasured=unmeasured,
+            outputs=totals.outputs,
+            reference=totals.reference,
+            agreement=totals.agreement.value,
+            accuracy=totals.accuracy.value,
+            reference_accuracy=self._reference.accuracy.value,
+            kl_divergence=totals.kl_divergence.value,
+            cosine=totals.cosine.value,
+            metric=totals.metric.value,
+            reference_metric=self._reference.metric.value,
+            measured=MappingProxyType(totals.measured),
+            layers=MappingProxyType(layers),
+            memory=self._memory(program),
+            reference_memory=self._reference_memory,
+            findings=tuple(sorted(findings, key=lambda each: each.harmless)),
+            notes=(*filter(None, [near_overflow(layers, findings)]), *notes),
+            recomputed=run.recomputed,
+            device=run.device,
+            _inference=functools.cache(
+                functools.partial(inference_of, program, self._batches, engine.lock)
+            ),
+        )
+
+    def _memory(self, program: Program) -> Memory:
+        peak = self._liveness(program.graph).peak(program.compiled)
+        return Memory(parameter_bytes(program.compiled), peak)
+
+
+def _reference_notes(totals: OutputTotals) -> list[str]:
+    return [
+        f"The reference's output {name!r} has {count:,.0f} values that are NaN or infinite. "
+        "They are left out of the drift."
+        for name, parts in totals.statistics.items()
+        if (count := parts[WHOLE].nans + parts[WHOLE].infinities)
+    ]

@@ -1,0 +1,75 @@
+"""The values that a quantised format stores, before they are scaled."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from explorer.formats.floats import FloatFormat
+
+TF32_VALUES = FloatFormat(exponent_bits=8, mantissa_bits=10)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Element:
+    """Integers are modelled as evenly spaced subnormals, so that one kernel rounds both kinds."""
+
+    name: str
+    bits: int  # As stored.
+    mantissa_bits: int
+    smallest_normal: float
+    lowest: float
+    max: float
+    dtype: np.dtype[Any]  # Holds one value, in a whole byte at least.
+    is_integer: bool = False
+    has_nan: bool = False
+
+    @property
+    def smallest(self) -> float:
+        """The smallest positive value."""
+        return float(self.smallest_normal * 2.0**-self.mantissa_bits)
+
+
+def integers(bits: int) -> Element:
+    """Return signed integers of 2 to 8 bits."""
+    half = 2.0 ** (bits - 1)
+    return Element(
+        name=f"int{bits}",
+        bits=bits,
+        mantissa_bits=bits - 1,
+        smallest_normal=half,
+        lowest=-half,
+        max=half - 1,
+        dtype=np.dtype(ml_dtypes.int4 if bits == 4 else np.int8),
+        is_integer=True,
+    )
+
+
+def floats(name: str) -> Element:
+    """Return the small float of ``ml_dtypes`` that has this name."""
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return Element(
+        name=name,
+        bits=info.bits,
+        mantissa_bits=info.nmant,
+        smallest_normal=float(info.smallest_normal),
+        lowest=-float(info.max),
+        max=float(info.max),
+        dtype=dtype,
+        has_nan=info.bits == 8,
+    )
+
+
+E4M3 = floats("float8_e4m3fn")
+TF32_ELEMENT = Element(
+    name="tf32",
+    bits=32,
+    mantissa_bits=TF32_VALUES.mantissa_bits,
+    smallest_normal=TF32_VALUES.smallest_normal,
+    lowest=-TF32_VALUES.max,
+    max=TF32_VALUES.max,
+    dtype=np.dtype(np.float32),
+    has_nan=True,
+)

@@ -1,0 +1,126 @@
+"""What the rest of the tool needs to know of a runtime or a file format."""
+
+import abc
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from explorer.castable.tensors import Entries
+from explorer.devices import Device
+from explorer.errors import UnsupportedError, listing
+from explorer.formats.floats import FloatFormat
+from explorer.formats.quantized import QuantFormat
+from explorer.graph.graph import Graph, Node
+from explorer.graph.operands import operands_of
+from explorer.plan.precision import Precision
+from explorer.runtime.batch_pass import Shapes
+from explorer.runtime.compile import CompiledPlan
+from explorer.storage.destinations import Destination
+
+Reasons = Mapping[str, Sequence[str]]  # The layers for which each objection holds.
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The first batch, and what the run gave for it. A writer checks its file against it."""
+
+    inputs: Mapping[str, np.ndarray]
+    outputs: Mapping[str, np.ndarray]
+    reference: Mapping[str, np.ndarray]
+    shapes: Shapes  # Of every tensor that any batch reached.
+    device: Device
+
+
+@dataclass(frozen=True)
+class Deployment:
+    graph: Graph  # It has the plan as its own, and the fitted weights.
+    drift: float  # To record in the file. NaN if it is unknown.
+    properties: Mapping[str, str]  # The source file's own metadata.
+    sample: Sample
+
+
+@dataclass(frozen=True)
+class Written:
+    destinations: Sequence[Destination]
+    tensors: Mapping[str, np.ndarray]
+    notes: Sequence[str]
+    entries: Entries = field(default_factory=dict)  # Which tensors are packed, and their scales.
+    opset: int | None = None
+    loads_in_onnxruntime: bool | None = None
+
+
+class Target(abc.ABC):
+    """An objection is a few words for what it cannot hold, such as "mxfp8 inputs"."""
+
+    name: str
+    suffix: str  # Of the file that a user names.
+
+    @abc.abstractmethod
+    def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:
+        """Return the files that it may write: for this graph, or without one for any."""
+
+    @abc.abstractmethod
+    def write(self, deployment: Deployment, destinations: Sequence[Destination]) -> Written: ...
+
+    def certain(self, destinations: Sequence[Destination]) -> Sequence[Destination]:
+        """Return those of its destinations that it writes under every plan."""
+        return destinations
+
+    def takes(self, graph: Graph) -> bool:
+        """Whether it can hold this model under some plan."""
+        return True
+
+    def dtype_objection(self, dtype: FloatFormat) -> str | None:
+        return None
+
+    def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
+        return None
+
+    def objection(self, graph: Graph, layer: str, precision: Precision) -> str | None:
+        """Say why it cannot hold one layer in a Precision, if it cannot."""
+        if not self.takes(graph):
+            return "this model's operators"
+        found = (
+            self.operand_objection(node, fmt, is_weight=is_weight)
+            for node, fmt, is_weight in _quantized_operands(graph, layer, precision)
+        )
+        return self.dtype_objection(precision.dtype) or next(filter(None, found), None)
+
+    def check(self, compiled: CompiledPlan) -> None:
+        """Refuse a plan with formats that it lacks, naming all their layers."""
+        graph, reasons = compiled.graph, dict[str, list[str]]()
+        for path, precision in compiled.plan.items():
+            if reason := self.dtype_objection(precision.dtype):
+                reasons.setdefault(reason, []).append(path)
+        for node, step in zip(graph.nodes, compiled.steps, strict=True):
+            for slot, layout in step.narrows.items():
+                is_weight = slot >= 0 and node.inputs[slot] in graph.weights
+                if reason := self.operand_objection(node, layout.format, is_weight=is_weight):
+                    reasons.setdefault(reason, []).append(node.layer or node.outputs[0])
+        if reasons:
+            raise self.refusal(reasons)
+
+    def refusal(self, reasons: Reasons) -> UnsupportedError:
+        return refusal(self.name, reasons)
+
+
+def refusal(title: str, reasons: Reasons) -> UnsupportedError:
+    parts = [f"{reason} ({listing(dict.fromkeys(layers))})" for reason, layers in reasons.items()]
+    return UnsupportedError(
+        f"{title} cannot hold {'; '.join(parts)}. Nothing was written. A .safetensors export holds "
+        "every format and operator."
+    )
+
+
+def _quantized_operands(
+    graph: Graph, layer: str, precision: Precision
+) -> Iterator[tuple[Node, QuantFormat, bool]]:
+    """Yield the formats that have an effect, each with its node and whether it is for weights."""
+    weights, inputs, operands = precision.weights, precision.inputs, operands_of(graph)
+    for index in graph.layers[layer]:
+        if weights and weights.changes(precision.dtype) and layer in operands.weighted:
+            yield graph.nodes[index], weights, True
+        if inputs and inputs.changes(precision.dtype) and index in operands.activations:
+            yield graph.nodes[index], inputs, False

@@ -1,0 +1,78 @@
+"""ONNX as a target, and ONNX Runtime's CPU provider, which loads only some ONNX files.
+
+The methods import the rest of this package, since onnx takes a moment to import.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from explorer.castable.file import castable_content
+from explorer.errors import UnsupportedError
+from explorer.formats.floats import FloatFormat
+from explorer.formats.quantized import QuantFormat
+from explorer.graph.graph import Graph, Node
+from explorer.plan.precision import Precision
+from explorer.storage.destinations import Destination
+from explorer.targets.base import Deployment, Reasons, Target, Written, refusal
+
+_RUNTIME_ELEMENTS = frozenset(("int8", "int4", "float8_e4m3fn", "float8_e5m2"))
+_ELEMENTS = _RUNTIME_ELEMENTS | {"float4_e2m1fn"}  # Those that DequantizeLinear is written for.
+
+
+class Onnx(Target):
+    name, suffix = "onnx", ".onnx"
+
+    def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:
+        from explorer.targets.onnx.saving import LARGEST_INLINE_FILE, onnx_destinations
+
+        widest = np.dtype(np.float64).itemsize
+        size = np.inf if graph is None else sum(widest * x.size for x in graph.stored.values())
+        return onnx_destinations(path)[: 1 if size <= LARGEST_INLINE_FILE else 2]
+
+    def certain(self, destinations: Sequence[Destination]) -> Sequence[Destination]:
+        return destinations[:1]
+
+    def dtype_objection(self, dtype: FloatFormat) -> str | None:
+        return None if dtype.is_native else dtype.name
+
+    def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
+        if fmt.element.name not in _ELEMENTS or not (is_weight or fmt.is_static):
+            return f"{fmt} {'weights' if is_weight else 'inputs'}"
+        is_inside = node.op == "Attention" and not is_weight
+        return f"{fmt} inputs inside a fused Attention" if is_inside else None
+
+    def objection(self, graph: Graph, layer: str, precision: Precision) -> str | None:
+        from explorer.targets.onnx.capabilities import holds_dtype
+
+        reason = super().objection(graph, layer, precision)
+        is_settled = reason or holds_dtype(graph, layer, precision.dtype)
+        return reason if is_settled else f"this layer's operators in {precision.dtype}"
+
+    def refusal(self, reasons: Reasons) -> UnsupportedError:
+        return refusal("ONNX", reasons)
+
+    def write(self, deployment: Deployment, destinations: Sequence[Destination]) -> Written:
+        from explorer.targets.onnx.checked import write_onnx
+
+        content = castable_content(deployment.graph, deployment.drift)
+        content = replace(content, metadata={**deployment.properties, **content.metadata})
+        return write_onnx(destinations, deployment.graph, content, deployment.sample)
+
+
+class OnnxRuntime(Onnx):
+    name = "onnxruntime"
+
+    def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
+        """Its DequantizeLinear has no kernel for FP4 elements, or for scales other than floats."""
+        has_kernel = fmt.element.name in _RUNTIME_ELEMENTS and fmt.scale.dtype == np.float32
+        return super().operand_objection(node, fmt, is_weight=is_weight) if has_kernel else fmt.name
+
+    def objection(self, graph: Graph, layer: str, precision: Precision) -> str | None:
+        from explorer.targets.onnx.capabilities import runtime_has_dtype
+
+        reason = super().objection(graph, layer, precision)
+        is_settled = reason or runtime_has_dtype(graph, layer, precision.dtype)
+        return reason if is_settled else f"this layer's operators in {precision.dtype}"
