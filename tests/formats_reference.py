@@ -7,7 +7,7 @@ import numpy as np
 
 F32 = np.float32
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
-NAMES = ["tf32", "float8_e4m3fn", "float8_e5m2", "int8", "int4", "mxfp8", "mxfp4", "nvfp4"]
+NAMES = "tf32 float8_e4m3fn float8_e5m2 int8 int4 mxfp8 mxfp6 mxfp4 nvfp4".split()
 
 
 def ieee(exponent_bits, mantissa_bits):
@@ -66,9 +66,8 @@ def narrowed(x, name):
             return cast(block / scale, E2M1) * scale
 
         return _blockwise(x, 16, scaled)
-    info = getattr(
-        gfloat.formats, "format_info_mxfp8_e4m3" if "8" in name else "format_info_mxfp4_e2m1"
-    )
+    element = {"mxfp8": "e4m3", "mxfp6": "e2m3", "mxfp4": "e2m1"}[name]
+    info = getattr(gfloat.formats, f"format_info_{name}_{element}")
 
     def microscaled(block):
         rows = block.astype(np.float64)

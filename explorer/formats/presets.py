@@ -19,6 +19,7 @@ PRESETS = {
         QuantFormat("int8", integers(8), "channel"),
         QuantFormat("int4", integers(4), "block", 32, resizable=True),
         QuantFormat("mxfp8", E4M3, "block", 32, POWER_SCALE),
+        QuantFormat("mxfp6", floats("float6_e2m3fn"), "block", 32, POWER_SCALE),
         QuantFormat("mxfp4", floats("float4_e2m1fn"), "block", 32, POWER_SCALE),
         QuantFormat("nvfp4", floats("float4_e2m1fn"), "block", 16, TWO_LEVEL_SCALE),
     )
@@ -32,6 +33,7 @@ _ALIASES = {
         "int8": ("i8", "qint8"),
         "int4": ("i4",),
         "mxfp8": ("mxfp8_e4m3",),
+        "mxfp6": ("mxfp6_e2m3",),
         "mxfp4": ("mxfp4_e2m1",),
     }.items()
     for alias in aliases

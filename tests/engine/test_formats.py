@@ -37,7 +37,7 @@ def around(values):
     return np.concatenate([points, *(np.nextafter(points, f32(to)) for to in (np.inf, -np.inf))])
 
 
-@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "mxfp4", "int8", "int4"])
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "mxfp6", "mxfp4", "int8", "int4"])
 def test_elements_round_as_ml_dtypes_does_at_every_code_and_midpoint(backend, name):
     element = find_quant_format(name).element
     codes = np.arange(2**element.bits, dtype=np.uint8).view(element.dtype).astype(np.float32)
@@ -60,7 +60,7 @@ def test_tensors_match_the_reference_along_either_axis(backend, rng, name):
     assert_same_bits(through(backend, x.T.copy(), name, (0,)), want.T)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp6", "mxfp4"])
 def test_mx_blocks_match_gfloat_at_both_ends_of_float32(backend, rng, name):
     x = f32(rng.uniform(-1, 1, (5, 32)) * [[1e-44], [1e-39], [1e-36], [1e30], [3e38]])
     assert_same_bits(through(backend, x, name), reference.narrowed(x, name))

@@ -165,6 +165,6 @@ def test_packed_checkpoint_and_plan_of_version_1_open(device):
     ex = explorer.load(DATA / "packed-v1.safetensors", inputs=saved["x"], device=device)
     plan = Plan.load(DATA / "packed-plan-v1.json")
     assert (ex.plan, ex.plan.calibration) == (plan, plan.calibration)
-    assert {str(each.weights) for each in plan.values()} > set(reference.NAMES)
+    assert {str(each.weights) for each in plan.values()} > set(reference.NAMES) - {"mxfp6"}
     for name, y in ex.run().outputs.items():
         np.testing.assert_allclose(y, saved[name], atol=1e-5)
