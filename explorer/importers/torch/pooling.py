@@ -148,5 +148,5 @@ def module_from(name: str, folder: Path) -> nn.Module | None:
         raise ModelError(f"{file} does not describe a {name} module: {error!r}.") from error
     if module.state_dict():
         arrays, _ = matched(module, read_checkpoint(folder))
-        module.load_state_dict({n: to_tensor(x) for n, x in arrays.items()}, compile=True)
+        module.load_state_dict({n: to_tensor(x) for n, x in arrays.items()}, assign=True)
     return module
