@@ -1,4 +1,4 @@
-"""Compiling the kernels in ``cuda/``, and passing them their arguments."""
+"""Compiling the CUDA kernels of this package, and passing them their arguments."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ _SHORTAGE = re.compile(
 
 
 def source(*names: str) -> str:
-    folder = resources.files(__package__) / "cuda"
+    folder = resources.files(__package__)
     return "".join((folder / name).read_text() for name in ("bits.cuh", *names))
 
 
