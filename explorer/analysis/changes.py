@@ -43,7 +43,7 @@ class Change:
 def changes_of(
     evaluator: Evaluator, plan: Plan, vocabulary: Vocabulary, count: int, cancelled: Cancel
 ) -> list[Change]:
-    """Samples with another answer come first, and otherwise those that drift most."""
+    """Return the samples that a plan changes most: first those with another answer."""
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise InputError(f"count must be a positive whole number, not {count!r}.")
     measured = evaluator.run(evaluator.reference_plan).measured
@@ -184,7 +184,7 @@ def _has_classes(description: Description) -> bool:
 
 
 def _is_embedding(description: Description, y: np.ndarray) -> bool:
-    """A vector for each sample, or for each of its positions."""
+    """Whether an output has a vector for each sample, or for each of its positions."""
     return description.kind is Kind.EMBEDDING and y.ndim < 4 and description.axis == y.ndim - 1
 
 
@@ -212,7 +212,7 @@ def _nearest(vectors: np.ndarray) -> list[tuple[int, float]]:
 
 
 def _most_moved(y: np.ndarray, reference: np.ndarray, real: np.ndarray | None) -> list[Answer]:
-    """The arrays hold only the ``real`` positions, but the indices count the padding too."""
+    """List the values that moved most, by their indices in the padded output."""
     with np.errstate(invalid="ignore", over="ignore"):
         moved = np.nan_to_num(abs(y.astype(float) - reference).ravel(), nan=np.inf)
     places = np.argsort(-moved, kind="stable")[:_SHOWN_VALUES]
@@ -240,7 +240,7 @@ def _colour_axis(x: np.ndarray) -> int | None:
 
 
 def _picture(x: np.ndarray, scale: np.ndarray) -> Picture:
-    """The range of ``scale`` goes from black to white, which undoes any normalisation."""
+    """Return an image in which the range of ``scale`` goes from black to white."""
     finite = scale[np.isfinite(scale)].astype(float)
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
     with np.errstate(all="ignore"):

@@ -36,7 +36,7 @@ class Channel:
 
 @dataclass(frozen=True, kw_only=True)
 class Detail:
-    """Over all batches. Tensors inside an If or a Loop are left out."""
+    """One layer's values over all batches, without those inside an If or a Loop."""
 
     weights: Histogram
     activations: Histogram  # In the reference: all that its operators read and write, but masks.
@@ -105,7 +105,7 @@ def _counted(x: np.ndarray, keep: np.ndarray | None, real: np.ndarray | None) ->
 
 
 def _channel_axis(graph: Graph, name: str, shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """Images and attention have their channels on axis 1, and so has a convolved sequence."""
+    """Return the axis of channels: 1 for images, attention and convolved sequences."""
     rank = len(shapes.get(name, ()))
     if rank != 3:
         return 1 if rank > 1 else 0

@@ -52,7 +52,7 @@ class Settings:
 
 
 class Evaluator:
-    """Making one runs the reference. It is safe to call from several threads."""
+    """Turns plans into Results, from any thread. Making one runs the reference."""
 
     def __init__(self, engine: Engine, data: Dataset, settings: Settings) -> None:
         self.engine, self.settings, self.batches = engine, settings, data.batches

@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from explorer.analysis.diagnostics.ablations import TensorLocation, roundoff
@@ -21,6 +21,7 @@ from explorer.graph.roles import roles_of
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
 from explorer.runtime.compile import compile
+from explorer.runtime.worker import Cancel, never
 
 Widening = tuple[str, FloatFormat]
 
@@ -64,7 +65,7 @@ def fix(
     evaluator: Evaluator,
     plan: Plan,
     headroom: float = 2,
-    cancelled: Callable[[], bool] = lambda: False,
+    cancelled: Cancel = never,
     pinned: Collection[str] = (),
 ) -> Repair:
     """Widen what the ranges rule out, and then whatever each run still shows to do harm."""
@@ -100,9 +101,7 @@ def fix(
     )
 
 
-def culprits(
-    evaluator: Evaluator, result: Result, headroom: float, cancelled: Callable[[], bool]
-) -> set[str]:
+def culprits(evaluator: Evaluator, result: Result, headroom: float, cancelled: Cancel) -> set[str]:
     """Return the layers that a run's harmful findings call for widening."""
     fixer = _OverflowFixer(evaluator, result.plan, headroom, cancelled)
     return {path for path, _ in fixer.by_findings(result)}
@@ -114,7 +113,7 @@ class _OverflowFixer:
         evaluator: Evaluator,
         plan: Plan,
         headroom: float,
-        cancelled: Callable[[], bool],
+        cancelled: Cancel,
         pinned: Collection[str] = (),
     ) -> None:
         self._pinned = set(pinned)
@@ -155,7 +154,7 @@ class _OverflowFixer:
                 yield path, wider(precision.dtype, largest=need)
 
     def by_streams(self) -> Iterator[Widening]:
-        """Another input can bring the stream's largest values to any place along it."""
+        """Widen whole residual streams, along which another input can move the largest values."""
         if self._headroom == 1:
             return
         for stream in streams_of(self._diagnostics.lineage):
@@ -166,7 +165,7 @@ class _OverflowFixer:
                         yield path, wider(self.plan[path].dtype, largest=need)
 
     def by_rounded_sums(self, drift: float) -> Iterator[Widening]:
-        """Values that overflow a stream's norms also swallow the digits of what is added."""
+        """Widen a stream's sums, whose large values swallow the digits of what is added."""
         if self._headroom == 1 or not drift < BROKEN:
             return
         for stream in streams_of(self._diagnostics.lineage):
@@ -191,7 +190,7 @@ class _OverflowFixer:
                 yield from self._singularity(each)
 
     def _overflow(self, violation: RangeViolation) -> Iterator[Widening]:
-        """One that the reference does not show, with the readers that would repeat it."""
+        """Widen a layer that overflows only in this run, with the readers that would too."""
         location = violation.location
         nodes = [location.node]
         if not location.reads:
@@ -227,14 +226,14 @@ class _OverflowFixer:
         return theirs is not None and theirs.smallest_subnormal < location.fmt.smallest_subnormal
 
     def _masks(self) -> Iterator[Widening]:
-        """A wholly masked row needs room beneath the mask, in every attention that it reaches."""
+        """Widen every layer that a mask reaches, since a wholly masked row needs room."""
         masks = roles_of(self._graph).masks
         for node in self._graph.nodes:
             if node.layer is not None and not masks.isdisjoint((*node.inputs, *node.outputs)):
                 yield node.layer, self._diagnostics.reference.plan[node.layer].dtype
 
     def _singularity(self, violation: RangeViolation) -> Iterator[Widening]:
-        """Rounding has put an operator's input outside its domain, or a mask has no room."""
+        """Widen a layer that gave NaN or infinity from rounded inputs, and what feeds it."""
         node, lineage = self._graph.nodes[violation.location.node], self._diagnostics.lineage
         if not roles_of(self._graph).masks.isdisjoint(node.inputs):
             yield from self._masks()

@@ -14,7 +14,7 @@ _REMEMBERED_TRIES = 100
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """Immutable, so that one thread can read it while another learns more."""
+    """The plans tried, kept and found. It is immutable, so any thread can read it."""
 
     tries: tuple[Point, ...] = ()  # The user's own, oldest first.
     sensitivities: Mapping[tuple[str, str], float] = field(default_factory=dict)

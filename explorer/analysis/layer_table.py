@@ -48,6 +48,6 @@ def as_csv(layers: Mapping[str, LayerResult]) -> str:
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet would run a name like ``=1+1``, unless an apostrophe marks it as text."""
+    """Put an apostrophe before a name like ``=1+1``, which a spreadsheet would run."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS)
     return f"'{cell}" if is_formula else cell

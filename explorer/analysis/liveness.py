@@ -26,7 +26,7 @@ class _Event(NamedTuple):
 
 
 class Liveness:
-    """A tensor of a branch that did not run has no shape, and takes no room."""
+    """Finds when each tensor is live. One in a branch that did not run takes no room."""
 
     def __init__(self, graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self.shapes, self._graph = shapes, graph
@@ -113,7 +113,7 @@ class Liveness:
 
 
 def _input_formats(graph: Graph, compiled: CompiledPlan) -> dict[str, FloatFormat]:
-    """A deployed model is fed in the format that its first layers read, and moves data in it."""
+    """Return the formats in which a deployed model is fed: those its first layers read."""
     raw = {port.tensor for port in graph.inputs} & compiled.formats.keys()
     if not raw:
         return {}

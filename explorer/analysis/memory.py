@@ -8,7 +8,7 @@ from explorer.runtime.compile import CompiledPlan
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """What the deployed model needs, in bytes."""
 
     parameters: int  # Every tensor of the checkpoint, once for each format that it is needed in.
     activations: int  # The peak of live tensors, for the largest batch.

@@ -43,7 +43,7 @@ class ResultBuilder:
     def build(
         self, program: Program, run: Run, totals: OutputTotals, started: float, cancelled: Cancel
     ) -> Result:
-        """``started`` is the ``time.perf_counter()`` before the run."""
+        """Return a run's Result. ``started`` is the ``time.perf_counter()`` before it."""
         engine, coverage, plan = self._engine, self._diagnostics.coverage, program.plan
         drifts = self._drift.by_output(totals.statistics)
         findings, layers = self._diagnostics.diagnose(program, run.statistics, drifts, cancelled)

@@ -10,7 +10,7 @@ _BUDGET_SHARE = 0.25  # Their outputs must not crowd out the activations.
 
 
 class ResultCache:
-    """The least recently used goes first. Its bytes count towards the activations' budget."""
+    """A least-recently-used cache, whose bytes count towards the activations' budget."""
 
     def __init__(self, activations: ActivationCache) -> None:
         self._activations = activations

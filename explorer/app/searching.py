@@ -17,6 +17,7 @@ from explorer.errors import InputError, PlanError, listing
 from explorer.formats.floats import FLOAT32, FLOAT64
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
+from explorer.runtime.worker import Cancel
 from explorer.targets.registry import target_named
 
 MoreData = Callable[[Any, Any], Evaluator]  # The same model, on other inputs and labels.
@@ -46,7 +47,7 @@ def search(
     plan: Plan,
     request: Request,
     more_data: MoreData,
-    cancelled: Callable[[], bool],
+    cancelled: Cancel,
     report: Report,
 ) -> SearchResult:
     """Pinned layers keep what they have in ``plan``."""

@@ -52,7 +52,7 @@ def graph_to_json(graph: Graph) -> dict[str, Any]:
 
 
 def graph_from_json(document: Any, weights: Mapping[str, np.ndarray], plan: Plan) -> Graph:
-    """Raises ValueError, KeyError or TypeError if the document is not a consistent graph."""
+    """Rebuild a graph. An inconsistent one raises ValueError, KeyError or TypeError."""
     graph = Graph(
         nodes=tuple(
             Node(
@@ -92,7 +92,7 @@ def graph_from_json(document: Any, weights: Mapping[str, np.ndarray], plan: Plan
 
 
 def _check_regions(graph: Graph) -> None:
-    """Each If and Loop must hold its parts in order, and only its results may leave it."""
+    """Check that each If and Loop has its parts in order, and that only results leave it."""
     # The open regions, each with the parts that may still come, and the tensors in reach.
     regions: list[tuple[str, list[str], set[str]]] = []
     visible = {"", *graph.stored, *(port.tensor for port in graph.inputs)}

@@ -61,7 +61,7 @@ def packed(graph: Graph) -> tuple[Tensors, Entries]:
 def unpacked(
     tensors: Mapping[str, np.ndarray], entries: Entries
 ) -> tuple[Tensors, dict[tuple[str, Storage], Any]]:
-    """Return a Graph's weights and variants. Raises ValueError or KeyError if they do not fit."""
+    """Return a Graph's weights and ``prequantized``, or raise ValueError or KeyError."""
     weights = dict(tensors)
     prequantized: dict[tuple[str, Storage], Any] = {}
     for key, entry in entries.items():
@@ -86,7 +86,7 @@ def unpacked(
 
 
 def _digits(storage: Storage) -> float:
-    """A channel's small values have fewer digits than its elements suggest."""
+    """Rank a copy by its digits. Scaling loses some for small values."""
     if isinstance(storage, FloatFormat):
         return storage.mantissa_bits
     return storage.format.element.mantissa_bits - 0.5
@@ -106,7 +106,7 @@ def _encoded(scales: np.ndarray, kind: ScaleType) -> np.ndarray:
 
 
 def _stored_dtype(kind: ScaleType) -> np.dtype[Any]:
-    """Few readers know E8M0, so its codes are stored as bytes."""
+    """Return the dtype of scales in a file. E8M0, which few readers know, is bytes."""
     return np.dtype(np.uint8) if kind == POWER_SCALE else kind.dtype
 
 

@@ -13,7 +13,7 @@ TF32_VALUES = FloatFormat(exponent_bits=8, mantissa_bits=10)
 
 @dataclass(frozen=True, kw_only=True)
 class Element:
-    """Integers are modelled as evenly spaced subnormals, so that one kernel rounds both kinds."""
+    """A set of values. Integers are modelled as subnormals, so one kernel rounds both kinds."""
 
     name: str
     bits: int  # As stored.

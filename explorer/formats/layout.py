@@ -10,7 +10,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True, repr=False)
 class QuantLayout:
-    """For a weight, two that are equal are one stored copy."""
+    """A format with the axes of one tensor. A weight is stored once for each layout."""
 
     format: QuantFormat
     # The axes that the product sums over; for an activation they may count from the end.
@@ -60,7 +60,7 @@ class QuantLayout:
         return min(self.format.block or length, length)
 
     def scale_shape(self, shape: Shape) -> Shape:
-        """A channel's scales broadcast against the tensor. Blocks have one axis for the span."""
+        """Return the scales' shape: one that broadcasts for channels, or one axis of blocks."""
         if self.is_whole:
             return ()
         if self.has_channels:

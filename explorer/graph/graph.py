@@ -74,7 +74,7 @@ class Unit:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Graph:
-    """Nothing changes a graph or its arrays once it is built."""
+    """A model's operators and tensors. Nothing changes it or its arrays once it is built."""
 
     nodes: tuple[Node, ...]
     inputs: tuple[Port, ...]
@@ -86,6 +86,10 @@ class Graph:
     # A weight as an export stored it, which rounding it again would miss: an array for a float
     # format, and a Quantized for a narrow one.
     prequantized: Mapping[tuple[str, Storage], Any] = field(default_factory=dict)
+
+    def feeds(self, batch: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """Return a batch by the names of the input tensors."""
+        return {port.tensor: batch[port.name] for port in self.inputs}
 
     @functools.cached_property
     def stored(self) -> dict[str, np.ndarray]:

@@ -31,7 +31,7 @@ class Activation:
 
 @dataclass
 class Operands:
-    """By the position of a node, and then of its input."""
+    """The operands of a graph's products, by the position of a node and then of its input."""
 
     # Where the stored tensor is read, which may be before a Transpose or a Slice.
     weights: dict[int, dict[int, Weight]] = field(default_factory=dict)

@@ -73,7 +73,7 @@ def moved(graph: Graph, node: Node, origin: Origin) -> Origin | None:
 
 
 def picks_one_row(graph: Graph, node: Node) -> bool:
-    """One fixed row, such as ``scales[0]``, is no lookup."""
+    """Whether a Gather takes one fixed row, such as ``scales[0]``, which is no lookup."""
     indices = graph.stored.get(node.inputs[1])
     return indices is not None and indices.ndim == (node.op == "GatherND")
 
@@ -83,7 +83,7 @@ def _lost(origin: Origin) -> Origin:
 
 
 def _reordered(origin: Origin, order: list[int | None]) -> Origin:
-    """None stands for a new axis."""
+    """Return an origin with its axes in another order, in which None is a new axis."""
     axes, shape = origin.axes, origin.shape
     if axes is None or any(at is not None and not -len(axes) <= at < len(axes) for at in order):
         return _lost(origin)
@@ -95,7 +95,7 @@ def _reordered(origin: Origin, order: list[int | None]) -> Origin:
 
 
 def _gathered(node: Node, origin: Origin, indices: np.ndarray | None) -> Origin | None:
-    """Rows that are looked up in a table are data. One matrix of a stack is still a weight."""
+    """Return the origin of one matrix of a stack, or None for rows of a table."""
     if origin.axes is None:
         return None if indices is None else origin
     rank, axis = len(origin.axes), node.attributes.get("axis", 0)

@@ -20,7 +20,7 @@ _LARGEST_SIZES = 8  # A float vector longer than this is no shape or list of Res
 
 
 class Roles:
-    """Sets of tensor names. None depends on the plan."""
+    """A graph's tensors by what they are for, as sets of names. None depends on the plan."""
 
     def __init__(self, graph: Graph) -> None:
         # A proxy, so that the table in `roles_of` does not keep the graph alive.
@@ -287,7 +287,7 @@ def _passed_on(node: Node) -> list[str]:
 
 
 def _is_mask(values: Any) -> bool:
-    """Where it does not hide, it may hold a bias of positions."""
+    """Whether some values hide scores, and the others are small, as a bias of positions is."""
     values = np.asarray(values, np.float64)
     hidden = values <= _MASK_CONSTANT
     return bool(hidden.any() and (hidden | (abs(values) < -MASK_FLOOR)).all())

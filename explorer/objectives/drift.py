@@ -38,7 +38,7 @@ def judged_outputs(graph: Graph, names: object = None) -> tuple[Port, ...]:
 
 
 class Drift:
-    """The first batch that it is given decides what kind each output is."""
+    """The objective of drift. Its first batch decides what kind each output is."""
 
     name = "drift"
 
@@ -50,7 +50,7 @@ class Drift:
         self._layouts: dict[int, dict[str, Layout]] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        """A worker works out the layouts of its own batches."""
+        """Leave out the layouts, which each Dask worker finds for its own batches."""
         return vars(self) | {"_layouts": {}}
 
     def reduce(self, outputs: Outputs, samples: np.ndarray | None = None) -> dict[str, Parts]:
@@ -95,7 +95,7 @@ class Drift:
         cache: ActivationCache | None,
         known: Mapping[str, np.ndarray] | None = None,
     ) -> dict[str, Layout]:
-        """The same, running the reference for what is neither cached nor among the ``known``."""
+        """Return a batch's layouts, running the reference for what is not cached or ``known``."""
         if number in self._layouts:
             return self._layouts[number]
         graph, executor = reference.graph, reference.executor
@@ -104,8 +104,7 @@ class Drift:
             if not names:
                 return {}
             cached = {n: cache.get(number, key) for n, key in reference.keys.items() if cache}
-            feeds = {name: x for name, x in cached.items() if x is not None}
-            feeds |= {port.tensor: batch[port.name] for port in graph.inputs}
+            feeds = {name: x for name, x in cached.items() if x is not None} | graph.feeds(batch)
             found = executor.run(reference.compiled, feeds, list(names), verify=False)
             return dict(zip(names, map(executor.device.download, found), strict=True))
 

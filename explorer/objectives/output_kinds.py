@@ -51,7 +51,7 @@ def describe(
     is_masked: bool,
     operators: Mapping[str, LastOperator],
 ) -> Description:
-    """``operators`` comes from ``last_operators``."""
+    """Return an output's kind and class axis. ``operators`` is from ``last_operators``."""
     last = operators.get(port.tensor, _AN_INPUT)
     axis = _class_axis(graph, port, reference, is_masked)
     kind = _kind_of(graph, port, reference, axis, *last)
@@ -61,7 +61,7 @@ def describe(
 
 
 def _class_axis(graph: Graph, port: Port, y: np.ndarray, is_masked: bool) -> int:
-    """Unless the graph says, images have their classes on axis 1, and sequences on the last."""
+    """Return a final Softmax's axis, or else 1 for an image and the last for a sequence."""
     last = graph.nodes[graph.producers[port.tensor]] if port.tensor in graph.producers else None
     if last and last.op in ("Softmax", "LogSoftmax") and last.opset >= 13 and y.ndim:
         return last.attributes.get("axis", -1) % y.ndim
@@ -72,7 +72,7 @@ def _class_axis(graph: Graph, port: Port, y: np.ndarray, is_masked: bool) -> int
 def _kind_of(
     graph: Graph, port: Port, reference: np.ndarray, axis: int, last: str, is_learned: bool
 ) -> Kind:
-    """Judge by the reference's values, then by the output's name, then by how it is computed."""
+    """Decide by the reference's values, then by the output's name, then by its operators."""
     if not format_of(reference.dtype) or reference.ndim < 2 or reference.shape[axis] < 2:
         return Kind.OTHER
     with np.errstate(all="ignore"):

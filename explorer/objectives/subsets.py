@@ -15,7 +15,7 @@ Subsets = Mapping[str, Sequence[np.ndarray] | None]
 
 @dataclass(frozen=True)
 class SubsetReducer:
-    """An output without an axis of samples belongs to each subset that its batch has a share in."""
+    """Reduces a batch for each subset. An output without samples counts for all of them."""
 
     objective: Objective[Any]
     subsets: Subsets

@@ -16,7 +16,7 @@ _PIECE = 1024  # A whole tensor's absmax is taken in pieces, which a GPU does si
 
 
 class Scales(NamedTuple):
-    """In float64, since a GPU would flush float32's subnormals to zero."""
+    """A tensor's scales, in float64 since a GPU would flush float32's subnormals to zero."""
 
     first: Array | None = None  # Of `layout.scale_shape`. None for a format without scales.
     second: Array | None = None  # The whole tensor's, which multiplies the first.

@@ -25,7 +25,7 @@ class FitKey(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
-    """Runs, exports and ``apply`` all read it, so they agree to the bit.
+    """A weight's codes and scales. Runs, exports and ``apply`` all read this one copy.
 
     A method may leave the codes implicit: ``source`` is then a float array that rounds to them
     under these scales. That takes no memory if it is the weight itself.

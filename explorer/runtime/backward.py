@@ -20,7 +20,7 @@ _STEPS = frozenset(("Ceil", "Floor", "Round", "Sign", "QuantizeLinear", "Dynamic
 
 
 class Backward:
-    """``values`` holds every computed tensor of one run, and loses those that are done with."""
+    """A backward pass over the tensors of one run, which it removes from ``values`` as it goes."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Backward:
         return gradients_of(node.operator, inputs, node.attributes, outputs, heads, device, slots)
 
     def _operand(self, node: Node, slot: int, y: Array) -> Array:
-        """Weights and inputs are held as they were loaded, and cuBLAS takes no mixed types."""
+        """Return an input in the output's dtype, since cuBLAS takes no mixed types."""
         name, x = node.inputs[slot], self._value(node.inputs[slot])
         is_data = {name, node.outputs[0]} <= self._floats and node.operator.reads_values(slot)
         if not is_data or node.operator.moves or not (hasattr(x, "dtype") and hasattr(y, "dtype")):

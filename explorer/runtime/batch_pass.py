@@ -40,7 +40,7 @@ class Task(NamedTuple):
 
 
 class BatchPass:
-    """The plan and the reference advance together, so few tensors are live at once."""
+    """Runs one batch through the plan and the reference in step, so few tensors are live."""
 
     def __init__(
         self,
@@ -195,10 +195,10 @@ class BatchPass:
     def _is_worth_keeping(
         self, program: Program, unit: Unit, name: str, y: Array, read: Mapping[str, bytes]
     ) -> bool:
-        if self._cache.is_checkpoint(program.keys[name]):
+        if self._cache.is_cut_point(program.keys[name]):
             return True
         if program.keys[name] == self._reference.keys[name]:
-            # Every run compares with the reference's exits. Without what follows from shapes, a
+            # Every run compares with the reference's layers. Without what follows from shapes, a
             # Reshape would need the whole tensor whose shape it takes.
             return name in self._layer_outputs or name in self._static
         inputs = {n: self._values[key].shape for n, key in read.items()}

@@ -23,9 +23,10 @@ _LEAST_ALLOWANCE = 2**24
 
 
 class Cache:
-    """Copies of weights have an allowance of their own, and may take half the budget beyond it.
+    """Shares a budget of bytes among activations, copies of weights and Results.
 
-    On the CPU, up to an eighth is for the buffers that wait to be used again.
+    Copies of weights have an allowance of their own, and may take half the budget beyond it. On the
+    CPU, up to an eighth is for the buffers that wait to be used again.
     """
 
     def __init__(self, executors: Sequence[Executor], budget: int) -> None:
@@ -100,7 +101,7 @@ class ActivationCache:
     def get(self, batch: int, key: bytes) -> Array | None:
         return self.whole._activations.get((self.number, batch, key))
 
-    def is_checkpoint(self, key: bytes) -> bool:
+    def is_cut_point(self, key: bytes) -> bool:
         """Whether a rerun may have to start from this tensor, for want of those before it."""
         return (
             self.whole._activations.has_overflowed

@@ -26,7 +26,7 @@ _FINITE_BINS = 0x7F800000 >> _DROPPED_BITS
 
 
 class Calibrator:
-    """Ranges are those of the model at the reference's precision, so no plan changes them."""
+    """Measures the ranges of operands at the reference's precision, so no plan changes them."""
 
     def __init__(
         self, executor: Executor, batches: Sequence[Batch], reference: Plan, cache: Cache
@@ -120,8 +120,7 @@ class Calibrator:
         # Any format that needs no range marks the operands.
         compiled = compile(graph, self._reference.set("*", inputs="mxfp8"))
         for batch in self._batches:
-            feeds = {port.tensor: batch[port.name] for port in graph.inputs}
-            executor.run(compiled, feeds, [port.tensor for port in graph.outputs])
+            executor.run(compiled, graph.feeds(batch), [port.tensor for port in graph.outputs])
         ranges: dict[str, list[float | None]] = defaultdict(list)
         for index, slots in operands_of(graph).activations.items():
             for slot in slots:

@@ -9,7 +9,7 @@ from explorer.graph.roles import roles_of
 LEVELS = 5  # Each has twice the places of the one before.
 
 
-def checkpoints(graph: Graph, kept: Container[str]) -> dict[str, int]:
+def cut_points(graph: Graph, kept: Container[str]) -> dict[str, int]:
     """Return the tensors that cross some cuts through the graph, each with its cut's level.
 
     Level 0 is near the middle, level 1 near the quarters, and so on, each where few tensors cross.

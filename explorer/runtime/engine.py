@@ -14,7 +14,7 @@ from explorer.runtime.worker import Backend, BatchState, Cancel, Job, LocalWorke
 
 
 class Engine:
-    """All data sets of one model share it. Whoever runs batches holds ``lock``."""
+    """Compiles plans and dispatches jobs for one model. Whoever runs batches holds ``lock``."""
 
     def __init__(self, worker: LocalWorker, calibration: Sequence[Batch]) -> None:
         self.worker, self.lock = worker, threading.RLock()

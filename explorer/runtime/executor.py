@@ -1,7 +1,7 @@
 """Running a graph's nodes under the rules of precision."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -26,7 +26,7 @@ from explorer.runtime.weights import Weights
 
 
 class Executor:
-    """One graph on one device."""
+    """Runs one graph on one device."""
 
     def __init__(
         self,
@@ -53,33 +53,31 @@ class Executor:
 
         ``feeds`` holds the inputs, and any tensors that an earlier call has returned.
         """
+        values = dict(feeds)
         with self.device.reporting_shortage():
-            return self._run(compiled, feeds, wanted, verify)
+            deque(self.walk(compiled, values, wanted, verify=verify), 0)
+            return [values[name] if name in values else self.master(name) for name in wanted]
 
-    def _run(
-        self,
-        compiled: CompiledPlan,
-        feeds: Mapping[str, Array],
-        wanted: Sequence[str],
-        verify: bool,
-    ) -> list[Array]:
+    def walk(
+        self, compiled: CompiledPlan, values: dict[str, Array], wanted: Iterable[str], verify: bool
+    ) -> Iterator[Event]:
+        """Do ``run`` a node at a step. ``values`` holds the feeds, and then what is wanted."""
         last_reader: dict[str, Unit | None] = dict.fromkeys(wanted)
         schedule = []
         for unit in reversed(self.graph.units):
-            if any(name in last_reader and name not in feeds for name in unit.outputs):
+            if any(name in last_reader and name not in values for name in unit.outputs):
                 schedule.append(unit)
                 for name in unit.inputs:
                     last_reader.setdefault(name, unit)
-        inputs = {port.tensor for port in self.graph.inputs}
-        values = {n: self.device.upload(held(x)) if n in inputs else x for n, x in feeds.items()}
+        for name in values.keys() & {port.tensor for port in self.graph.inputs}:
+            values[name] = self.device.upload(held(values[name]))
         for unit in reversed(schedule):
             own = {name: values[name] for name in unit.inputs if name in values}
-            deque(self.events(compiled, unit, own, verify=verify), 0)
+            yield from self.events(compiled, unit, own, verify=verify)
             values.update({name: own[name] for name in unit.outputs})
             for name in unit.inputs:
                 if last_reader[name] is unit:
                     values.pop(name, None)
-        return [values[name] if name in values else self.master(name) for name in wanted]
 
     def events(
         self,

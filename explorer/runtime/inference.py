@@ -18,7 +18,7 @@ from explorer.runtime.stored import StoredReader
 
 @dataclass(frozen=True)
 class Inference:
-    """Of the largest batch in this engine, without statistics, the reference or the cache."""
+    """The cost of the largest batch, without statistics, the reference or the cache."""
 
     peak_bytes: int  # The plan's weights as the GPU holds them, the inputs, and the pool's peak.
     seconds: float  # Between two CUDA events.

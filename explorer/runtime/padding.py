@@ -17,7 +17,6 @@ from explorer.errors import ExplorerError
 from explorer.formats.floats import format_of
 from explorer.graph.graph import Graph, Node
 from explorer.graph.roles import roles_of
-from explorer.ops.narrow import held
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.program import Program
 from explorer.runtime.regions import Event
@@ -163,15 +162,8 @@ class _Experiment:
 
     def _events(self, batch: Batch) -> Iterator[Event]:
         graph, executor = self._reference.graph, self._reference.executor
-        values = {p.tensor: executor.device.upload(held(batch[p.name])) for p in graph.inputs}
-        last_reader = {name: unit for unit in graph.units for name in unit.inputs}
-        for unit in graph.units:
-            own = {name: values[name] for name in unit.inputs if name in values}
-            yield from executor.events(self._reference.compiled, unit, own, verify=True)
-            values |= {name: own[name] for name in unit.outputs if name in last_reader}
-            for name in unit.inputs:
-                if last_reader[name] is unit:
-                    values.pop(name, None)
+        feeds, outputs = graph.feeds(batch), (port.tensor for port in graph.outputs)
+        return executor.walk(self._reference.compiled, feeds, outputs, verify=True)
 
     def _distance(self, a: Array, b: Array) -> np.ndarray:
         a, b = (np.asarray(self._reference.executor.device.download(x), float) for x in (a, b))

@@ -1,4 +1,4 @@
-"""Arrays that could be computed again, kept while there is capacity."""
+"""Arrays that could be computed again, kept while they fit."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -10,7 +10,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class PriorityCache(Generic[Key]):
-    """Each array has a priority, and displaces only those of a higher one.
+    """A cache in which 0 is the highest priority, and an insert evicts only lower ones.
 
     A run scans its tensors in order, so evicting the least recently used one would always evict
     what is needed next.

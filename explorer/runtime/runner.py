@@ -42,7 +42,7 @@ class BatchRun(Generic[Totals]):
 
 
 class PassJob(Generic[Totals]):
-    """A plan's outputs, or with None the reference's, and the statistics of some nodes."""
+    """Computes a plan's outputs, or with None the reference's, and some nodes' statistics."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Run:
 
 
 class Runner:
-    """The first program to be run must be the reference, which checks inputs and finds shapes."""
+    """Runs all batches and caches statistics. Run the reference first: it finds the shapes."""
 
     def __init__(self, worker: LocalWorker, states: Sequence[BatchState]) -> None:
         self.first_shapes: Shapes = {}

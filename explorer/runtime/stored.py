@@ -28,8 +28,8 @@ class StoredReader:
         device: Device,
         measurements: Measurements | None,
     ) -> Array:
-        variant = self._graph.prequantized.get((name, fmt))
-        source = source if variant is None else fmt
+        exported = self._graph.prequantized.get((name, fmt))
+        source = source if exported is None else fmt
         probe: StatsRequest | None = None
         if measurements and not fmt.holds(source) and measurements.lacks((name, fmt)):
             probe = measurements.probe((name, fmt))
@@ -40,7 +40,7 @@ class StoredReader:
         key = name, fmt, device
         if not probe and (y := self._weights.copies.get(key)) is not None:
             return y
-        x = self._weights.master(name, device) if variant is None else variant
+        x = self._weights.master(name, device) if exported is None else exported
         y = device.convert(device.upload(x), source, fmt, saturate=True, probe=probe)
         if y is not x and self._keeps_copies:
             self._weights.keep(key, y)

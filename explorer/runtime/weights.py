@@ -25,7 +25,7 @@ _MASTER_PRIORITY = 1  # After the copies of the plan that runs, which take longe
 
 
 class Weights:
-    """A copy that does not fit in ``capacity`` is made again whenever it is read.
+    """Caches copies of weights. One that exceeds ``capacity`` is made whenever it is read.
 
     On the CPU that includes a 16-bit weight as it was loaded, since it is held in float32.
     """

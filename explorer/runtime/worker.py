@@ -13,7 +13,7 @@ from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache, Cache
 from explorer.runtime.compile import RangeSource, compile
-from explorer.runtime.cut_points import LEVELS, checkpoints
+from explorer.runtime.cut_points import LEVELS, cut_points
 from explorer.runtime.executor import Executor
 from explorer.runtime.padding import Padding
 from explorer.runtime.program import Program
@@ -73,9 +73,7 @@ class LocalWorker:
         self._executors = list(dict.fromkeys((self.executor, original)))
         self.cache = Cache(self._executors, cache_bytes)
         self.recent: list[Program] = []
-        self._checkpoints = checkpoints(
-            graph, roles_of(graph).layer_outputs | roles_of(graph).static
-        )
+        self._cut_points = cut_points(graph, roles_of(graph).layer_outputs | roles_of(graph).static)
 
     def map(
         self, jobs: Iterable[Job[Outcome]], states: Sequence[BatchState], cancelled: Cancel
@@ -100,8 +98,8 @@ class LocalWorker:
         priorities: dict[bytes, int] = {}
         for priority, each in reversed(list(enumerate(kept, LEVELS))):
             priorities.update(dict.fromkeys(each.keys.values(), priority))
-        # A rerun starts from the last checkpoint before its change, in the plan and the reference.
-        for name, level in self._checkpoints.items():
+        # A rerun starts from the last cut point before its change, in the plan and the reference.
+        for name, level in self._cut_points.items():
             priorities[program.keys[name]] = priorities[self.reference.keys[name]] = level
         self.cache.prioritize(priorities)
         wanted = [program, self.reference, *others[:1]]

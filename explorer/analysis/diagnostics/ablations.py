@@ -6,7 +6,7 @@ Nothing else is rounded, so the whole difference from the reference is the effec
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +22,7 @@ from explorer.ops.sequences import TensorSequence, on_each
 from explorer.runtime.batch_pass import Cancelled
 from explorer.runtime.regions import Moment, RegionRun
 from explorer.runtime.replay import Replay
+from explorer.runtime.worker import Cancel
 
 _REMEMBERED_ABLATIONS = 256
 _CHUNK = 2**20  # Values that are compared at once, in float64.
@@ -62,7 +63,7 @@ def roundoff(fmt: FloatFormat) -> float:
 
 
 class Ablations:
-    """An effect does not depend on the plan, so later runs get it from memory."""
+    """Runs ablations, and caches their effects, which do not depend on the plan."""
 
     def __init__(self, replay: Replay, drift: Drift, lock: threading.RLock) -> None:
         self._replay, self._drift, self._lock = replay, drift, lock
@@ -71,7 +72,7 @@ class Ablations:
     def effect(
         self,
         locations: Sequence[TensorLocation],
-        cancelled: Callable[[], bool],
+        cancelled: Cancel,
         at: int | None = None,
     ) -> Effect:
         """Return the effect on the model's outputs, or on those of the node ``at``."""
@@ -103,7 +104,7 @@ class _Ablation:
         self._norms: dict[object, tuple[float, float]] = {}  # Of the error and of the reference.
         self._worst, self._count, self._smallest = 0.0, 0, math.inf
 
-    def run(self, cancelled: Callable[[], bool]) -> Effect:
+    def run(self, cancelled: Cancel) -> Effect:
         try:
             for batch in range(len(self._replay.batches)):
                 self._run_batch(batch, cancelled)
@@ -131,7 +132,7 @@ class _Ablation:
                     last_reader.setdefault(name, position)
         return needs, last_reader
 
-    def _run_batch(self, batch: int, cancelled: Callable[[], bool]) -> None:
+    def _run_batch(self, batch: int, cancelled: Cancel) -> None:
         changed: dict[str, Array] = {}
         for position, expected in self._replay.walk(batch, self._needs):
             if cancelled():

@@ -18,7 +18,7 @@ from explorer.runtime.measurements import COMPARED, Tag
 
 
 class Coverage:
-    """All of it follows from the reference's run, with its statistics and its outputs'."""
+    """Finds the layers and the outputs that the reference's run leaves unmeasured."""
 
     def __init__(
         self,

@@ -28,12 +28,13 @@ from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.measurements import COMPARED, Tag
 from explorer.runtime.program import Program
 from explorer.runtime.replay import Replay
+from explorer.runtime.worker import Cancel
 
 _NOTHING = Statistics()
 
 
 class Diagnostics:
-    """Knows the reference, whose statistics are ``expected`` and ``outputs``.
+    """Diagnoses runs against the reference, whose statistics are ``expected`` and ``outputs``.
 
     ``lock`` is that of the runs.
     """
@@ -65,9 +66,9 @@ class Diagnostics:
         program: Program,
         found: Mapping[Tag, Statistics],
         drifts: Mapping[str, float],
-        cancelled: Callable[[], bool],
+        cancelled: Cancel,
     ) -> tuple[list[Finding], dict[str, LayerResult]]:
-        """``drifts`` are those of the model's outputs, by name."""
+        """Return a run's findings and layers. ``drifts`` are its outputs', by name."""
         graph = program.graph
         violations = RangeViolations(program, found, self._expected, self.ranges)
         by_tensor = {p.tensor: drifts[p.name] for p in graph.outputs if drifts.get(p.name, -1) >= 0}
@@ -100,7 +101,7 @@ class Diagnostics:
         return findings, self._layer_results(program, found, by_tensor, overflows, clipped)
 
     def _headroom(self, program: Program, path: str, absmax: float) -> float:
-        """By the reference's values, and by the run's own where they are larger."""
+        """Return a layer's headroom, by the reference's values or the run's if larger."""
         dtype = program.plan[path].dtype
         if path in program.plan.upcasts:
             return self.ranges.headroom_as_assigned(path, program.compiled)
@@ -181,7 +182,7 @@ def _kind(ops: list[str]) -> str:
 
 
 def _absmax(found: list[Statistics]) -> float:
-    """Prefer a finite value: the one that overflowed says more than the infinity it became."""
+    """Return the largest magnitude, preferring a value that overflowed to its infinity."""
     largest = max(each.absmax for each in found)
     if any(each.overflows for each in found):
         return largest

@@ -32,7 +32,7 @@ class Lineage:
         return [*names, fed_back] if fed_back else names
 
     def drift(self, tensor: str, statistics: Mapping[Tag, Statistics]) -> float:
-        """Of a layer's output. For integers it is the share that changed."""
+        """Return the drift of a layer's output, or for integers the share that changed."""
         if (found := statistics.get(tensor)) is None:
             return 0.0
         return found.drift if tensor in roles_of(self.graph).floats else found.changed_share

@@ -3,7 +3,6 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 
 from explorer.analysis.diagnostics.lineage import Lineage
@@ -18,20 +17,19 @@ from explorer.runtime.measurements import COMPARED, Measurements, Tag
 from explorer.runtime.program import Program
 from explorer.runtime.regions import Follower
 from explorer.runtime.replay import Replay
+from explorer.runtime.worker import Cancel, never
 
 _ROWS = 1024  # Of statistics, between two copies to the host.
 
 
 class LocalErrors:
-    """Measured when first asked for. They do not depend on other layers, so plans share them."""
+    """Measures each layer's local error on demand. It is cached by the layer's formats."""
 
     def __init__(self, replay: Replay, lineage: Lineage, lock: threading.RLock) -> None:
         self._replay, self._lineage, self._lock = replay, lineage, lock
         self._known: dict[tuple[str, str], float] = {}
 
-    def of(
-        self, program: Program, cancelled: Callable[[], bool] = lambda: False
-    ) -> dict[str, float]:
+    def of(self, program: Program, cancelled: Cancel = never) -> dict[str, float]:
         reference, graph = self._replay.reference, program.graph
         keys = {path: _key(program, path) for path in graph.layers}
         with self._lock:
@@ -78,7 +76,7 @@ class _IsolatedPass:
         self._last_reader: dict[tuple[str, str], int] = {}
         self._schedule()
 
-    def run(self, cancelled: Callable[[], bool]) -> dict[Tag, Statistics]:
+    def run(self, cancelled: Cancel) -> dict[Tag, Statistics]:
         found: dict[Tag, Statistics] = {}
         device = self._program.executor.device
         for batch, feeds in enumerate(self._replay.batches if self._jobs else ()):
@@ -110,7 +108,7 @@ class _IsolatedPass:
         return found
 
     def _schedule(self) -> None:
-        """A layer is its nodes, and the moves that lead from one of them to another."""
+        """List the units to run for each layer: its nodes, and the moves between them."""
         units, nodes = self._graph.units, self._graph.nodes
         wanted_by: dict[str, set[str]] = {}
         onward: dict[int, set[str]] = {}
@@ -142,7 +140,7 @@ class _IsolatedPass:
     def _run_region(
         self, path: str, unit: Unit, values: dict[str, Array], measurements: Measurements
     ) -> dict[Tag, Statistics]:
-        """A branch or a loop runs as a whole, with just this layer in the plan's formats."""
+        """Run a whole branch or loop, with just this layer in the plan's formats."""
         reference = self._replay.reference
         theirs = reference.executor.events(reference.compiled, unit, dict(values), verify=False)
         events = self._program.executor.events(
@@ -167,7 +165,7 @@ class _IsolatedPass:
 
 
 class _Everything:
-    """As what is known, it keeps the weights from being measured again."""
+    """A container that has every tag, so that no weight is measured again."""
 
     def __contains__(self, tag: object) -> bool:
         return True

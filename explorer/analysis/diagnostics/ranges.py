@@ -47,7 +47,7 @@ class Ranges:
         self._demands = {path: self._demand(nodes) for path, nodes in graph.layers.items()}
 
     def of(self, tensor: str) -> float:
-        """Zero for what the reference never computed."""
+        """Return a tensor's largest magnitude, or zero if the reference never computed it."""
         return self._largest.get(tensor, 0)
 
     def need(self, path: str, headroom: float) -> float:
@@ -63,7 +63,7 @@ class Ranges:
         return _room(dtype, *self._demands[path])
 
     def headroom_as_assigned(self, path: str, compiled: CompiledPlan) -> float:
-        """The same for a layer whose operators differ in format."""
+        """Return the headroom of a layer whose operators differ in format."""
         rooms = [math.inf]
         for index in self._graph.layers[path]:
             step = compiled.steps[index]

@@ -6,7 +6,7 @@ Statistics settle what is plain. The rest goes to an ablation, which a healthy r
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from explorer.graph.roles import roles_of
 from explorer.plan.precision import narrow_fields
 from explorer.runtime.measurements import Tag
 from explorer.runtime.program import Program
+from explorer.runtime.worker import Cancel
 
 BROKEN = 0.1  # From this drift on, a tensor is no longer an approximation of the reference.
 _VISIBLE, _LOST = 0.01, 0.5
@@ -39,7 +40,7 @@ class _Jump(NamedTuple):
 
 
 class RootCauseAnalysis:
-    """Into one run, whose outputs have ``drifts`` by tensor."""
+    """Decides which of a run's violations do harm. Its outputs have ``drifts`` by tensor."""
 
     def __init__(
         self,
@@ -52,7 +53,7 @@ class RootCauseAnalysis:
         ranges: Ranges,
         lineage: Lineage,
         ablations: Ablations,
-        cancelled: Callable[[], bool],
+        cancelled: Cancel,
     ) -> None:
         self._graph, self._program, self._reference = program.graph, program, reference
         self._found, self._drifts, self._violations = found, drifts, violations
@@ -94,7 +95,7 @@ class RootCauseAnalysis:
         return violation.fault is Fault.NAN and not self._roles.masks.isdisjoint(node.inputs)
 
     def _masked_sum(self, nan: RangeViolation) -> RangeViolation | None:
-        """Statistics leave masked values out, so only the NaN shows that their sum overflowed."""
+        """Return the overflow of mask plus score behind a NaN, which statistics leave out."""
         index = self._lineage.producers.get(self._graph.nodes[nan.location.node].inputs[0])
         if index is None or self._graph.nodes[index].op not in ("Add", "Sub", "Sum"):
             return None
@@ -106,7 +107,7 @@ class RootCauseAnalysis:
         return RangeViolation(Fault.MASKED_SUM, location, math.nan, nan.count)
 
     def _unevens_a_row(self, masks: list[RangeViolation]) -> bool:
-        """A huge mask swallows the scores of a wholly masked row, and a saturated one may not."""
+        """Whether saturating the masks changes the Softmax of a wholly masked row."""
         if not masks or not _VISIBLE <= self._drift < math.inf:
             return False
         softmaxes = (
@@ -146,7 +147,7 @@ class RootCauseAnalysis:
         return max(self._traces[name] for name in node.outputs) > max(least, _JUMP * inherited)
 
     def _counted(self, violation: RangeViolation) -> RangeViolation:
-        """What underflows in the arithmetic is zero before it is rounded, and so not counted."""
+        """Fill in the count of values that underflowed in the arithmetic, before rounding."""
         if violation.count:
             return violation
         return replace(
@@ -186,7 +187,7 @@ class RootCauseAnalysis:
         return self._lineage.inherited(layer, self._found) >= BROKEN
 
     def _leaves_no_trace(self, violation: RangeViolation) -> bool:
-        """A guard or a mask is harmless until a NaN or an error is traced back to it."""
+        """Whether a violation leaves no drift. A guard or a mask is presumed not to."""
         if violation.fault in (Fault.GUARD, Fault.MASK):
             return True
         return min(self._trace(violation), self._drift) < _noticeable(
@@ -212,7 +213,7 @@ class RootCauseAnalysis:
         return traces
 
     def _harmful_underflows(self, wrecked: set[int]) -> list[RangeViolation]:
-        """Some values of most tensors underflow. One is blamed if an ablation reproduces a jump."""
+        """Return the underflows whose ablation reproduces a jump in the drift."""
         ours = {each.dtype for each in self._program.plan.values()}
         finest = min((p.dtype.smallest_subnormal for p in self._reference.plan.values()), default=0)
         coarser = [fmt for fmt in ours if fmt.smallest_subnormal > finest]

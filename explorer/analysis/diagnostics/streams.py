@@ -13,7 +13,7 @@ _SHORTEST = 6  # Sums, each of which reads the one before.
 
 
 class Stream(NamedTuple):
-    """None of its layers has a matrix of weights, so widening them costs next to no memory."""
+    """The sums of a residual stream, and its norms. Widening them costs next to no memory."""
 
     sums: list[str]
     norms: list[list[str]]  # Each kind that reads it all along.

@@ -39,7 +39,7 @@ class RangeViolation:
 
 
 class RangeViolations:
-    """What a run has that the reference has not, without what is only passed on."""
+    """Lists where a run left a range and the reference did not, without what is inherited."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ def _vanishes(largest: float, fmt: FloatFormat) -> bool:
 
 
 def _lost_constant(graph: Graph, name: str, found: Statistics, fmt: FloatFormat) -> float | None:
-    """Among many weights a few always round to zero, but an epsilon is a single value."""
+    """Return the size of a constant that rounded to zero. A few small weights are none."""
     if name in graph.weights:
         values = graph.weights[name]
         is_single = _vanishes(found.absmax, fmt) and (values == values.flat[0]).all()

@@ -166,7 +166,7 @@ class Choices:
         return self._misfits[dtype]
 
     def _followers(self, start: Plan, pinned: Collection[str]) -> dict[str, Precision]:
-        """A layer that shares a weight with a pinned one takes its precision, if it can."""
+        """Return the layers that share a weight with a pinned one, and so take its precision."""
         followers: dict[str, Precision] = {}
         for layers in _tied(self._graph, list(self._graph.layers)):
             wanted = {start[path] for path in layers if path in pinned}
@@ -189,7 +189,7 @@ class Choices:
 
 
 def _candidates(reference: Precision, formats: Formats) -> dict[Precision, tuple[str, ...]]:
-    """Each dtype alone comes first, and then with each narrow format."""
+    """Return the Precisions to choose among: each dtype alone, then with each narrow format."""
     whole = {reference: ()} | {
         p: (n,) for n, p in formats.items() if not keeps_dtype(p) and p != reference
     }

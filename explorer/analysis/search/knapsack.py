@@ -20,7 +20,7 @@ Descent = tuple[Picks, list[Step]]  # Where it starts, and how it goes on.
 
 
 class Knapsack:
-    """Every option has a column. Its error is a predicted squared error, and may be infinite."""
+    """Solves for one option a group. Each has a column, with its predicted squared error."""
 
     def __init__(self, choices: Choices, errors: Sequence[Sequence[float]] | None = None) -> None:
         self._choices, groups = choices, choices.groups
@@ -135,7 +135,7 @@ class Knapsack:
             costs[column] += self._price * count * (self._dtypes[column] is not dtype)
 
     def _relaxed(self, usable: np.ndarray, max_error: float) -> np.ndarray:
-        """A conversion's variable is at least what one neighbour has more of a dtype."""
+        """Solve the linear relaxation, with a variable for each conversion between neighbours."""
         size, rows, prices = len(self._costs), [], list[float]()
         for (first, second), count in self._choices.neighbours.items():
             for dtype in dict.fromkeys(self._dtypes[column] for column in self._columns[first]):

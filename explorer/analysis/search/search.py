@@ -30,7 +30,7 @@ def search(
     cancelled: Cancel,
     report: Report,
 ) -> SearchResult:
-    """``evaluators`` has that of the inputs, and then that of any validation data."""
+    """Return the best plan. ``evaluators`` are of the inputs, then of any validation data."""
     evaluator, *validation = evaluators
     estimate = functools.partial(
         estimates,

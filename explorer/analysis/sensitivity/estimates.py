@@ -21,7 +21,7 @@ class Estimates:
         self._signed: list[Projections] | None = []
 
     def add(self, batch: Projections, ranked: np.ndarray | None) -> None:
-        """Batches come in order. ``ranked`` flags the samples that count towards ``errors``."""
+        """Add the next batch. ``ranked`` flags the samples that count towards ``errors``."""
         share = 1.0 if ranked is None else float(ranked.mean())
         columns = 1.0 if ranked is None else np.append(ranked, share)
         self._samples += batch.samples

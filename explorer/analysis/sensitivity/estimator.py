@@ -16,14 +16,13 @@ from explorer.devices import Array
 from explorer.graph.graph import Port
 from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.objectives.base import Directions
-from explorer.ops.narrow import held
 from explorer.plan.plan import Plan
 from explorer.runtime.backward import Backward
 from explorer.runtime.batch_pass import Batch, Cancelled
 from explorer.runtime.compile import CompiledPlan, compile
 from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
-from explorer.runtime.worker import BatchState, LocalWorker
+from explorer.runtime.worker import BatchState, Cancel, LocalWorker
 
 Key = tuple[str, int]  # A layer, and the position of a plan.
 Progress = Callable[[float], None]
@@ -48,7 +47,7 @@ class Projections:
 
 
 class SensitivityEstimator:
-    """Each plan gives all layers one precision, and is tried on one layer at a time."""
+    """Projects each layer's error under each of some uniform plans on the directions."""
 
     def __init__(
         self,
@@ -71,9 +70,7 @@ class SensitivityEstimator:
         ]
         self._makers = self._graph.producers
 
-    def probe(
-        self, state: BatchState, cancelled: Callable[[], bool], progress: Progress
-    ) -> Projections:
+    def probe(self, state: BatchState, cancelled: Cancel, progress: Progress) -> Projections:
         values = self._forward(state.feeds, cancelled)
         judged = [port.tensor for port in self._ports]
         seeds, found = self._seeds(state, values)
@@ -88,14 +85,12 @@ class SensitivityEstimator:
             found.values = dict(zip(found.values, stacked, strict=True))
         return found
 
-    def _forward(self, batch: Batch, cancelled: Callable[[], bool]) -> dict[str, Array]:
-        values = {p.tensor: self._device.upload(held(batch[p.name])) for p in self._graph.inputs}
-        for unit in self._graph.units:
-            own = {name: values[name] for name in unit.inputs if name in values}
-            for _ in self._executor.events(self._reference, unit, own, verify=False):
-                if cancelled():
-                    raise Cancelled
-            values |= {name: own[name] for name in unit.outputs}
+    def _forward(self, batch: Batch, cancelled: Cancel) -> dict[str, Array]:
+        values = self._graph.feeds(batch)
+        everything = [*values, *(name for unit in self._graph.units for name in unit.outputs)]
+        for _ in self._executor.walk(self._reference, values, everything, verify=False):
+            if cancelled():
+                raise Cancelled
         return values
 
     def _seeds(

@@ -1,7 +1,7 @@
 """The error that each layer would cause in each format, if only it left the reference."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from explorer.errors import PlanError
 from explorer.graph.operands import operands_of
 from explorer.plan.precision import Precision, as_precision, keeps_dtype
 from explorer.runtime.samples import held_out, separable
+from explorer.runtime.worker import Cancel
 
 Errors = dict[tuple[str, str], float]  # By layer and by the name of the format.
 Formats = Mapping[str, Precision]
@@ -44,10 +45,10 @@ def sensitivity(
     formats: Formats,
     *,
     exact: bool,
-    cancelled: Callable[[], bool],
+    cancelled: Cancel,
     progress: Progress,
 ) -> Errors:
-    """A layer whose values would not fit is infinite, and one that the data misses is NaN."""
+    """Return each layer's error in each format: infinite if it overflows, NaN if unmeasured."""
     keys = [(path, name) for path in evaluator.graph.layers for name in formats]
     unseen = evaluator.diagnostics.coverage.unmeasured
     unmeasured = {(p, f) for p, f in keys if p in unseen and _matters(evaluator, p, formats[f])}
@@ -60,7 +61,7 @@ def _estimated(
     evaluator: Evaluator,
     formats: Formats,
     keys: list[tuple[str, str]],
-    cancelled: Callable[[], bool],
+    cancelled: Cancel,
     progress: Progress,
 ) -> Errors:
     operands = operands_of(evaluator.graph)
@@ -79,7 +80,7 @@ def estimates(
     evaluator: Evaluator,
     formats: Formats,
     *,
-    cancelled: Callable[[], bool],
+    cancelled: Cancel,
     progress: Progress,
     ranked: Sequence[np.ndarray] | None = None,
     probes: int = PROBES,
@@ -143,7 +144,7 @@ def _swept(
     evaluator: Evaluator,
     formats: Formats,
     keys: list[tuple[str, str]],
-    cancelled: Callable[[], bool],
+    cancelled: Cancel,
     progress: Progress,
 ) -> Errors:
     reference = evaluator.reference_plan

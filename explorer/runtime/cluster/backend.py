@@ -33,7 +33,7 @@ _MOST_LOSSES = 3  # Of workers under one batch, which is then likely their cause
 
 @dataclass(eq=False)
 class _Worker:
-    """The futures of the payloads that it has."""
+    """A Dask worker, with the futures of the payloads that it has been sent."""
 
     address: str
     model: Any = None
@@ -62,7 +62,7 @@ class _Task:
 
 
 class DaskBackend:
-    """One model on one client's workers."""
+    """Runs one model's jobs on one client's workers."""
 
     def __init__(
         self, client: Any, local_worker: LocalWorker, device: str, cache_bytes: int | None

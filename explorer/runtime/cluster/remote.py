@@ -28,7 +28,7 @@ class Payload:
     built: Any = field(default=None, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Dask may move a payload to disk, or to another worker."""
+        """Leave out what was built, since Dask may move a payload to disk or elsewhere."""
         return vars(self) | {"built": None}
 
 
