@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from explorer.graph.builder import checked_operator
-from explorer.graph.graph import DEEPEST_REGION, Call, Graph, Node, Port
+from explorer.graph.graph import DEEPEST_REGION, Graph, MxnetCall, Node, Port
 from explorer.ops.helpers import NARROW_DTYPES, ONNX_CODES
 from explorer.plan.plan import Plan, Precision
 
@@ -73,7 +73,7 @@ def graph_from_json(document: Any, weights: Mapping[str, np.ndarray], plan: Plan
         constants=_decode(document["constants"]),
         plan=plan,
         calls=tuple(
-            Call(c["op"], _decode(c["attributes"]), tuple(c["inputs"]), tuple(c["outputs"]))
+            MxnetCall(c["op"], _decode(c["attributes"]), tuple(c["inputs"]), tuple(c["outputs"]))
             for c in document["mxnet"]
         ),
     )

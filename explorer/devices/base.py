@@ -202,7 +202,7 @@ class Device(abc.ABC):
             return self.quantize(x, scales, block, element, fmt=fmt, probe=probe)
         return self.from_float32(self.quantize(x, scales, block, element, probe=probe), fmt)
 
-    def narrow_at_once(
+    def fused_quantize(
         self,
         x: Array,
         layout: QuantLayout,

@@ -9,7 +9,7 @@ import numpy as np
 from explorer.errors import ModelError, UnsupportedError, listing
 from explorer.formats.floats import FLOAT32, FLOAT64, FloatFormat, format_of, widest
 from explorer.graph.casts import absorb_casts
-from explorer.graph.graph import Call, Graph, Node, Port, Shape
+from explorer.graph.graph import Graph, MxnetCall, Node, Port, Shape
 from explorer.graph.naming import Place, name_layers
 from explorer.graph.roles import roles_of
 from explorer.ops import OPSET, Operator, find_operator
@@ -36,7 +36,7 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.place = Place()  # Of the operators that are added next.
         self.within: tuple[str, str] | None = None  # Their part of an If or a Loop.
-        self.calls: list[Call] = []
+        self.calls: list[MxnetCall] = []
         self._nodes: list[Node] = []
         self._places: dict[str, Place] = {}  # By a node's first output.
         self._modules: set[str] = set()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from explorer.formats.floats import FloatFormat, format_of
-from explorer.graph.graph import Call, Graph
+from explorer.graph.graph import Graph, MxnetCall
 from explorer.graph.roles import roles_of
 
 
@@ -59,7 +59,7 @@ def absorb_casts(graph: Graph, dtypes: Mapping[str, np.dtype[Any]]) -> tuple[Gra
     )
     outputs = tuple(replace(port, tensor=origin(port.tensor)) for port in graph.outputs)
     calls = tuple(
-        Call(call.op, call.attributes, tuple(map(origin, call.inputs)), call.outputs)
+        MxnetCall(call.op, call.attributes, tuple(map(origin, call.inputs)), call.outputs)
         for call in graph.calls
         if call.outputs[0] not in removed
     )

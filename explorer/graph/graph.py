@@ -29,7 +29,7 @@ class Port:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Call:
+class MxnetCall:
     """The MXNet operator that some nodes were translated from, kept to write it back."""
 
     op: str
@@ -82,7 +82,7 @@ class Graph:
     weights: Mapping[str, np.ndarray]  # The checkpoint: counted, cast and exported by name.
     constants: Mapping[str, np.ndarray]  # Small literals that are part of the graph itself.
     plan: Plan  # The dtypes of the file.
-    calls: tuple[Call, ...] = ()  # Only for a model from MXNet or from a Block.
+    calls: tuple[MxnetCall, ...] = ()  # Only for a model from MXNet or from a Block.
     # A weight as an export stored it, which rounding it again would miss: an array for a float
     # format, and a Quantized for a narrow one.
     prequantized: Mapping[tuple[str, Storage], Any] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import numpy as np
 from explorer.devices import CPU, Array, namespace
 from explorer.formats.floats import FLOAT32, format_of
 from explorer.ops.helpers import NARROW_DTYPES, checked_shape, ints, onnx_dtype, positive_axis
-from explorer.ops.narrow import held, narrowed
+from explorer.ops.narrow import cast_narrow, upcast
 from explorer.ops.registry import op
 
 _ZERO = np.zeros(1, np.float32)
@@ -26,7 +26,7 @@ def size_of(x: Array) -> Array:
 
 @op("ConstantOfShape", returns=(lambda given: given.get("value", _ZERO).dtype,), sizes=(0,))
 def constant_of_shape(shape: Array, *, value: np.ndarray = _ZERO) -> Array:
-    return np.full(checked_shape(shape), CPU.upload(held(value)).reshape(()))
+    return np.full(checked_shape(shape), CPU.upload(upcast(value)).reshape(()))
 
 
 @op("Range", sizes=(0, 1, 2))
@@ -39,7 +39,7 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 def eye_like(x: Array, *, dtype: int = 1, k: int = 0) -> Array:
     """The reader sets ``dtype`` if the file leaves it to the input."""
     rows, columns = x.shape
-    return CPU.upload(held(np.eye(rows, columns, k).astype(onnx_dtype(dtype))))
+    return CPU.upload(upcast(np.eye(rows, columns, k).astype(onnx_dtype(dtype))))
 
 
 @op("OneHot", since=9, returns=(2,), moves=True, indices=(0,), sizes=(1,))
@@ -62,7 +62,7 @@ def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> A
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     dtype = onnx_dtype(to)
     if to in NARROW_DTYPES:
-        return narrowed(x, dtype, saturate=bool(saturate))
+        return cast_narrow(x, dtype, saturate=bool(saturate))
     if format_of(dtype) is None:
         return x.astype(dtype, copy=False)
     # The engine rounds floats, so that the value is rounded just once.

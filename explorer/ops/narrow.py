@@ -15,36 +15,36 @@ from explorer.devices import Array, device_of, namespace
 from explorer.ops.helpers import NARROW_DTYPES, onnx_dtype
 from explorer.ops.registry import op
 
-_HOLDERS = {
+_UPCASTS = {
     dtype: np.dtype("f4" if "float" in dtype.name else "u1" if "uint" in dtype.name else "i1")
     for dtype in NARROW_DTYPES.values()
 }
 
 
-def holder_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return _HOLDERS.get(dtype, dtype)
+def upcast_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return _UPCASTS.get(dtype, dtype)
 
 
-def held(x: Array) -> Array:
+def upcast(x: Array) -> Array:
     """Return an array in a dtype that devices accept."""
-    return x.astype(_HOLDERS[x.dtype]) if x.dtype in _HOLDERS else x
+    return x.astype(_UPCASTS[x.dtype]) if x.dtype in _UPCASTS else x
 
 
-def narrowed(x: Array, dtype: np.dtype[Any], *, saturate: bool) -> Array:
+def cast_narrow(x: Array, dtype: np.dtype[Any], *, saturate: bool) -> Array:
     """Cast as ONNX does. It runs on the host, where ml_dtypes defines the types."""
     values = device_of(x).download(x)
-    if holder_of(dtype).kind != "f":
-        return held(values.astype(dtype))
+    if upcast_dtype(dtype).kind != "f":
+        return upcast(values.astype(dtype))
     if values.dtype.kind != "f":
         values = values.astype(np.float64)
     if saturate:
         largest = float(limits_of(dtype).max)
         values = values.clip(-largest, largest)
-    return held(np.asarray(values).astype(dtype))
+    return upcast(np.asarray(values).astype(dtype))
 
 
 def limits_of(dtype: np.dtype[Any]) -> Any:
-    describe: Any = ml_dtypes.finfo if holder_of(dtype).kind == "f" else ml_dtypes.iinfo
+    describe: Any = ml_dtypes.finfo if upcast_dtype(dtype).kind == "f" else ml_dtypes.iinfo
     return describe(dtype)
 
 
@@ -65,6 +65,6 @@ def unpack_codes(packed: Array, *, to: int, shape: list[int]) -> Array:
     """Not ONNX's: it undoes ``pack_codes``."""
     xp, dtype = namespace(packed), onnx_dtype(to)
     bits = bits_of(dtype)
-    table = device_of(packed).upload(held(np.arange(2**bits, dtype=np.uint8).view(dtype)))
+    table = device_of(packed).upload(upcast(np.arange(2**bits, dtype=np.uint8).view(dtype)))
     codes = (packed[:, None] >> xp.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
     return table[codes.reshape(-1)[: math.prod(shape)]].reshape(shape)

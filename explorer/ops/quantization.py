@@ -10,7 +10,7 @@ from explorer.errors import UnsupportedError
 from explorer.formats.floats import format_of
 from explorer.ops.convolution import convolve
 from explorer.ops.helpers import along, onnx_dtype, per_channel, positive_axis
-from explorer.ops.narrow import holder_of, limits_of, narrowed
+from explorer.ops.narrow import cast_narrow, limits_of, upcast_dtype
 from explorer.ops.products import matmul
 from explorer.ops.registry import op
 
@@ -33,7 +33,7 @@ def _codes(scaled: Array, zero: Array, dtype: np.dtype[Any]) -> Array:
     """Round to nearest even, shift and saturate. NaN gives the lowest code, as in ONNX Runtime."""
     xp, limits = namespace(scaled), limits_of(dtype)
     shifted = xp.rint(scaled) if zero is None else xp.rint(scaled) + zero.astype(scaled.dtype)
-    return xp.fmin(xp.fmax(shifted, int(limits.min)), int(limits.max)).astype(holder_of(dtype))
+    return xp.fmin(xp.fmax(shifted, int(limits.min)), int(limits.max)).astype(upcast_dtype(dtype))
 
 
 def _quantized_dtype(given: Mapping[str, Any]) -> np.dtype[Any]:
@@ -59,9 +59,9 @@ def quantize(
     x = x if x.dtype.kind == "f" else x.astype(np.float32)
     scaled = x / _spread(scale, x, axis, block_size).astype(x.dtype, copy=False)
     zero = None if zero is None else _spread(zero, x, axis, block_size)
-    if holder_of(dtype).kind != "f":
+    if upcast_dtype(dtype).kind != "f":
         return _codes(scaled, zero, dtype)
-    return narrowed(scaled if zero is None else scaled + zero, dtype, saturate=bool(saturate))
+    return cast_narrow(scaled if zero is None else scaled + zero, dtype, saturate=bool(saturate))
 
 
 def _dequantized_dtype(given: Mapping[str, Any]) -> np.dtype[Any] | int:

@@ -45,7 +45,7 @@ def fake_quantize(
     Without ``scales``, they follow from ``x`` or a calibrated range. A probe counts clipping.
     """
     fixed = None if layout.range is None else float(static_scale(layout))
-    if scales is None and (y := device.narrow_at_once(x, layout, fixed, fmt, probe)) is not None:
+    if scales is None and (y := device.fused_quantize(x, layout, fixed, fmt, probe)) is not None:
         return y
     x = device.round(x, FLOAT32, saturate=True)
     if not layout.format.is_scaled:

@@ -9,7 +9,7 @@ import numpy as np
 from explorer.devices import Array
 from explorer.graph.graph import Unit
 from explorer.graph.roles import MASK_FLOOR, roles_of
-from explorer.ops.narrow import held
+from explorer.ops.narrow import upcast
 from explorer.ops.sequences import TensorSequence
 from explorer.runtime.cache import ActivationCache
 from explorer.runtime.measurements import Measurements
@@ -188,7 +188,7 @@ class BatchPass:
             key, given = self.program.keys[port.tensor], feeds[port.name]
             self.shapes[port.tensor] = given.shape
             if self._is_missing(key):
-                self._values[key] = x = self.program.executor.device.upload(held(given))
+                self._values[key] = x = self.program.executor.device.upload(upcast(given))
                 if x is not given:
                     self._cache.put(self._batch, key, x)
 

@@ -15,7 +15,7 @@ from explorer.graph.operands import PROBABILITIES
 from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.ops.calling import OPERATOR_ERRORS, compute, failure
 from explorer.ops.draws import stream_of
-from explorer.ops.narrow import held
+from explorer.ops.narrow import upcast
 from explorer.ops.sequences import TensorSequence, on_each
 from explorer.quantize.scales import fake_quantize
 from explorer.runtime.compile import CompiledPlan
@@ -70,7 +70,7 @@ class Executor:
                 for name in unit.inputs:
                     last_reader.setdefault(name, unit)
         for name in values.keys() & {port.tensor for port in self.graph.inputs}:
-            values[name] = self.device.upload(held(values[name]))
+            values[name] = self.device.upload(upcast(values[name]))
         for unit in reversed(schedule):
             own = {name: values[name] for name in unit.inputs if name in values}
             yield from self.events(compiled, unit, own, verify=verify)

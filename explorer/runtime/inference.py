@@ -8,7 +8,7 @@ from explorer.devices import Array, Device
 from explorer.formats.floats import FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.graph.roles import roles_of
-from explorer.ops.narrow import held
+from explorer.ops.narrow import upcast
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.executor import Executor
 from explorer.runtime.measurements import Measurements
@@ -34,7 +34,7 @@ def inference_of(program: Program, batches: Sequence[Batch], lock: Any) -> Infer
     executor = Executor(graph, device, program.executor.weights, resident)
     try:
         with lock:
-            feeds = {port.tensor: device.upload(held(batch[port.name])) for port in graph.inputs}
+            feeds = {port.tensor: device.upload(upcast(batch[port.name])) for port in graph.inputs}
 
             def run() -> None:
                 executor.run(program.compiled, feeds, outputs, verify=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from explorer.devices import Array
 from explorer.graph.graph import Unit
-from explorer.ops.narrow import held
+from explorer.ops.narrow import upcast
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache, Outcome
 from explorer.runtime.padding import Padding
@@ -56,7 +56,7 @@ class Replay:
                 want(unit.inputs, position)
         for port in graph.inputs:
             if port.tensor in last_use and port.tensor not in values:
-                values[port.tensor] = executor.device.upload(held(self.batches[batch][port.name]))
+                values[port.tensor] = executor.device.upload(upcast(self.batches[batch][port.name]))
 
         for position in sorted({*computed, *needs}):
             used = set(needs.get(position, ()))

@@ -11,7 +11,7 @@ from explorer.devices import Array, Device
 from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.recast import recast
-from explorer.ops.narrow import held
+from explorer.ops.narrow import upcast
 from explorer.quantize.fitting import fit_key, fitted
 from explorer.quantize.tensor import QuantizedTensor
 from explorer.runtime.compile import CompiledPlan
@@ -43,7 +43,7 @@ class Weights:
         uploads = None if device.is_host else self._uploads
         x = self.copies.get((name, None, device)) if uploads is None else uploads.get(name)
         if x is None:
-            x = device.upload(held(stored))
+            x = device.upload(upcast(stored))
             if x is not stored:
                 release(stored)
             if uploads is not None:

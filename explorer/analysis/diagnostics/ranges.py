@@ -11,7 +11,7 @@ from explorer.devices.statistics import Statistics
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FloatFormat
 from explorer.graph.graph import Graph
 from explorer.graph.roles import MASK_FLOOR, roles_of
-from explorer.ops.narrow import held
+from explorer.ops.narrow import upcast
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.measurements import Tag
@@ -99,7 +99,7 @@ class Ranges:
         flat, probe = array.ravel("K"), StatsRequest(CPU.statistics_table(1)[0], floor=floor)
         fmt = FLOAT64 if array.dtype == np.float64 else FLOAT32
         for start in range(0, flat.size, _CHUNK):
-            CPU.round(held(flat[start : start + _CHUNK]).astype(fmt.dtype), fmt, probe=probe)
+            CPU.round(upcast(flat[start : start + _CHUNK]).astype(fmt.dtype), fmt, probe=probe)
         return Statistics.from_row(probe.row.tolist()).absmax
 
 

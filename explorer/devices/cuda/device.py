@@ -97,7 +97,7 @@ class Gpu(Device):
     ) -> Array:
         return scaling.quantize(x, scales, block, element, rescale, fmt, probe)
 
-    def narrow_at_once(
+    def fused_quantize(
         self,
         x: Array,
         layout: QuantLayout,

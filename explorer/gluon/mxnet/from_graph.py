@@ -8,7 +8,7 @@ from explorer.formats.floats import FloatFormat, format_of, widest
 from explorer.gluon.mxnet.operators import find_translation
 from explorer.gluon.mxnet.symbol import INPUT_KEY, PATH_KEY, Edge, Symbol, SymbolNode
 from explorer.gluon.mxnet.usage import usage_of
-from explorer.graph.graph import Call, Graph
+from explorer.graph.graph import Graph, MxnetCall
 from explorer.graph.recast import stored_as
 from explorer.plan.plan import Plan
 from explorer.runtime.compile import compile
@@ -38,7 +38,7 @@ class _Writer:
             variable = SymbolNode("null", port.name, {INPUT_KEY: dtype.name})
             self._edges[port.tensor, dtype] = self._append(variable), 0
 
-    def add(self, call: Call) -> None:
+    def add(self, call: MxnetCall) -> None:
         translation = find_translation(call.op)
         assert translation is not None
         layer, fmt = self._layer_of(call)
@@ -80,7 +80,7 @@ class _Writer:
             self._edges[name, dtype] = self._append(node), 0
         return self._edges[name, dtype]
 
-    def _layer_of(self, call: Call) -> tuple[str, FloatFormat | None]:
+    def _layer_of(self, call: MxnetCall) -> tuple[str, FloatFormat | None]:
         """Return the layer that a call's nodes belong to and its format, if there is one."""
         pending, seen = list(call.outputs), set(call.inputs)
         while pending:

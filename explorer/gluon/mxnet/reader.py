@@ -12,7 +12,7 @@ from explorer.gluon.mxnet.operators.registry import as_list, parse_dtype
 from explorer.gluon.mxnet.scopes import places_of
 from explorer.gluon.mxnet.symbol import CONSTANT_PREFIX, INPUT_KEY, Symbol, SymbolNode
 from explorer.graph.builder import GraphBuilder, unsupported
-from explorer.graph.graph import Call, Graph
+from explorer.graph.graph import Graph, MxnetCall
 from explorer.importers.checkpoints.matching import describe_mismatch
 from explorer.ops.calling import OPERATOR_ERRORS
 
@@ -92,12 +92,12 @@ def graph_from_symbol(
 
 def _calls(
     node: SymbolNode, inputs: list[str], outputs: list[str], builder: GraphBuilder
-) -> list[Call]:
+) -> list[MxnetCall]:
     if node.op in ("amp_cast", "amp_multicast"):
         pairs = zip(inputs, outputs, strict=False)
-        return [Call("Cast", {"dtype": builder.dtype(y).name}, (x,), (y,)) for x, y in pairs]
+        return [MxnetCall("Cast", {"dtype": builder.dtype(y).name}, (x,), (y,)) for x, y in pairs]
     attributes = node.translation.relevant(node.attributes)
-    return [Call(node.op, attributes, tuple(inputs), tuple(outputs))]
+    return [MxnetCall(node.op, attributes, tuple(inputs), tuple(outputs))]
 
 
 def _output(symbol: Symbol, values: Mapping[int, list[str]], index: int, position: int) -> str:

@@ -20,7 +20,7 @@ class Name:
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class Pickled:
     """An object, as the recipe by which unpickling would make it."""
 
     function: Any
@@ -67,7 +67,7 @@ def read_pickle(stream: Any, references: list[Reference] | None = None) -> Any:
 
 def items_of(value: Any) -> dict[Any, Any]:
     """Return the entries of any kind of dict, and none for anything else."""
-    if isinstance(value, Call):
+    if isinstance(value, Pickled):
         return value.items
     return value if isinstance(value, dict) else {}
 
@@ -146,8 +146,8 @@ class _Machine:
         return items
 
 
-def _call(function: Any, arguments: Any) -> Call:
-    call = Call(function, arguments)
+def _call(function: Any, arguments: Any) -> Pickled:
+    call = Pickled(function, arguments)
     # Python 2 passed the entries as an argument. Emptying it keeps a reused one from costing twice.
     if call.name == "collections.OrderedDict" and arguments:
         call.items = _entries([each for pair in arguments[0] for each in (pair[0], pair[1])])

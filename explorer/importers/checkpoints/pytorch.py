@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from explorer.errors import CorruptFileError, ExplorerError, ModelError, UnsupportedError, listing
-from explorer.importers.checkpoints.pickles import Call, Name, Reference, items_of, read_pickle
+from explorer.importers.checkpoints.pickles import Name, Pickled, Reference, items_of, read_pickle
 from explorer.storage.archives import allowed_bytes, mapped_member, open_archive
 from explorer.storage.mapping import open_content
 
@@ -123,7 +123,9 @@ def _weights(saved: Any, storages: Storages, path: Path) -> tuple[dict[str, np.n
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Call) and value.name.startswith("torch") and "._rebuild" in value.name
+    return (
+        isinstance(value, Pickled) and value.name.startswith("torch") and "._rebuild" in value.name
+    )
 
 
 def _state_dict(saved: Any, path: Path) -> tuple[dict[str, Any], list[str]]:
@@ -151,7 +153,7 @@ def _state_dict(saved: Any, path: Path) -> tuple[dict[str, Any], list[str]]:
 
 
 def _is_object(value: Any) -> bool:
-    return isinstance(value, Call) and not (
+    return isinstance(value, Pickled) and not (
         _is_tensor(value) or value.name.startswith("collections")
     )
 
@@ -192,12 +194,14 @@ class _Tensors:
         self._arrays: dict[object, np.ndarray] = {}
         self._room = allowed_bytes(path)
 
-    def array(self, name: str, tensor: Call) -> np.ndarray:
+    def array(self, name: str, tensor: Pickled) -> np.ndarray:
         if tensor.name.startswith(f"{_REBUILD}parameter"):
             tensor = tensor.arguments[0]
         if tensor.name == "torch._tensor._rebuild_from_type_v2":  # A tensor with attributes.
             function, kind, arguments, _ = tensor.arguments
-            tensor = Call(function, arguments) if kind.path == "torch.Tensor" else Call(kind, ())
+            tensor = (
+                Pickled(function, arguments) if kind.path == "torch.Tensor" else Pickled(kind, ())
+            )
         version = tensor.name.removeprefix(_REBUILD)
         if version not in ("tensor", "tensor_v2", "tensor_v3"):
             raise self._unsupported(name, f"is made by {tensor.name}")

@@ -11,7 +11,7 @@ from explorer.formats.floats import format_of
 from explorer.graph.builder import GraphBuilder
 from explorer.importers.onnx.structure import Body, Operation
 from explorer.importers.onnx.tensors import shape_of
-from explorer.ops.narrow import holder_of
+from explorer.ops.narrow import upcast_dtype
 
 AddBody = Callable[[Body], None]
 
@@ -105,7 +105,7 @@ def _add_results(
     backwards = attributes.get("scan_output_directions") or [0] * len(stacked)
     for (output, (name, declared)), axis, reverse in zip(stacked, axes, backwards, strict=True):
         shape = [size if isinstance(size, int) else 0 for size in shape_of(declared) or ()]
-        dtype = holder_of(builder.dtype(name)).name
+        dtype = upcast_dtype(builder.dtype(name)).name
         given = {"axis": axis, "reverse": reverse, "shape": shape, "dtype": dtype}
         builder.add("LoopStack", [token, name], [output], given)
 

@@ -13,7 +13,7 @@ import onnx
 from explorer.formats.floats import FLOAT16, FLOAT32, FLOAT64, FloatFormat, format_of, widest
 from explorer.graph.graph import Graph, Node
 from explorer.graph.roles import roles_of
-from explorer.ops.narrow import holder_of
+from explorer.ops.narrow import upcast_dtype
 from explorer.targets.onnx import (
     mxnet_operators,  # noqa: F401
     products,  # noqa: F401
@@ -101,7 +101,7 @@ def _alone(node: Node, dtypes: Sequence[Dtype | None], opset: int) -> onnx.Model
         outputs = lower(g, LoweringContext(node, 2 if node.op == "Gemm" else 4), inputs)
     except NeedsOpset as need:
         return _alone(node, dtypes, need.opset)
-    ends = [declared(y) for y in outputs if holder_of(np.dtype(y.dtype)) == y.dtype]
+    ends = [declared(y) for y in outputs if upcast_dtype(np.dtype(y.dtype)) == y.dtype]
     body = onnx.helper.make_graph(g.finish(), "probe", [declared(x) for x in inputs if x], ends)
     return model_of(body, opset)
 

@@ -13,7 +13,7 @@ from explorer.formats.floats import BFLOAT16, FLOAT16, format_of
 from explorer.graph.graph import Graph
 from explorer.importers.onnx import record
 from explorer.importers.onnx.reader import graph_from_model
-from explorer.ops.narrow import holder_of
+from explorer.ops.narrow import upcast_dtype
 from explorer.runtime.compile import compile
 from explorer.runtime.executor import Executor
 from explorer.storage.destinations import Destination
@@ -67,7 +67,7 @@ def _as_declared(graph: Graph, outputs: Mapping[str, np.ndarray]) -> list[np.nda
 def _feeds(graph: Graph, sample: Sample) -> list[np.ndarray] | None:
     """Return None if NumPy's own types cannot carry the inputs and the outputs."""
     dtypes = [port.dtype for port in (*graph.inputs, *graph.outputs)]
-    if any(dtype == BFLOAT16.dtype or holder_of(dtype) != dtype for dtype in dtypes):
+    if any(dtype == BFLOAT16.dtype or upcast_dtype(dtype) != dtype for dtype in dtypes):
         return None
     with np.errstate(over="ignore"):
         return [sample.inputs[port.name].astype(port.dtype) for port in graph.inputs]
