@@ -22,12 +22,12 @@ from explorer.importers.checkpoints.reader import is_json_object
 from explorer.importers.data.binding import ByName, Given
 from explorer.importers.data.preprocessing import Preprocessing, Vocabulary
 from explorer.importers.data.reader import Data, read_data
-from explorer.importers.data.sidecar_files import preprocessing_beside
+from explorer.importers.huggingface.processors.sidecar_files import preprocessing_beside
 from explorer.importers.input_checks import check_token_ids, explaining_layout
-from explorer.importers.models import Model, read_model
+from explorer.importers.model_files import read_model, with_batches
+from explorer.importers.models import Model
 from explorer.importers.plain_run import run_reference
 from explorer.importers.recognition import as_module_source, located
-from explorer.importers.sources import with_batches
 from explorer.importers.teacher_forcing import bound_with_answers
 from explorer.nn import Block
 from explorer.objectives.drift import unnarrowedd_outputs

@@ -17,10 +17,9 @@ from explorer.gluon.symbols.tracing import graph_of, restoring, trace
 from explorer.graph.graph import Port
 from explorer.importers.checkpoints.reader import read_checkpoint
 from explorer.importers.data.binding import Given, bind_batches
-from explorer.importers.data.random_inputs import candidates_for_weight
+from explorer.importers.data.random_inputs import candidates_for_weight, first_that_runs
 from explorer.importers.input_checks import explaining_layout
 from explorer.importers.models import Model, with_export
-from explorer.importers.sources import first_that_runs
 from explorer.runtime.batch_pass import Batch
 from explorer.storage.files import PathLike
 

@@ -1,24 +1,16 @@
-"""A loaded model, and reading one from an ONNX file or a castable checkpoint."""
+"""A loaded model, and giving it what its own export records."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from explorer.castable.file import read_castable
-from explorer.errors import InputError, ModelError
 from explorer.graph.graph import Graph
-from explorer.importers.checkpoints import mxnet, pytorch
+from explorer.graph.recast import recast
 from explorer.importers.checkpoints.reader import (
     Checkpoint,
-    as_exported,
-    is_safetensors,
-    not_recognised,
 )
 from explorer.importers.data.preprocessing import Vocabulary
-from explorer.importers.huggingface.hub import name_of
-from explorer.storage.files import PathLike, existing_file, read_bytes
-
-_EXPECTED = "an ONNX file, an MXNet -symbol.json or an exported .safetensors"
+from explorer.plan.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -33,44 +25,29 @@ class Model:
     properties: Mapping[str, str] = field(default_factory=dict)
 
 
-def read_model(model: PathLike, checkpoint: PathLike | None) -> Model:
-    path = existing_file(model)
-    start = read_bytes(path, 64)
-    if start.startswith(mxnet.MAGIC):
-        raise ModelError(
-            f"{path} holds weights but no graph. Pass the -symbol.json file or the Block first, "
-            "and this file as its checkpoint."
-        )
-    if pytorch.is_archive(path) if start.startswith(b"PK") else pytorch.is_legacy(start):
-        raise ModelError(
-            f"{path} is a PyTorch file, of which only weights are read. Pass the torch.nn.Module "
-            "first, and this file as its checkpoint."
-        )
-    if checkpoint is not None:
-        raise InputError(
-            f"{path} carries its own weights, so it takes no checkpoint. If {checkpoint} holds "
-            "input data, pass it as inputs."
-        )
-    if is_safetensors(start):
-        castable = read_castable(path)
-        return Model(castable.graph, path.stem, (path.resolve(),), castable.drift)
-    if not start.startswith(b"\x08"):  # The field of the IR version, with which ONNX files begin.
-        raise not_recognised(path, start, _EXPECTED)
-    # onnx takes a moment to import.
-    from explorer.importers.onnx.reader import read_onnx
+def with_export(model: Model, saved: Checkpoint, optional: str | None = None) -> Model:
+    """If a model's checkpoint is its export, restore that plan and its exact weights.
 
-    file = read_onnx(path)
-    sources = path.resolve(), *file.data
-    name = path.stem if path.stem != "model" else name_of(path) or path.stem
-    return Model(file.graph, name, sources, file.drift, file.notes, file.properties)
-
-
-def with_export(model: Model, saved: Checkpoint) -> Model:
-    """If a model's checkpoint is its export, restore what that records, or say why not."""
-    if saved.plan is None:
+    ``optional`` names a child that the export may lack, which is then left as it is.
+    """
+    graph, exported, notes = model.graph, saved.exported, model.notes
+    if exported is None:
         return model
-    graph, notes = as_exported(model.graph, saved), model.notes
-    if graph is model.graph and graph.plan != saved.plan:
+
+    def covered(names: Collection[str], own: Collection[str]) -> set[str]:
+        return {name for name in names if name in own or name.partition(".")[0] != optional}
+
+    shapes = {name: graph.weights[name].shape for name in covered(graph.weights, exported.weights)}
+    has_layers = covered(graph.layers, exported.layers) == exported.layers.keys()
+    if has_layers and shapes == {name: x.shape for name, x in exported.weights.items()}:
+        plan = Plan(
+            {**graph.plan, **exported.plan},
+            upcasts=exported.plan.upcasts,
+            calibration=exported.plan.calibration,
+        )
+        weights = {**graph.weights, **exported.weights}
+        graph = replace(recast(graph, plan), weights=weights, prequantized=exported.prequantized)
+    elif graph.plan != exported.plan:
         notes += (
             f"{saved.path} was exported from another graph than this model's, so its plan was not "
             "restored. Load it as the model to have that.",

@@ -3,16 +3,20 @@
 import importlib.util
 import os
 import re
-import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from explorer.errors import InputError, UnsupportedError
+from explorer.graph.graph import Graph
+from explorer.importers.data.binding import is_instance
 from explorer.importers.huggingface import repositories
 from explorer.importers.huggingface.hub import Repository
-from explorer.importers.sentence_modules import MODULES
+from explorer.importers.huggingface.sentence_files import EMBEDDING, MODULES
 from explorer.progress import progress
 from explorer.storage.files import as_path
+
+if TYPE_CHECKING:
+    from explorer.importers.torch.source import ModuleSource
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_FILE = re.compile(r"hf://(?P<name>[^/]+/[^/]+)(/(?P<file>.+))?")
@@ -41,18 +45,24 @@ def located(model: object, revision: str | None) -> object:
     return model
 
 
-def as_module_source(model: object) -> Any:
-    """Return a ModuleSource for a module or a Hugging Face folder, and else None."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(model, torch.nn.Module):
-        _require_torch("A PyTorch module")
-    elif model := _model_folder(model):
-        _require_torch(f"The Hugging Face model in {model}")
-    else:
-        return None
-    from explorer.importers.torch.source import ModuleSource
+def as_module_source(model: Any, like: Graph | None = None) -> "ModuleSource | None":
+    """Return the source of a module or a Hugging Face folder, and None for any other model.
 
-    return ModuleSource.of(model)
+    A sentence model is only its encoder if it is to be ``like`` a graph without the embedding.
+    """
+    embeds = like is None or any(port.name == EMBEDDING for port in like.outputs)
+    if is_instance(model, "torch", "Module"):
+        _require_torch("A PyTorch module")
+        from explorer.importers.huggingface.modules.source import source_of
+        from explorer.importers.torch.snapshot import unwrapped
+
+        return source_of(unwrapped(model), embeds=embeds)
+    if folder := _model_folder(model):
+        _require_torch(f"The Hugging Face model in {folder}")
+        from explorer.importers.huggingface.modules.folder_source import FolderSource
+
+        return FolderSource(folder, embeds=embeds)
+    return None
 
 
 def _downloaded(name: str, file: str | None, revision: str | None) -> Path:

@@ -125,7 +125,7 @@ def test_picker_shows_the_steps_of_a_long_load_and_ends_on_an_interrupt(monkeypa
 def test_loading_a_pretrained_model_leaves_no_progress_bar(torch, tmp_path, capfd):
     import transformers
 
-    from explorer.importers.torch.pretrained import load_pretrained
+    from explorer.importers.huggingface.modules.loader import load_pretrained
 
     sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 4}
     transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path)

@@ -17,7 +17,7 @@ from explorer import ExplorerError
 from explorer.graph.graph import Port
 from explorer.importers.data.binding import bind_batches
 from explorer.importers.data.reader import read_data
-from explorer.importers.data.sidecar_files import preprocessing_beside
+from explorer.importers.huggingface.processors.sidecar_files import preprocessing_beside
 from tests.support import f32, node, onnx_model
 
 WORDS = ["[PAD]", "[UNK]", "[SEP]", "good", "bad"]

@@ -159,7 +159,7 @@ def check_folder(torch, model, folder, inputs):
 
 
 def test_tokenizer_that_is_saved_again_is_read_again(transformers, tmp_path):
-    from explorer.importers.torch.huggingface import preprocessing_of
+    from explorer.importers.huggingface.modules.source import source_of
 
     transformers.BertModel(transformers.BertConfig(vocab_size=8, **TINY)).save_pretrained(tmp_path)
     model = transformers.AutoModel.from_pretrained(tmp_path)
@@ -167,7 +167,7 @@ def test_tokenizer_that_is_saved_again_is_read_again(transformers, tmp_path):
         tokens = f"[PAD] [UNK] [CLS] [SEP] [MASK] {words}".split()
         vocabulary = {token: number for number, token in enumerate(tokens)}
         transformers.BertTokenizer(vocab=vocabulary).save_pretrained(tmp_path)
-        assert preprocessing_of(model).texts(["a"])["input_ids"].tolist() == [
+        assert source_of(model).preprocessing().texts(["a"])["input_ids"].tolist() == [
             [2, vocabulary["a"], 3]
         ]
 
@@ -221,9 +221,9 @@ def test_t5s_repaired_plan_goes_back_to_transformers(transformers, tmp_path):
 def test_a_folders_weights_stay_in_its_checkpoint(
     transformers, torch, tmp_path, monkeypatch, dtype
 ):
+    from explorer.importers.huggingface.modules.loader import load_pretrained
+    from explorer.importers.huggingface.modules.mapped_weights import take_weights
     from explorer.importers.torch import widening
-    from explorer.importers.torch.mapped_weights import take_weights
-    from explorer.importers.torch.pretrained import load_pretrained
 
     monkeypatch.setattr(mapping, "SMALLEST_FILE", 1)
     monkeypatch.setattr(mapping, "SMALLEST_ARRAY", 256)

@@ -32,7 +32,7 @@ def save(torch, tmp_path):
 
 
 def opened(folder):
-    from explorer.importers.torch.pretrained import load_pretrained
+    from explorer.importers.huggingface.modules.loader import load_pretrained
 
     return load_pretrained(folder, "m")
 
@@ -48,7 +48,7 @@ def mixed(model):
 @pytest.mark.parametrize("layout", ["one file", "shards", "bin"])
 @pytest.mark.parametrize("change", [mixed, lambda m: m.half(), lambda m: m.double(), lambda m: m])
 def test_weights_are_as_saved_whatever_the_config_says(save, torch, tmp_path, layout, change):
-    from explorer.importers.torch.mapped_weights import take_weights
+    from explorer.importers.huggingface.modules.mapped_weights import take_weights
     from explorer.importers.torch.tensors import to_array
 
     options = {"max_shard_size": 2000} if layout == "shards" else {}

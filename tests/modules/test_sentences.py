@@ -99,7 +99,7 @@ def test_plan_and_export_go_back_to_the_object_or_to_its_encoder(ex, model, fold
 def test_older_pooling_settings_mean_what_they_do_to_the_library(library, torch, tmp_path, side):
     from sentence_transformers.sentence_transformer import modules
 
-    from explorer.importers.torch.pooling import module_from
+    from explorer.importers.huggingface.modules.pooling import module_from
 
     switches = "lasttoken max_tokens cls_token weightedmean_tokens mean_tokens".split()
     config = {f"pooling_mode_{name}": True for name in switches} | {"word_embedding_dimension": 4}

@@ -21,7 +21,7 @@ def widening(torch, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_way_of_reading_a_weight_gives_float32s_bits(torch, widening, dtype):
-    from explorer.importers.torch.mapped_weights import take_weights
+    from explorer.importers.huggingface.modules.mapped_weights import take_weights
 
     class Odd(torch.nn.Module):
         def __init__(self):

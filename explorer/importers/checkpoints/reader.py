@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,9 +11,7 @@ from explorer.castable.file import castable_from
 from explorer.errors import CorruptFileError
 from explorer.formats.floats import FloatFormat
 from explorer.graph.graph import Graph, Storage
-from explorer.graph.recast import recast
 from explorer.importers.checkpoints import float8, mindspore, mxnet, pytorch, shards
-from explorer.importers.sentence_modules import is_in_head
 from explorer.plan.plan import Plan
 from explorer.runtime.compile import compile
 from explorer.storage.files import PathLike, as_path, existing_file, lfs_pointer, read_bytes
@@ -54,32 +51,6 @@ class Checkpoint:
             for name, storage in stored.items()
             if not any(map(_is_native, copies[name]))
         }
-
-
-def as_exported(graph: Graph, saved: Checkpoint) -> Graph:
-    """Give a model that was loaded with its own export that export's plan and exact weights.
-
-    An export of a sentence-transformers model's encoder alone leaves what follows it as it is.
-    """
-    exported = saved.exported
-    if exported is None:
-        return graph
-
-    def covered(names: Collection[str], own: Collection[str]) -> set[str]:
-        return {name for name in names if name in own or not is_in_head(name)}
-
-    shapes = {name: graph.weights[name].shape for name in covered(graph.weights, exported.weights)}
-    if covered(graph.layers, exported.layers) != exported.layers.keys() or shapes != {
-        name: x.shape for name, x in exported.weights.items()
-    }:
-        return graph
-    plan = Plan(
-        {**graph.plan, **exported.plan},
-        upcasts=exported.plan.upcasts,
-        calibration=exported.plan.calibration,
-    )
-    weights = {**graph.weights, **exported.weights}
-    return replace(recast(graph, plan), weights=weights, prequantized=exported.prequantized)
 
 
 def _is_native(storage: Storage) -> bool:

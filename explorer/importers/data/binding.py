@@ -1,6 +1,6 @@
 """Checking batches against a model's inputs, and converting them to its types."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,17 +48,32 @@ def bind_batches(batches: Sequence[Given], ports: Sequence[Port]) -> list[dict[s
     return bound
 
 
-def is_torch(value: object, name: str) -> bool:
-    """Tell an instance of a class of PyTorch's without importing it."""
+def is_instance(value: object, package: str, name: str) -> bool:
+    """Whether a value is of a package's class, without importing that package."""
     kinds = type(value).__mro__
-    return any(kind.__name__ == name and kind.__module__.startswith("torch") for kind in kinds)
+    return any(kind.__name__ == name and kind.__module__.startswith(package) for kind in kinds)
+
+
+def as_given(batch: object) -> Given:
+    """Convert a user's batch, which is an array or a tuple or dict of them, to NumPy."""
+    if isinstance(batch, Mapping):
+        given = {name: x for name, x in batch.items() if x is not None}
+        named = ByName({name: to_numpy(x, f"The input {name!r}") for name, x in given.items()})
+        named.absent = [name for name in batch if name not in given]
+        return named
+    parts = dict(enumerate(batch if isinstance(batch, tuple) else (batch,)))
+    listed = ByPosition(to_numpy(x, f"Input {at}") for at, x in parts.items() if x is not None)
+    if not listed:
+        raise InputError("A batch of the inputs holds no arrays.")
+    listed.absent = [position for position, x in parts.items() if x is None]
+    return listed
 
 
 def to_numpy(value: Any, subject: str) -> np.ndarray:
     """Take an array of NumPy, CuPy or PyTorch, a Tensor, or nested lists."""
     if is_on_gpu(value):
         return device_of(value).download(value)
-    if is_torch(value, "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         value = value.detach().cpu().to_dense()
         is_narrow = value.is_floating_point() and value.element_size() < 4
         name = str(value.dtype).removeprefix("torch.")

@@ -16,10 +16,6 @@ SUFFIXES = tuple(".jpg .jpeg .jfif .png .bmp .gif .webp .tif .tiff .ppm .pgm .pb
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 
 
-def is_image(value: object) -> bool:
-    return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
-
-
 def open_image(source: "Path | Image") -> "Image":
     from PIL import Image, ImageOps
 

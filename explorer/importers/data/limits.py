@@ -10,6 +10,7 @@ from explorer.errors import InputError
 
 MAX_BATCHES = 100_000  # An iterator may never end.
 MAX_BYTES = 4 << 30
+MAX_CHARACTERS = 5_000_000  # Of one text. A tokenizer takes over 100 bytes for each.
 FEW_BYTES = 2**26  # Not worth asking the system how much memory is free.
 _ADVICE = "Pass fewer or smaller samples: a few hundred usually tell as much."
 

@@ -1,7 +1,8 @@
 """Seeded random inputs, for a model that was given none."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from explorer.graph.graph import Graph, Node, Port
 from explorer.importers.data.limits import within_memory
 
 Shape = tuple[int, ...]
+Candidate = TypeVar("Candidate")
 
 MAX_VALUES = 2**26  # Of all inputs together.
 _BATCH = 4
@@ -36,9 +38,24 @@ def candidates_for_graph(graph: Graph) -> Iterator[dict[str, np.ndarray]]:
 
 
 def candidates_for_weight(weight: Shape, is_table: bool) -> Iterator[np.ndarray]:
-    """The same for a Block, of which only the shape of its first weight is known."""
+    """Yield likely inputs for a Block or a module, from the shape of its first weight."""
     for (shape,) in _small([[shape] for shape in _shapes_for(weight, is_table)]):
         yield _draw(0, shape, weight, is_table)
+
+
+def first_that_runs(
+    candidates: Iterable[Candidate], run: Callable[[Candidate], object]
+) -> Candidate:
+    """Return the first candidate for which ``run`` raises no InputError."""
+    first: InputError | None = None
+    for candidate in candidates:
+        try:
+            run(candidate)
+        except InputError as error:
+            first = first or error
+        else:
+            return candidate
+    raise InputError(f"No random input of a usual shape fits the model, so pass inputs. {first}")
 
 
 def _small(attempts: list[list[Shape]]) -> list[list[Shape]]:

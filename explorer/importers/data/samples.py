@@ -1,32 +1,23 @@
-"""Inputs as batches of arrays, from arrays, texts, images, sounds, tables, folders and loaders."""
+"""Telling which form the inputs have (arrays, texts, files, a folder, a loader), and reading it."""
 
-import functools
-import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from explorer.errors import InputError, MissingFileError, listing
-from explorer.importers.data import folders, images, limits, sounds, tables
-from explorer.importers.data.batching import stacked
-from explorer.importers.data.binding import ByName, ByPosition, Given, is_torch, to_numpy
+from explorer.importers.data import encoding, folders, images, limits, sounds, tables
+from explorer.importers.data.binding import Given, as_given, is_instance
 from explorer.importers.data.labels import ClassNames
 from explorer.importers.data.loaders import read_loader
 from explorer.importers.data.number_tables import number_delimiter, read_numbers, without_tokenizer
-from explorer.importers.data.preprocessing import Features, Prepared, Preprocessing, Rows
-from explorer.importers.data.pretrained import MAX_CHARACTERS
+from explorer.importers.data.preprocessing import Preprocessing, Rows
 from explorer.importers.data.text_tables import TABLE_SUFFIXES, read_texts, text_header
 from explorer.storage.files import as_path, existing_file
 from explorer.storage.numpy_files import array_bytes, is_array_file, read_arrays
 
-TEXTS_PER_BATCH = 8  # A language model's logits take megabytes for each text.
-IMAGES_PER_BATCH = 8
-SOUNDS_PER_BATCH = 2  # Attention over 30 seconds takes 50 MB a layer in the smallest models.
 ROWS_PER_BATCH = 1024
 
 _FILE_SUFFIXES = (".npy", ".npz", ".txt", *TABLE_SUFFIXES, *images.SUFFIXES, *sounds.SUFFIXES)
@@ -44,7 +35,7 @@ class Samples:
 
 @dataclass
 class SampleReader:
-    """Its notes end up in reports, so they hold no path, and name only files that were read."""
+    """Reads inputs of any form. Its notes reach reports, so they hold no path or unread file."""
 
     preprocessing: Preprocessing
     notes: list[str]
@@ -53,15 +44,15 @@ class SampleReader:
     def read(self, inputs: Any) -> Samples:
         if isinstance(inputs, str | os.PathLike):
             return self._path(inputs)
-        if images.is_image(inputs):
+        if _is_image(inputs):
             return self._images([inputs])
         if isinstance(inputs, tuple) and inputs and all(map(_is_text, inputs)):
             return self._texts(inputs)
         if isinstance(inputs, list):
             return self._list(inputs)
-        if is_torch(inputs, "DataLoader") or isinstance(inputs, Iterator):
+        if is_instance(inputs, "torch", "DataLoader") or isinstance(inputs, Iterator):
             return self._loader(inputs)
-        if is_torch(inputs, "Dataset"):
+        if is_instance(inputs, "torch", "Dataset"):
             raise InputError("inputs is a Dataset. Pass DataLoader(inputs, batch_size=8).")
         return Samples([self._arrays(inputs)])
 
@@ -72,8 +63,8 @@ class SampleReader:
         items = [item for item in items if not (_is_path(item) and Path(item).name[:2] == "._")]
         if not items:
             raise InputError("inputs is an empty list. Give at least one batch.")
-        if all(images.is_image(item) or _ends(item, images.SUFFIXES) for item in items):
-            return self._images([i if images.is_image(i) else self._file(i) for i in items])
+        if all(_is_image(item) or _ends(item, images.SUFFIXES) for item in items):
+            return self._images([i if _is_image(i) else self._file(i) for i in items])
         if all(_ends(item, sounds.SUFFIXES) for item in items):
             return self._sounds([self._file(item) for item in items])
         if all(map(_is_path, items)):
@@ -81,7 +72,7 @@ class SampleReader:
             if not any(map(is_array_file, files)):
                 return self._text_files(files)
             _check_array_files(files)
-        if isinstance(items[0], list) and items[0] and is_torch(items[0][0], "Tensor"):
+        if isinstance(items[0], list) and items[0] and is_instance(items[0][0], "torch", "Tensor"):
             return self._loader(items)  # As list(loader) gives them.
         if isinstance(items[0], list | int | float):
             raise InputError("A list is taken as batches. Make one array of it: np.array(inputs).")
@@ -187,74 +178,26 @@ class SampleReader:
         return Samples(batches, table.labels)
 
     def _texts(self, texts: Sequence[str]) -> Samples:
-        # A tokenizer works on all of a batch before it cuts the texts.
-        size = MAX_CHARACTERS // max(max(map(len, texts)), 1)
-        parts = _parts(texts, min(max(size, 1), TEXTS_PER_BATCH))
-        return Samples(limits.collected(map(self._encoded, parts), len(parts)))
-
-    def _encoded(self, texts: Sequence[str]) -> Given:
-        encode = self.preprocessing.texts
-        if encode is None:
-            raise InputError(
-                "The inputs are texts, and this model has no tokenizer. Pass arrays, or put its "
-                "tokenizer.json beside the model file."
-            )
-        batch = Prepared(encode(texts))
-        batch.at_length = functools.partial(encode, texts)
-        return batch
+        return Samples(encoding.text_batches(texts, self.preprocessing))
 
     def _images(self, sources: Sequence[Any]) -> Samples:
-        encode = self.preprocessing.images
-        if encode is None:
-            raise InputError(
-                "The inputs are images, and this model has no processor that says how to scale "
-                "them. Pass arrays, or put its preprocessor_config.json beside the model file."
-            )
-        batches = _one_by_one(sources, lambda s: encode([images.open_image(s)]), IMAGES_PER_BATCH)
+        batches = encoding.image_batches(sources, self.preprocessing)
         # Pillow remembers the file that an image came from.
         files = [each if _is_path(each) else getattr(each, "filename", "") for each in sources]
         return Samples(batches, files=[Path(os.fsdecode(f)) for f in files] if all(files) else ())
 
     def _sounds(self, files: Sequence[Path]) -> Samples:
-        audio = self.preprocessing.audio
-        if audio is None:
-            raise InputError(
-                "The inputs are sounds, and this model has no feature extractor. Pass arrays, or "
-                "put its preprocessor_config.json beside the model file."
-            )
-        cut: list[bool] = []
-
-        def encode(file: Path) -> Features:
-            wave, is_cut = sounds.read_sound(file, audio.rate, audio.max_samples)
-            cut.append(is_cut)
-            return audio([wave])
-
-        def at_length(part: Sequence[Path], length: int) -> Features:
-            waves = [sounds.read_sound(file, audio.rate, length)[0] for file in part]
-            return audio([np.pad(wave, (0, length - len(wave))) for wave in waves])
-
-        batches, left = _one_by_one(files, encode, SOUNDS_PER_BATCH), iter(files)
-        for batch in batches:
-            assert isinstance(batch, Prepared)
-            if (first := next(iter(batch.values()))).ndim == 2:  # The wave itself.
-                part = list(itertools.islice(left, len(first)))
-                batch.at_length = functools.partial(at_length, part)
-        if audio.max_samples and any(cut):
-            self.notes.append(
-                f"The model takes {audio.max_samples / audio.rate:g} seconds, so {sum(cut):,} of "
-                f"the {len(files):,} sounds had to be cut."
-            )
-        return Samples(batches, files=files)
+        return Samples(encoding.sound_batches(files, self.preprocessing, self.notes), files=files)
 
     def _loader(self, loader: Iterable[Any]) -> Samples:
         batches, labels = read_loader(loader, self.notes)
-        if all(_is_path(each) or images.is_image(each) for each in batches):
+        if all(_is_path(each) or _is_image(each) for each in batches):
             return self._list(batches)  # Single samples, as Path.glob gives them.
         return Samples(limits.collected(map(self._batch, batches), len(batches)), labels)
 
     def _batch(self, x: Any) -> Given:
         if isinstance(x, list | tuple) and x and all(isinstance(each, str) for each in x):
-            return self._encoded(x)
+            return encoding.text_batch(x, self.preprocessing)
         return self._arrays(tuple(x) if isinstance(x, list) else x)
 
     def _arrays(self, batch: object) -> Given:
@@ -264,27 +207,7 @@ class SampleReader:
             # np.savez gives these names to arrays that were passed by position.
             unnamed = list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
             batch = tuple(arrays.values()) if unnamed or len(arrays) == 1 else arrays
-        if isinstance(batch, Mapping):
-            given = {name: x for name, x in batch.items() if x is not None}
-            named = ByName({name: to_numpy(x, f"The input {name!r}") for name, x in given.items()})
-            named.absent = [name for name in batch if name not in given]
-            return named
-        parts = dict(enumerate(batch if isinstance(batch, tuple) else (batch,)))
-        absent = [position for position, x in parts.items() if x is None]
-        if len(absent) == len(parts):
-            raise InputError("A batch of the inputs holds no arrays.")
-        listed = ByPosition(to_numpy(x, f"Input {at}") for at, x in parts.items() if x is not None)
-        listed.absent = absent
-        return listed
-
-
-def _one_by_one(
-    sources: Sequence[Any], encode: Callable[[Any], Features], size: int
-) -> list[Given]:
-    """Prepare each sample alone, so that only one is ever held at its full size."""
-    parts = _parts(sources, size)
-    groups = limits.collected((stacked(list(map(encode, part))) for part in parts), len(parts))
-    return [batch for group in groups for batch in group]
+        return as_given(batch)
 
 
 def _check_array_files(files: Sequence[Path]) -> None:
@@ -292,18 +215,18 @@ def _check_array_files(files: Sequence[Path]) -> None:
     limits.check_bytes(sum(map(array_bytes, files)), subject, limits.max_bytes())
 
 
-def _parts(samples: Sequence[Any], size: int) -> list[list[Any]]:
-    return [list(samples[start : start + size]) for start in range(0, len(samples), size)]
-
-
 def _is_text(value: object) -> bool:
-    """A string is a path if it ends as a data file does, and exists or has no spaces."""
+    """Tell a text from a path, which ends as a data file does, and exists or has no spaces."""
     if not isinstance(value, str):
         return False
     if not value[-8:].lower().endswith(_FILE_SUFFIXES):
         return True
     has_spaces = len(re.split(r"[/\\]", value)[0].split()) > 1
     return has_spaces and not os.path.exists(value)
+
+
+def _is_image(value: object) -> bool:
+    return is_instance(value, "PIL", "Image")
 
 
 def _is_path(value: object) -> bool:

@@ -1,1 +1,1 @@
-"""Hugging Face repositories and folders, without PyTorch."""
+"""Hugging Face models: their repositories, processors and modules. Only ``modules`` needs torch."""

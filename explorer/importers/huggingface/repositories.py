@@ -7,8 +7,8 @@ from pathlib import Path
 
 from explorer.errors import InputError, MissingFileError, listing
 from explorer.importers.checkpoints.shards import STANDARD_NAMES
-from explorer.importers.data.pretrained import FILES
-from explorer.importers.sentence_modules import MODULES, SETTINGS, modules_in
+from explorer.importers.huggingface.processors.files import FILES
+from explorer.importers.huggingface.sentence_files import MODULES, SETTINGS, modules_in
 from explorer.storage.text_files import read_json_object
 
 Fetch = Callable[[str], Path]  # From a file's name in the repository to its local path.

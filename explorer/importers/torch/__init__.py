@@ -1,1 +1,1 @@
-"""PyTorch modules and Hugging Face models. Importing anything in here imports torch."""
+"""Converting a PyTorch module to a graph. Importing anything in here imports torch."""

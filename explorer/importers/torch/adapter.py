@@ -17,6 +17,7 @@ from explorer.importers.torch.widening import widening
 
 PREFIX = "module"  # Of each path inside an Adapter.
 Arrays = Mapping[str, np.ndarray]
+Batches = list[dict[str, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)

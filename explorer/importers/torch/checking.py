@@ -45,7 +45,7 @@ def checked(
             )
     seen = [sizes_of(batch, graph.inputs) for batch in distinct]
     condition = " and ".join(
-        _SensitivityEstimator(seeded, adapter, example, seen, tolerance).tested(conditions)
+        _SizeCheck(seeded, adapter, example, seen, tolerance).tested(conditions)
     )
     others = [_equal_to(sizes) for sizes in seen if condition and not holds(condition, sizes)]
     return with_condition(graph, " or ".join([condition, *others]))
@@ -62,7 +62,7 @@ def resized(x: np.ndarray, sizes: Mapping[int, int]) -> np.ndarray:
     return x
 
 
-class _SensitivityEstimator:
+class _SizeCheck:
     """Tries the example at other sizes, where the trace's conditions are least to be believed.
 
     Most operators make it rule out a size of 1 for no reason, and a few, such as an LSTM, fix a

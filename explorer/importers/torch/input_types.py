@@ -8,15 +8,20 @@ import numpy as np
 import torch
 
 from explorer.formats.floats import format_of
-from explorer.importers.torch.adapter import Adapter, Arrays
+from explorer.graph.graph import Port
+from explorer.importers.data.binding import bind_batches
+from explorer.importers.torch.adapter import Adapter, Batches
 from explorer.importers.torch.tensors import to_array, to_tensor
 
 _MOST_TRIALS = 32  # Of those that change only some inputs.
 
 
-def with_input_types(adapter: Adapter, batches: Sequence[Arrays], *, as_given: bool) -> Adapter:
-    """Change as few dtypes as the module needs, since each decides some of its arithmetic.
+def with_input_types(
+    adapter: Adapter, batches: Batches, *, as_given: bool
+) -> tuple[Adapter, Batches]:
+    """Choose the dtypes in which the module gets its inputs, and convert the batches for them.
 
+    As few change as the module needs, since each decides some of its arithmetic.
     Unless ``as_given``, the first choice is int64 for integers and the weights' dtype for floats.
     Floats that come first always start from that dtype. If nothing runs, the choice is the one
     that got furthest, whose error says the most.
@@ -32,13 +37,16 @@ def with_input_types(adapter: Adapter, batches: Sequence[Arrays], *, as_given: b
     for dtypes in _choices(options, own[0]):
         trial = Adapter(adapter.module, replace(adapter.call, dtypes=dtypes), adapter.snapshot)
         if (steps := trial.steps_before_failing(batches[0])) is None:
-            return trial
+            break
         failed.append((steps, trial))
-    return max(failed, key=lambda each: each[0])[1]
+    else:
+        _, trial = max(failed, key=lambda each: each[0])
+    ports = [Port(name, name, _held_as(dtype)) for name, dtype in trial.call.dtypes.items()]
+    return trial, bind_batches(batches, ports)
 
 
-def held_as(dtype: torch.dtype) -> np.dtype:
-    """Floats keep 32 bits, for the first layer to round."""
+def _held_as(dtype: torch.dtype) -> np.dtype:
+    """Return the dtype of an input's array. Floats keep 32 bits, for the first layer to round."""
     exact = to_array(torch.empty(0, dtype=dtype)).dtype
     return fmt.arithmetic if (fmt := format_of(exact)) else exact
 

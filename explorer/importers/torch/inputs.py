@@ -10,62 +10,27 @@ import torch
 from explorer.errors import InputError, listing
 from explorer.graph.graph import Port
 from explorer.importers.data.binding import ByName, ByPosition, Given, bind_batches
-from explorer.importers.data.preprocessing import Preprocessing, Rows
-from explorer.importers.data.random_inputs import candidates_for_weight
-from explorer.importers.sources import first_that_runs
-from explorer.importers.teacher_forcing import with_decoder_mask
-from explorer.importers.torch.adapter import Adapter, Call
-from explorer.importers.torch.input_types import held_as, with_input_types
+from explorer.importers.data.preprocessing import Rows
+from explorer.importers.data.random_inputs import candidates_for_weight, first_that_runs
+from explorer.importers.torch.adapter import Adapter, Batches, Call
 from explorer.importers.torch.snapshot import Snapshot
-from explorer.runtime import generation
 
-Batches = list[dict[str, np.ndarray]]
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_TRACED_ANSWER = 3  # Tokens.
 
 
-def is_pretrained(module: torch.nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+def named(module: torch.nn.Module, given: Sequence[Given], *, strict: bool) -> tuple[Call, Batches]:
+    """Name the inputs after the arguments of ``forward``, and check the batches.
 
-
-def huggingface() -> Any:
-    # transformers takes seconds to import, which a plain module does not need.
-    from explorer.importers.torch import huggingface
-
-    return huggingface
-
-
-def preprocessing_of(module: torch.nn.Module) -> Preprocessing:
-    return huggingface().preprocessing_of(module) if is_pretrained(module) else Preprocessing()
-
-
-def bound(
-    module: torch.nn.Module, given: Sequence[Given], snapshot: Snapshot
-) -> tuple[Adapter, Batches, bool]:
-    """Name and check the inputs, and say whether the decoder's are stand-ins for its answers."""
+    If ``strict``, a name that only its ``**kwargs`` would take is refused.
+    """
     # A table's rows have no name, so they are the first argument.
     given = [list(batch.values()) if isinstance(batch, Rows) else batch for batch in given]
-    call = _call(module, given[0])
-    batches = _named(given, call.names)
-    decodes = False
-    if is_pretrained(module):
-        if generation.IDS not in call.names and (decodes := huggingface().generates(module)):
-            start, _ = huggingface().start_and_ends(module)
-            sizes = (len(batch[call.names[0]]) for batch in batches)
-            stand_ins = [generation.decoder_inputs(size, _TRACED_ANSWER, start) for size in sizes]
-            batches = [batch | more for batch, more in zip(batches, stand_ins, strict=True)]
-        elif generation.IDS in call.names and generation.MASK in _parameters(module):
-            batches = [with_decoder_mask(batch) for batch in batches]
-        call = Call(list(batches[0]), by_name=True, options=huggingface().call_options(module))
-    adapter = Adapter(module, call, snapshot)
-    adapter = with_input_types(adapter, batches, as_given=not is_pretrained(module))
-    ports = [Port(name, name, held_as(dtype)) for name, dtype in adapter.call.dtypes.items()]
-    return adapter, bind_batches(batches, ports), decodes
+    call = _call(module, given[0], strict)
+    return call, _in_common_dtypes(given, call.names)
 
 
 def random_inputs(module: torch.nn.Module, snapshot: Snapshot) -> Given:
-    if is_pretrained(module):
-        return huggingface().random_inputs(module)
+    """Return a random batch that the module takes, guessed from its first matrix."""
     weights = ((each, p) for each in module.modules() for p in each.parameters(False))
     owner, weight = next(((each, p) for each, p in weights if p.ndim > 1), (None, None))
     if weight is None:
@@ -80,8 +45,8 @@ def random_inputs(module: torch.nn.Module, snapshot: Snapshot) -> Given:
     return [x.astype(np.int64) if is_table else x]
 
 
-def _call(module: torch.nn.Module, batch: Given) -> Call:
-    parameters = _parameters(module)
+def _call(module: torch.nn.Module, batch: Given, strict: bool) -> Call:
+    parameters = parameters_of(module)
     known = [name for name, parameter in parameters.items() if parameter.kind in _BY_POSITION]
     if isinstance(batch, list):
         absent = batch.absent if isinstance(batch, ByPosition) else ()
@@ -89,9 +54,8 @@ def _call(module: torch.nn.Module, batch: Given) -> Call:
         names = [known[at] if at < len(known) else f"input{at}" for at in positions]
         return Call(names, by_name=False, absent=tuple(absent))
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    # Hugging Face models swallow any keyword, and with it a misspelt mask.
     unknown = batch.keys() - parameters.keys() - {"token_type_ids"}
-    if unknown and (is_pretrained(module) or not takes_any):
+    if unknown and (strict or not takes_any):
         raise InputError(
             f"The inputs have the unknown {listing(map(repr, sorted(unknown)))}. The model "
             f"takes {listing(map(repr, known), 8)}."
@@ -101,7 +65,7 @@ def _call(module: torch.nn.Module, batch: Given) -> Call:
     return Call(names, by_name=True, options=nones)
 
 
-def _named(given: Sequence[Given], names: Sequence[str]) -> Batches:
+def _in_common_dtypes(given: Sequence[Given], names: Sequence[str]) -> Batches:
     """Check the batches, and give each input the one dtype that holds all of its values."""
     if len({tuple(batch.absent) for batch in given if isinstance(batch, ByPosition)}) > 1:
         raise InputError("The batches have None in different places. Load each kind by itself.")
@@ -122,5 +86,5 @@ def _holding(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
     return np.result_type(*(np.float32 if dtype.kind == "V" else dtype for dtype in dtypes))
 
 
-def _parameters(module: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
+def parameters_of(module: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(module.forward).parameters

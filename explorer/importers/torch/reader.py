@@ -22,13 +22,12 @@ _LARGE_GRAPH = 2**17  # Bytes of ONNX. A smaller one's trace is not worth a coll
 
 
 def graph_of_module(
-    adapter: Adapter,
-    batches: Sequence[Arrays],
-    *,
-    identity: object = None,
-    announce: Callable[[str], None],
+    adapter: Adapter, batches: Sequence[Arrays], identity: object, announce: Callable[[str], None]
 ) -> Graph:
-    """``identity`` stands for the module's code in the cache; without it, that is worked out."""
+    """Convert a module, or take its conversion from the cache, and check the graph against it.
+
+    ``identity`` stands for the module's code in the cache. If it is None, that is worked out.
+    """
     largest = max(batches, key=lambda batch: sum(x.size for x in batch.values()))
     # What the module itself refuses is reported before the long conversion.
     for batch in _telling(batches):
@@ -94,9 +93,8 @@ class _Reader:
             inputs=tuple(replace(port, shape=tuple(axes)) for port, axes in ports),
             weights={name: array for name, array in graph.weights.items() if name in kept},
         )
-        tolerance = tolerance_for(
-            graph
-        )  # By the module's dtypes, before the weights' replace them.
+        # It goes by the module's dtypes, so it comes before those of the weights replace them.
+        tolerance = tolerance_for(graph)
         graph = with_weights(graph, deferred_values(owners))
         return checked(graph, conversion.conditions, self.adapter, self.batches, example, tolerance)
 

@@ -1,6 +1,6 @@
 """Matching a checkpoint with a module, and loading it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -25,9 +25,12 @@ _RETIRED = (*_BOOKKEEPING, "masked_bias", "inv_freq")
 
 
 def matched(
-    module: torch.nn.Module, saved: Checkpoint, *, optional: Collection[str] = ()
+    module: torch.nn.Module, saved: Checkpoint, optional: str | None = None
 ) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Return the array for each name of the ``state_dict``, views included, and notes."""
+    """Return the array for each name of the ``state_dict``, views included, and notes.
+
+    ``optional`` names a child whose weights the checkpoint may lack.
+    """
     tensors, views = tensors_of(module), Sharing(module).views
     own = {name: tensors[name] for name in module.state_dict(keep_vars=True) if name in tensors}
     given, notes = without_wrappers(saved.arrays, own)
@@ -38,7 +41,8 @@ def matched(
     given = {name: x for name, x in given.items() if name not in unsaved}
 
     parts = {name: view for name, view in views.items() if name in own and not view.is_whole}
-    absent = {n for n in own if n in parts or _is(n, _BOOKKEEPING) or n in optional} - given.keys()
+    absent = {n for n in own if n in parts or _is(n, _BOOKKEEPING) or n.split(".")[0] == optional}
+    absent -= given.keys()
     groups: dict[str, set[str]] = {}
     for name, view in views.items():
         if view.is_whole:

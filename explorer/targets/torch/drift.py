@@ -14,15 +14,14 @@ from explorer.graph.graph import Graph
 from explorer.importers import teacher_forcing
 from explorer.importers.data.binding import Given
 from explorer.importers.data.reader import read_data
+from explorer.importers.huggingface.modules.source import source_of
 from explorer.importers.torch.adapter import Adapter
-from explorer.importers.torch.inputs import bound, preprocessing_of
 from explorer.importers.torch.snapshot import Snapshot, evaluating
-from explorer.importers.torch.source import ModuleSource
+from explorer.importers.torch.source import Bound
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_tensor
 from explorer.objectives.drift import Drift, judged_outputs
 from explorer.objectives.output_kinds import Description, Kind
 from explorer.objectives.parts import Layout, Parts, add_to, drift_of, worst
-from explorer.runtime import generation
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.compile import compile, reference_plan
 from explorer.runtime.executor import Executor
@@ -45,28 +44,27 @@ class Baseline:
         inputs: Any,
         exported: Graph | None,
     ) -> None:
-        data = read_data(inputs, False, preprocessing_of(module))
+        self._source = source_of(module)
+        data = read_data(inputs, False, self._source.preprocessing())
         self.notes, self._module = list(data.notes), module
         before = Snapshot(module, values=False)
         try:
             _widen(module, weights)
             with evaluating(module, written_out=False):
-                adapter, batches, decodes = bound(
-                    module, data.batches, Snapshot(module, values=True)
-                )
-                self._batches = list[Batch](batches)
+                bound = self._source.bind(data.batches, Snapshot(module, values=True))
+                self._batches = list[Batch](bound.batches)
                 if exported is not None:
                     weights = {**exported.weights, **weights}
                     exported = replace(exported, weights=weights, prequantized={})
-                graph = self._traced(exported, data.batches, decodes)
-                self._call = adapter.call
-                self._expected = [adapter.run(batch) for batch in self._batches]
+                graph = self._traced(exported, data.batches, bound)
+                self._call = bound.adapter.call
+                self._expected = [bound.adapter.run(batch) for batch in self._batches]
         finally:
             before.restore()
         self._layouts = self._layouts_of(graph)
 
     def drift(self) -> float:
-        """Return that of the module as it now is."""
+        """Return the drift of the module as it now is."""
         adapter = Adapter(self._module, self._call, Snapshot(self._module, values=True))
         totals: dict[str, Parts] = {}
         with evaluating(self._module, written_out=False):
@@ -82,20 +80,20 @@ class Baseline:
         floats = [name for name in totals if format_of(self._expected[0][name].dtype)]
         return worst(drift_of(totals[name], bool(floats)) for name in floats or totals)
 
-    def _traced(self, exported: Graph | None, given: list[Given], decodes: bool) -> Graph | None:
+    def _traced(self, exported: Graph | None, given: list[Given], bound: Bound) -> Graph | None:
         """Return a graph that takes the batches, and put its answers into them."""
-        left_out = (generation.IDS, generation.MASK) if decodes else ()
-        asked = [{n: x for n, x in batch.items() if n not in left_out} for batch in self._batches]
         try:
             if exported is not None:
                 try:
-                    self._batches, _ = teacher_forcing.bound_with_answers(exported, asked, CPU)
+                    self._batches, _ = teacher_forcing.bound_with_answers(
+                        exported, bound.given(), CPU
+                    )
                     return exported
                 except InputError:  # It was traced for other inputs or sizes.
                     pass
-            model, batches = ModuleSource(self._module).open(None, given, CPU)
+            model, batches = self._source.open(None, given, CPU)
         except UnsupportedError as error:
-            if decodes:
+            if bound.stand_ins:
                 raise
             self.notes.append(f"Each output's drift is taken as a whole, with any padding. {error}")
             return None

@@ -16,9 +16,9 @@ from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
 from explorer.importers.checkpoints.matching import same_values
 from explorer.importers.checkpoints.reader import Checkpoint, read_checkpoint
-from explorer.importers.sentence_modules import EMBEDDING, is_in_head
-from explorer.importers.torch.inputs import is_pretrained
-from explorer.importers.torch.sentences import as_encoder, head_of, optional_in
+from explorer.importers.huggingface.modules.sentences import as_encoder, head_of
+from explorer.importers.huggingface.modules.source import is_pretrained
+from explorer.importers.huggingface.sentence_files import EMBEDDING, is_in_head
 from explorer.importers.torch.snapshot import Snapshot, uncompiled, unwrapped
 from explorer.importers.torch.state import load_state, matched
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
@@ -82,7 +82,8 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
     lacks_head = is_pretrained(module) and EMBEDDING not in module._modules
     if saved and lacks_head:
         saved = replace(saved, arrays={n: x for n, x in saved.arrays.items() if not is_in_head(n)})
-    state, notes = matched(module, saved, optional=optional_in(module)) if saved else ({}, [])
+    optional = EMBEDDING if head_of(module) else None
+    state, notes = matched(module, saved, optional) if saved else ({}, [])
     values = _float_values(module)
     graph = saved.exported if saved else None
     if graph is not None and not graph.weights.keys() >= values.keys():

@@ -12,7 +12,7 @@ from torch import nn
 
 from explorer.errors import ExplorerError, ModelError, UnsupportedError
 from explorer.importers.checkpoints.reader import read_checkpoint
-from explorer.importers.sentence_modules import EMBEDDING
+from explorer.importers.huggingface.sentence_files import EMBEDDING
 from explorer.importers.torch.state import matched
 from explorer.importers.torch.tensors import to_tensor
 from explorer.storage.text_files import read_json_object

@@ -7,7 +7,6 @@ import contextlib
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,11 @@ import torch
 from torch import nn
 
 from explorer.errors import UnsupportedError
-from explorer.importers.sentence_modules import (
+from explorer.importers.data.binding import is_instance
+from explorer.importers.huggingface.modules.pooling import TOKENS, Pooling, module_from
+from explorer.importers.huggingface.processors.files import Folder
+from explorer.importers.huggingface.processors.texts import TextSettings, Tokenizer
+from explorer.importers.huggingface.sentence_files import (
     EMBEDDING,
     MODULES,
     encoder_settings,
@@ -23,26 +26,15 @@ from explorer.importers.sentence_modules import (
     modules_in,
 )
 from explorer.importers.torch.adapter import flattened
-from explorer.importers.torch.pooling import TOKENS, Pooling, module_from
 
 _USUAL_ENCODER = {"transformer_task": "feature-extraction", "module_output_name": TOKENS}
 _HIDDEN_STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 
-@dataclass(frozen=True)
-class Texts:
-    """How ``encode`` prepares texts."""
-
-    max_length: int | None
-    prompt: str
-    lower_case: bool = False
-    tokenizer: Any = None  # Without it, the encoder's folder has it.
-
-
 class Head(nn.Module):
     """The modules after the encoder. Each takes a dict of features, and returns one."""
 
-    def __init__(self, modules: Iterable[nn.Module], texts: Texts, size: int | None) -> None:
+    def __init__(self, modules: Iterable[nn.Module], texts: TextSettings, size: int | None) -> None:
         super().__init__()
         self.texts, self.size, self.training = texts, size, False
         self.prompt_length = 0  # In tokens.
@@ -70,10 +62,8 @@ def head_of(model: nn.Module) -> Head | None:
     return head if isinstance(head, Head) else None
 
 
-def optional_in(model: nn.Module) -> set[str]:
-    """Return the head's weights, which a checkpoint of the encoder alone leaves as they are."""
-    head = head_of(model)
-    return set(head.state_dict(prefix=f"{EMBEDDING}.")) if head else set()
+def is_sentence_model(model: object) -> bool:
+    return is_instance(model, "sentence_transformers", "SentenceTransformer")
 
 
 def read_head(folder: Path) -> tuple[Path, Head | None]:
@@ -85,7 +75,7 @@ def read_head(folder: Path) -> tuple[Path, Head | None]:
     (first, path), *others = modules_in(folder / MODULES)
     encoder = encoder_settings(folder / path)
     _check_encoder(_class_name(first), encoder)
-    texts = Texts(
+    texts = TextSettings(
         encoder.get("max_seq_length"),
         (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or "",
         bool(encoder.get("do_lower_case")),
@@ -101,7 +91,7 @@ def read_head(folder: Path) -> tuple[Path, Head | None]:
 @contextlib.contextmanager
 def as_encoder(model: Any, *, for_export: bool) -> Iterator[Any]:
     """Yield a SentenceTransformer's encoder, with its head for a while, or any other module."""
-    if not any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__):
+    if not is_sentence_model(model):
         yield model
         return
     first, *others = model.children()
@@ -112,7 +102,7 @@ def as_encoder(model: Any, *, for_export: bool) -> Iterator[Any]:
             for each in others
         ]
     prompt = model.prompts.get(model.default_prompt_name) or ""
-    texts = Texts(model.max_seq_length, prompt, tokenizer=model.tokenizer)
+    texts = TextSettings(model.max_seq_length, prompt, tokenizer=model.tokenizer)
     with attach(first.auto_model, Head(others, texts, model.truncate_dim)):
         yield first.auto_model
 
@@ -131,24 +121,14 @@ def attach(model: Any, head: Head) -> contextlib.ExitStack:
         return {**dict(flattened(outputs, "")), EMBEDDING: head(features)}
 
     if head.texts.prompt:
-        head.prompt_length = _prompt_length(model, head.texts)
+        folder = Folder(lambda: Path(model.name_or_path))
+        head.prompt_length = Tokenizer(folder, head.texts).prompt_length()
     undo = contextlib.ExitStack()
     undo.enter_context(model.base_model.register_forward_hook(keep))
     undo.enter_context(model.register_forward_hook(embed, with_kwargs=True))
     model.add_module(EMBEDDING, head)
     undo.callback(delattr, model, EMBEDDING)
     return undo
-
-
-def _prompt_length(model: Any, texts: Texts) -> int:
-    """Count the prompt's tokens, with the one that starts a text but not the one that ends it."""
-    import transformers
-
-    tokenizer = texts.tokenizer or transformers.AutoTokenizer.from_pretrained(
-        model.name_or_path, trust_remote_code=False
-    )
-    ids = tokenizer(texts.prompt.lower() if texts.lower_case else texts.prompt)["input_ids"]
-    return len(ids) - (ids[-1] in tokenizer.all_special_ids)
 
 
 def _check_encoder(kind: str, settings: Mapping[str, Any]) -> None:
@@ -167,7 +147,7 @@ def _full_name(module: nn.Module) -> str:
 
 
 def _class_name(path: str) -> str:
-    """The library has moved its classes between packages. Another's class keeps its whole path."""
+    """Return the bare name of one of the library's classes, which move, or any other's path."""
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
 
 

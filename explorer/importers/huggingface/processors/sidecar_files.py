@@ -4,13 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from explorer.importers.data.preprocessing import Preprocessing
-from explorer.importers.data.pretrained import (
+from explorer.importers.huggingface.processors.files import (
     PROCESSORS,
     VOCABULARIES,
+    Folder,
     config_in,
     files_in,
-    preprocessing_in,
 )
+from explorer.importers.huggingface.processors.images import ImageProcessor
+from explorer.importers.huggingface.processors.sounds import FeatureExtractor
+from explorer.importers.huggingface.processors.texts import TextSettings, Tokenizer
 
 
 def preprocessing_beside(model: Path) -> Preprocessing:
@@ -27,16 +30,15 @@ def preprocessing_beside(model: Path) -> Preprocessing:
     tokenizer, processor = find(_has_tokenizer), find(_has_processor)
     sentences = config("sentence_bert_config.json")
     length = sentences.get("max_seq_length")
-    words = preprocessing_in(
-        lambda: tokenizer,
-        max_length=length if isinstance(length, int) and length > 0 else None,
+    settings = TextSettings(
+        length if isinstance(length, int) and length > 0 else None,
         lower_case=sentences.get("do_lower_case") is True,
     )
-    media = preprocessing_in(lambda: processor)
+    words, media = Tokenizer(Folder(lambda: tokenizer), settings), Folder(lambda: processor)
     return Preprocessing(
-        texts=words.texts if tokenizer else None,
-        images=media.images if processor else None,
-        audio=media.audio if processor else None,
+        texts=words if tokenizer else None,
+        images=ImageProcessor(media) if processor else None,
+        audio=FeatureExtractor(media) if processor else None,
         classes=_class_names(config("config.json").get("id2label")),
         text_of=words.text_of if tokenizer else Preprocessing.text_of,
         sources=tuple(file.resolve() for folder in folders for file in files_in(folder)),

@@ -16,7 +16,7 @@ from transformers.models.auto import modeling_auto
 from explorer.errors import ExplorerError, ModelError, UnsupportedError, listing
 from explorer.formats.floats import format_of
 from explorer.importers.checkpoints.reader import read_checkpoint
-from explorer.importers.data.pretrained import quiet
+from explorer.importers.huggingface.processors.files import quiet
 from explorer.importers.torch.state import is_retired
 
 _PRETRAINING = ("MODEL", "MODEL_FOR_PRETRAINING", "MODEL_FOR_MASKED_LM", "MODEL_FOR_CAUSAL_LM")
@@ -168,7 +168,7 @@ class _Loader:
         return self._as(best[0]) if best else None
 
     def _rank(self, loaded: Pretrained) -> tuple[object, ...]:
-        """The least is best. Classes that have the same weights differ in these other ways."""
+        """Rank a class that fits, by task, unused weights, prefix and causality. Least is best."""
         module, kind = loaded.module, type(loaded.module)
         task = re.search(r"For[A-Z]\w+$", self._stated)
 

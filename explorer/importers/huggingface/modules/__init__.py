@@ -1,0 +1,1 @@
+"""Models of transformers and sentence-transformers, as kinds of PyTorch module."""
