@@ -30,7 +30,7 @@ from explorer.importers.plain_run import run_reference
 from explorer.importers.recognition import as_module_source, located
 from explorer.importers.teacher_forcing import bound_with_answers
 from explorer.nn import Block
-from explorer.objectives.drift import unnarrowedd_outputs
+from explorer.objectives.drift import judged_outputs
 from explorer.objectives.metrics import Metric
 from explorer.plan.plan import Plan
 from explorer.progress import progress
@@ -70,7 +70,7 @@ def load(
             or a folder. Without them, seeded random ones are used.
         labels: Class numbers or names for accuracy: an array, a ``.npy``, text or CSV file, or a
             list for batches. False leaves out those that come with the inputs.
-        outputs: The names of the outputs on which a plan is unnarrowedd. By default all are, or a
+        outputs: The names of the outputs on which a plan is judged. By default all are, or a
             sentence-transformers model's pooled embedding.
         metric: ``metric(outputs, reference, labels)`` gives a number for one batch, from two
             dicts of arrays and its labels or None. ``result.metric`` is the mean over samples.
@@ -109,7 +109,7 @@ def load(
         notes += check_token_ids(opened.graph, batches)
         room = int(chosen.free_bytes() * CACHE_SHARE) if budget is None else budget
         engine = Engine(LocalWorker(opened.graph, original, plan, chosen, room), batches)
-        settings = Settings(unnarrowedd_outputs(opened.graph, outputs), metric, source.is_pytorch)
+        settings = Settings(judged_outputs(opened.graph, outputs), metric, source.is_pytorch)
         evaluator = Evaluator(engine, _dataset(batches, data, notes), settings)
     known = source.preprocessing()
     opened = replace(opened, vocabulary=Vocabulary(known.classes, known.text_of))
