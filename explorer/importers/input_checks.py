@@ -67,7 +67,7 @@ def check_token_ids(graph: Graph, batches: Sequence[Batch]) -> list[str]:
 
 
 def _values_of(tensor: str, graph: Graph, batches: Sequence[Batch]) -> list[np.ndarray]:
-    """Ids that the model chooses for itself are not the user's fault, and give no values."""
+    """Return a tensor's values in each batch, or none if the model chooses them for itself."""
     if names := [port.name for port in graph.inputs if port.tensor == tensor]:
         return [batch[names[0]] for batch in batches]
     if tensor in graph.stored or tensor in roles_of(graph).learned:

@@ -32,7 +32,7 @@ def read_model(model: PathLike, checkpoint: PathLike | None) -> Model:
             f"{path} holds weights but no graph. Pass the -symbol.json file or the Block first, "
             "and this file as its checkpoint."
         )
-    if pytorch.is_archive(path) if start.startswith(b"PK") else pytorch.is_legacy(start):
+    if pytorch.is_checkpoint(path, start):
         raise ModelError(
             f"{path} is a PyTorch file, of which only weights are read. Pass the torch.nn.Module "
             "first, and this file as its checkpoint."

@@ -47,5 +47,5 @@ def bound_with_answers(
 
 
 def with_decoder_mask(batch: Batch) -> dict[str, np.ndarray]:
-    """Without a mask of its own, the decoder's output could be taken to have the encoder's."""
+    """Add a decoder's mask of ones, so that the encoder's is not taken for it."""
     return {**batch, MASK: batch.get(MASK, np.ones(batch[IDS].shape, np.int64))}

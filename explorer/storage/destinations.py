@@ -1,4 +1,4 @@
-"""Where an output goes, and what it may replace there. See docs/exports.md."""
+"""Where an output goes, and what it may replace there."""
 
 import contextlib
 import os

@@ -87,11 +87,6 @@ def replacing(path: PathLike) -> Iterator[Path]:
         os.replace(scratch, target)
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
-
-
 @contextlib.contextmanager
 def _scratch_folder(parent: Path) -> Iterator[Path]:
     """Yield a new hidden folder, and remove those that killed writers left beside it."""
@@ -113,7 +108,7 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 def _is_abandoned(scratch: Path) -> bool:
-    """The system frees a lock when its process dies. Without one, only age can tell."""
+    """Whether its writer died: its lock is free or, if it has none, it is old."""
     if (scratch / _LOCK).is_file() and (scratch / _LOCK).stat().st_size:
         with (scratch / _LOCK).open("rb+") as lock, contextlib.suppress(BlockingIOError):
             _lock(lock)

@@ -76,7 +76,7 @@ _FILES: weakref.WeakValueDictionary[tuple[int, ...], MappedFile] = weakref.WeakV
 
 
 def _folder_for_copies() -> str:
-    """``/tmp`` is often held in memory, and ``/var/tmp`` by convention is not."""
+    """Prefer ``/var/tmp``, since ``/tmp`` is often held in memory."""
     is_usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     return "/var/tmp" if is_usable else tempfile.gettempdir()
 
@@ -103,7 +103,7 @@ class Content:
         self._mapped = MappedFile.of(status) if may_map else None
 
     def maps(self, offset: int, size: int, alignment: int) -> bool:
-        """Kernels cannot read values that lie across their natural boundaries."""
+        """Whether a span can be mapped. It must be large, and aligned as kernels need."""
         return self._mapped is not None and size >= SMALLEST_ARRAY and offset % alignment == 0
 
     def span(self, offset: int, size: int, alignment: int) -> np.ndarray:
@@ -131,7 +131,7 @@ class Content:
 
 @contextlib.contextmanager
 def open_content(path: Path, *, may_map: bool = True) -> Iterator[Content]:
-    """What is read only once, as a check, is better not mapped."""
+    """Open a file's bytes. Turn ``may_map`` off for what is read only once."""
     try:
         with path.open("rb") as stream:
             yield (content := Content(stream, path, may_map=may_map))

@@ -47,7 +47,7 @@ def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
 
 
 def metadata_of(path: Path) -> dict[str, str] | None:
-    """Return None for anything but a whole safetensors file."""
+    """Return a file's metadata, or None if it is not a whole safetensors file."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             return file.metadata() or {}
@@ -68,7 +68,7 @@ def write_tensors(
     tensors: Mapping[str, np.ndarray],
     metadata: dict[str, str] | None = None,
 ) -> None:
-    """A plain path is overwritten, so one that a user chose comes as a Destination."""
+    """Write tensors and read them back. A plain path, unlike a Destination, is overwritten."""
     destination = target if isinstance(target, Destination) else Destination(target, WEIGHTS, True)
     path = destination.path
     # safetensors writes memory as it lies, which would scramble a transposed array.

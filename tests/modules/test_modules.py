@@ -37,14 +37,6 @@ def run_in_torch(torch, module, *inputs):
     return (only(outputs) if isinstance(outputs, dict) else outputs).detach().float().numpy()
 
 
-@pytest.fixture
-def conversions(torch, monkeypatch):
-    """The modules that PyTorch's exporter has been given."""
-    seen, export = [], torch.onnx.export
-    monkeypatch.setattr(torch.onnx, "export", lambda *a, **k: seen.append(a[0]) or export(*a, **k))
-    return seen
-
-
 def test_module_keeps_its_names_and_is_left_as_it_was(torch, model, tmp_path):
     model.block.norm1.eval()
     modes = [each.training for each in model.modules()]

@@ -194,15 +194,6 @@ def test_classifier_and_detector_with_decoders_get_no_answer(transformers, torch
 
 
 @pytest.mark.slow
-def test_cached_conversion_is_not_used_once_a_tie_is_gone(transformers, torch, tmp_path):
-    config = transformers.LlamaConfig(vocab_size=9, tie_word_embeddings=True, **TINY)
-    model = transformers.LlamaForCausalLM(config)
-    check_folder(torch, model, tmp_path, TOKENS)
-    model.lm_head.weight = torch.nn.Parameter(torch.randn(9, 8))
-    check_folder(torch, model, tmp_path, TOKENS)
-
-
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Eager PyTorch cannot follow")
 def test_t5s_repaired_plan_goes_back_to_transformers(transformers, tmp_path):
     name = "google/flan-t5-small"

@@ -1,8 +1,10 @@
 """sentence-transformers models, against that library's ``encode``."""
 
+import gc
 import importlib.util
 import json
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -93,6 +95,43 @@ def test_plan_and_export_go_back_to_the_object_or_to_its_encoder(ex, model, fold
     encoder = transformers.AutoModel.from_pretrained(folder)
     assert "only the encoder" in explorer.apply(ex.plan, encoder, saved).notes[0]
     assert encoder.pooler.dense.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["folder", "object"])
+def test_validating_on_texts_neither_loads_the_model_again_nor_needs_it_kept(
+    library, folder, monkeypatch, kind
+):
+    import transformers
+
+    loaded, initialise = [], transformers.BertModel.__init__
+
+    def watched(self, config, add_pooling_layer=True):
+        loaded.append(weakref.ref(self))
+        initialise(self, config, add_pooling_layer)
+
+    monkeypatch.setattr(transformers.BertModel, "__init__", watched)
+    given = folder if kind == "folder" else library.SentenceTransformer(str(folder), device="cpu")
+    if kind == "object":
+        given.max_seq_length = 6  # As in an earlier test, whose conversion is cached.
+    ex = explorer.load(given, inputs=TEXTS, device="cpu")
+    del given
+    gc.collect()
+    assert [each() for each in loaded] == [None]
+    found = ex.search(["float16"], max_drift=0.5, validate=["a c", "c c b"])
+    assert len(loaded) == 1
+    assert len(found.drifts) > 1
+    assert all(0 < drift < 0.5 for drift in found.drifts.values())
+
+
+def test_export_of_the_encoder_alone_takes_the_whole_model_as_reference(folder, model, tmp_path):
+    tokens = dict(model.tokenizer(TEXTS, padding=True, return_tensors="np"))
+    encoder = explorer.load(model[0].auto_model, inputs=tokens, device="cpu")
+    encoder.set("*", "bfloat16")
+    path, drift = encoder.export(tmp_path / "m.safetensors"), encoder.run().drift
+    for reference in (folder, model):
+        again = explorer.load(path, inputs=tokens, reference=reference, device="cpu")
+        assert again.run().drift == pytest.approx(drift, rel=1e-4)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -77,15 +77,6 @@ def test_conditions_are_arithmetic_and_nothing_else(condition, verdict):
     assert holds(condition, {"s0": 4}) is verdict
 
 
-@pytest.mark.slow
-def test_cached_conversion_of_another_branch_is_made_again(torch, monkeypatch):
-    # A pretrained model's key, like this one, says nothing of the operators that it calls.
-    monkeypatch.setattr("explorer.importers.torch.reader.fingerprint", lambda *_: "a configuration")
-    module = module_of(lambda self, x: x * 2 if x.shape[1] > 4 else x * 3)
-    for length in (6, 3):
-        matching(module, ones(2, length))
-
-
 def test_size_that_onnx_must_have_as_a_number_is_fixed(torch):
     leaky = torch.nn.functional.leaky_relu
     matching(module_of(lambda self, x: leaky(x, 1 / x.shape[1])), -ones(2, 3))

@@ -35,7 +35,7 @@ Command = Callable[[argparse.Namespace], Outcome]
 
 
 def add_commands(commands: Any) -> None:
-    """Each sets ``run``, which takes the parsed arguments and returns the exit status."""
+    """Add the commands. Each sets ``run``, which takes the arguments and returns the status."""
 
     def add(name: str, run: Command, purpose: str) -> Any:
         parser = commands.add_parser(name, help=purpose, description=purpose, epilog=_STATUS)
@@ -115,7 +115,7 @@ def _check_unused(option: str, path: str, uses: list[tuple[str, Any]]) -> None:
 
 
 def _check_destinations(given: argparse.Namespace, loaded: Sequence[PathLike] = ()) -> None:
-    """To be refused only after a search would lose its plan."""
+    """Refuse now what could not be written, since after a search that would lose its plan."""
     sources = [*filter(None, (getattr(given, name, None) for name in _READ)), *loaded]
     if given.command == "search":
         Destination(given.output, PLAN_FILE, given.overwrite, sources).check()

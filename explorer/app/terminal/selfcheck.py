@@ -67,7 +67,7 @@ def _rounding(gpu: Device) -> Iterator[_Check]:
 
 
 def _kernels(gpu: Device) -> Iterator[_Check]:
-    """The demo has no softmax, no layer norm and few kinds of activation."""
+    """Compare the fused kernels, most of which the demo never runs."""
     rng, differences = np.random.default_rng(0), dict[str, float]()
     for name, length in [*((name, 99) for name in (*POINTWISE, *ROWWISE)), ("softmax", 3000)]:
         shapes = [(9, length), *[(length,)] * (2 if name in ROWWISE else 3)]
@@ -86,7 +86,7 @@ def _kernels(gpu: Device) -> Iterator[_Check]:
 
 
 def _products(gpu: Device) -> Iterator[_Check]:
-    """TF32, or a sum in 16 bits, is off by 1e-4 or more. cuBLAS picks its kernel by the layout."""
+    """Compare products with float64 in each layout. TF32 or a 16-bit sum is off by 1e-4."""
     rng = np.random.default_rng(0)
     for fmt in (FLOAT32, FLOAT16, BFLOAT16):
         differences = []
@@ -102,7 +102,7 @@ def _products(gpu: Device) -> Iterator[_Check]:
 
 
 def _statistics(gpu: Device, samples: int) -> Iterator[_Check]:
-    """A race between the blocks of a kernel would show as figures that differ from run to run."""
+    """Repeat a measurement, in which a race between a kernel's blocks would show."""
     rng, shape = np.random.default_rng(0), (samples, _VALUES_PER_SAMPLE)
     reference = rng.standard_normal(shape, np.float32) * 10 ** rng.uniform(-9, 5, shape[1])
 

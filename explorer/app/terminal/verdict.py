@@ -58,5 +58,5 @@ def _passes(result: Result, budget: Budget | None) -> bool:
 
 
 def number(value: float | None) -> float | str | None:
-    """JSON has no infinity, and null would read as a figure that was not measured."""
+    """Return infinity and NaN as text: JSON has neither, and null means unmeasured."""
     return value if value is None or math.isfinite(value) else str(value)

@@ -61,7 +61,7 @@ def _widened(x: np.ndarray) -> np.ndarray:
 
 
 def _scaled(weight: np.ndarray, scale: np.ndarray, name: str, path: Path) -> np.ndarray:
-    """A scale is for the whole tensor, for each output channel, or for each block."""
+    """Multiply by a scale for the whole tensor, for each output channel, or for each block."""
     if scale.dtype.kind != "f" or not np.isfinite(scale).all():
         raise _refusal(path, f"{name} does not hold finite floats")
     if scale.size == 1:
@@ -83,7 +83,7 @@ def _scaled(weight: np.ndarray, scale: np.ndarray, name: str, path: Path) -> np.
 
 
 def _block_length(length: int, count: int, axis: int, path: Path) -> int | None:
-    """The last block may be short, so the shapes alone can leave a doubt."""
+    """Return the blocks' length on an axis, or None if a short last block leaves a doubt."""
     config = path.with_name("config.json")
     try:
         settings = read_json_object(config) if config.is_file() else {}

@@ -64,7 +64,7 @@ def _arrays(reader: "_Reader") -> dict[str, np.ndarray]:
 def save_params(
     path: PathLike, arrays: Mapping[str, np.ndarray], *, overwrite: bool, named: bool = True
 ) -> None:
-    """As in Gluon, this replaces any other ``.params`` file."""
+    """Save arrays at a user's path. As in Gluon, this replaces any other ``.params`` file."""
     with writing(Destination(path, PARAMS, overwrite)) as (scratch,):
         write_params(scratch, arrays, named=named)
 

@@ -44,11 +44,9 @@ _REBUILD = "torch._utils._rebuild_"
 Storages = Callable[[str], np.ndarray]  # The bytes of a storage, by its key.
 
 
-def is_legacy(start: bytes) -> bool:
-    return start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32]
-
-
-def is_archive(path: Path) -> bool:
+def is_checkpoint(path: Path, start: bytes) -> bool:
+    if not start.startswith(b"PK"):
+        return start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32]
     with open_archive(path) as archive:
         return _pickle_name(archive) is not None
 
@@ -89,7 +87,7 @@ def _read_archive(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
 
 
 def _read_legacy(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Five pickles, then each storage's length and content, in the order that the last gives."""
+    """Read the old format: five pickles, then the storages in the order that the last gives."""
     with open_content(path) as file:
         stream = file.stream
         # A pickle may claim any length, which `read` would allocate.
@@ -186,7 +184,7 @@ def _storage_dtype(kind: Name, path: Path) -> np.dtype[Any]:
 
 
 class _Tensors:
-    """A tensor is a strided view of a storage, which several may share."""
+    """Rebuilds tensors, as strided views of storages that several may share."""
 
     def __init__(self, storages: Storages, path: Path) -> None:
         self._storages, self._path = storages, path

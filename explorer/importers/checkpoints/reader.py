@@ -39,17 +39,13 @@ class Checkpoint:
     @property
     def packed(self) -> dict[str, str]:
         """The format of each weight that the file holds only in formats that NumPy lacks."""
-        exported = self.exported
-        stored = {
-            n: each
-            for n, each in (exported.prequantized if exported else ())
-            if not _is_native(each)
-        }
-        copies = compile(exported, exported.plan).copies if exported and stored else {}
+        if not (graph := self.exported) or not graph.prequantized:
+            return {}
+        copies = compile(graph, graph.plan).copies
         return {
             name: storage.name
-            for name, storage in stored.items()
-            if not any(map(_is_native, copies[name]))
+            for name, storage in graph.prequantized
+            if not any(map(_is_native, (storage, *copies[name])))
         }
 
 
@@ -58,7 +54,7 @@ def _is_native(storage: Storage) -> bool:
 
 
 def is_safetensors(start: bytes) -> bool:
-    """They start with the length of their header, which is a JSON object."""
+    """Whether a file starts with the length of a header, and then a JSON object."""
     return start[8:9] == b"{" and start[5:8] == bytes(3)
 
 
@@ -97,7 +93,7 @@ def _read_file(file: Path) -> Checkpoint:
             file, dict(graph.weights), graph.plan, exported=graph, drift=castable.drift
         )
     is_zip = start.startswith(b"PK")
-    if pytorch.is_archive(file) if is_zip else pytorch.is_legacy(start):
+    if pytorch.is_checkpoint(file, start):
         arrays, notes = pytorch.read_state_dict(file, legacy=not is_zip)
         return Checkpoint(file, arrays, notes=tuple(notes))
     if is_zip:

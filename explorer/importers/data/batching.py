@@ -77,7 +77,7 @@ def _fitted(batch: Prepared, ports: Sequence[Port]) -> Iterator[Prepared]:
 
 
 def _masked_images(batch: Prepared, declared: Sequence[object] | None) -> Iterator[Prepared]:
-    """A model without the mask, or with one of a fixed size, gets each image unpadded."""
+    """Unpad each image for a model that takes no mask, or one of a fixed size."""
     mask = batch[_PIXEL_MASK]
     fixed = tuple(size for size in (declared or ())[1:] if isinstance(size, int))
     if mask.ndim != 3 or (declared is not None and (len(fixed) < 2 or fixed == mask.shape[1:])):

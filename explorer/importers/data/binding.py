@@ -120,7 +120,7 @@ def _by_name(batch: Given, ports: Sequence[Port], where: str) -> dict[str, np.nd
 
 
 def _taken(batch: Prepared, names: Sequence[str]) -> Given:
-    """A model with one input may call it anything. It gets the token ids, pixels or wave."""
+    """Pick the inputs that the model takes. A lone one gets the tokens, pixels or wave."""
     if len(names) == 1 and names[0] not in batch:
         return list(batch.values())[:1]
     return {name: x for name, x in batch.items() if name in names}

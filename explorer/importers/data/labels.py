@@ -36,7 +36,7 @@ class ClassNames:
                 self._synonyms.setdefault(plain(synonym), set()).add(index)
 
     def named(self, word: str) -> int | None:
-        """Return None also for a name that several classes have."""
+        """Return the class of a name, or None if no class has it or several do."""
         key = plain(word)
         found = self._exact.get(word) or self._whole.get(key) or self._synonyms.get(key, set())
         return min(found) if len(found) == 1 else None
@@ -46,7 +46,7 @@ class ClassNames:
         return _whole_number(word) if found is None else found
 
     def numbers(self, words: Sequence[str], column: Column | None = None) -> np.ndarray:
-        """All are names or all are numbers, since a class may be named ``1`` and numbered 0."""
+        """Return the classes of all names or of all numbers: class 0 may be named ``1``."""
         for lookup in (self.named, _whole_number):
             known = {word: lookup(word) for word in set(words)}
             if None not in known.values():
@@ -71,7 +71,7 @@ class LabelReader:
     sources: list[Path] = field(default_factory=list)  # The files that it has read.
 
     def read(self, labels: object, files: Sequence[Path] = ()) -> np.ndarray:
-        """``files`` are the samples' own, which a table may list in another order."""
+        """Return labels as an array, in the order of the samples' ``files`` if it names them."""
         if isinstance(labels, str | os.PathLike):
             labels = self._file(existing_file(labels), files)
         if isinstance(labels, Column):
@@ -143,7 +143,7 @@ def _read_table(path: Path, names: ClassNames, files: Sequence[Path], notes: lis
 
 
 def _is_one_label(line: str, names: ClassNames) -> bool:
-    """On a line of its own, 1,0 is two cells."""
+    """Whether a whole line is one label. Unless it names a class, 1,0 is two cells."""
     return names.named(line) is not None or ("," not in line and names.find(line) is not None)
 
 
@@ -181,7 +181,7 @@ def _without_header(whole: list[Row], names: ClassNames, path: Path, notes: list
 
 
 def _label_column(rows: list[Row], has_files: bool, path: Path) -> int:
-    """Without a header, only file names or row numbers may stand before the labels."""
+    """Find the labels in a table without a header. Only files or row numbers may come first."""
     widths = {len(cells) for _, cells in rows}
     firsts = [cells[0] for _, cells in rows]
     counted = any(firsts == [str(i + start) for i in range(len(rows))] for start in (0, 1))

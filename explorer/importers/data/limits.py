@@ -18,7 +18,7 @@ Batch = TypeVar("Batch")
 
 
 def max_bytes() -> int:
-    """Batches are copied once more, and the model needs room too."""
+    """Return the most that inputs may take, leaving room for their copy and the model."""
     return min(MAX_BYTES, free_bytes() // 4)
 
 

@@ -65,7 +65,7 @@ def _parted(item: Any) -> _Item:
 
 
 def _copied(value: Any) -> Any:
-    """A generator may fill one buffer again and again."""
+    """Copy a batch, since a generator may fill one buffer again and again."""
     if isinstance(value, Mapping):
         return {name: _copied(x) for name, x in value.items()}
     if isinstance(value, list | tuple):
@@ -79,7 +79,7 @@ def _copied(value: Any) -> Any:
 
 
 def _are_targets(lasts: Sequence[np.ndarray]) -> bool:
-    """Vectors, columns and one-hot rows are. A mask has rows with more than a single 1."""
+    """Whether they are vectors, columns or one-hot rows. A mask's rows have more ones."""
     if len({y.shape[1:] for y in lasts}) > 1:
         return False
     return all(y.ndim == 1 or y.shape[1:] == (1,) or _is_one_hot(y) for y in lasts)

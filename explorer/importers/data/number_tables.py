@@ -113,7 +113,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _uncommented(line: str) -> str:
-    """NumPy writes a header as a comment."""
+    """Strip the comment mark with which NumPy writes a header."""
     return line.removeprefix("# ")
 
 
@@ -125,7 +125,7 @@ def _title(lines: Sequence[str]) -> int:
 
 
 def _width(cells: Sequence[str]) -> int:
-    """A line may end with delimiters."""
+    """Count a row's cells, without the empty ones at its end."""
     return next((at for at in range(len(cells), 0, -1) if cells[at - 1]), 0)
 
 
@@ -167,7 +167,7 @@ def _is_missing(names: Sequence[str]) -> bool:
 
 
 def _counts_columns(cells: Sequence[str], below: Sequence[Row]) -> bool:
-    """pandas heads unnamed columns 0, 1, 2, which only its index or fractions below give away."""
+    """Whether a row is pandas' header 0, 1, 2. Only its index or fractions below tell."""
     counted = cells[1:] if not cells[0] else cells
     if not below or list(counted) != list(map(str, range(len(counted)))):
         return False

@@ -28,7 +28,7 @@ class Data:
     sources: tuple[Path, ...] = ()  # Every file that it was read from, resolved.
 
     def labels_for(self, bound: Sequence[Mapping[str, np.ndarray]]) -> list[np.ndarray] | None:
-        """Binding may have cut the batches that we made into those that a model needs."""
+        """Return the labels for each bound batch. Binding may have cut ours to fit the model."""
         batches: list[Given] = [dict(batch) for batch in bound]
         is_ours = isinstance(self.batches[0], Prepared)
         if self.labels is None or not is_ours or _sizes(batches) == _sizes(self.batches):
@@ -40,7 +40,7 @@ class Data:
 def read_data(
     inputs: object, labels: object, preprocessing: Preprocessing, *, any_targets: bool = False
 ) -> Data:
-    """Labels that come with the inputs are used unless ``labels`` is given, or is False.
+    """Read inputs and labels. Those that come with the inputs serve if ``labels`` is None.
 
     With ``any_targets``, for a user's own metric, labels need not be whole numbers.
     """

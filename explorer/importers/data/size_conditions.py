@@ -58,7 +58,7 @@ def sizes_of(arrays: Mapping[str, np.ndarray], ports: Sequence[Port]) -> dict[st
 
 
 def holds(condition: str, sizes: Mapping[str, int]) -> bool | None:
-    """Return None for anything but arithmetic on these sizes."""
+    """Evaluate a condition, or return None if it is not arithmetic on these sizes."""
     try:
         return bool(_value(ast.parse(condition, mode="eval").body, sizes))
     except (SyntaxError, ValueError, TypeError, KeyError, ArithmeticError, RecursionError):
@@ -68,7 +68,7 @@ def holds(condition: str, sizes: Mapping[str, int]) -> bool | None:
 
 
 def check_sizes(arrays: Mapping[str, np.ndarray], ports: Sequence[Port], where: str) -> None:
-    """The arrays must already have their ports' ranks."""
+    """Refuse arrays of sizes for which the graph was not traced. Their ranks must be right."""
     sizes = sizes_of(arrays, ports)
     spelt = {symbol: f"{name}.shape[{axis}]" for symbol, name, axis in _symbols(ports)}
     broken = [
@@ -90,7 +90,7 @@ def check_sizes(arrays: Mapping[str, np.ndarray], ports: Sequence[Port], where: 
 
 
 def axis_name(axis: object) -> str:
-    """Leave out the condition."""
+    """Return an axis's name without its condition."""
     return str(axis).partition(_WHERE)[0]
 
 

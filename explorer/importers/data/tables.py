@@ -132,7 +132,7 @@ def without_total(rows: list[Row], path: Path, notes: list[str]) -> list[Row]:
 
 
 def repeats(names: Sequence[str], cells: Sequence[str]) -> bool:
-    """Files that were joined repeat their header."""
+    """Whether a row repeats the header, as in files that were joined."""
     pairs = zip(names, cells, strict=False)
     return all(len(cell) <= len(name) + 16 and column_name(cell) == name for name, cell in pairs)
 

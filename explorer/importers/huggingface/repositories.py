@@ -69,10 +69,10 @@ def onnx_file(files: Collection[str], place: str) -> str:
 
 def fetch_onnx_model(file: str, files: Collection[str], fetch: Fetch) -> Path:
     """Fetch an ONNX file, its external data, and the settings beside it and above it."""
-    from explorer.importers.onnx.reader import data_locations  # onnx takes a moment to import.
+    from explorer.importers.onnx.tensors import locations_in, parse  # onnx is slow to import.
 
     path, folder = fetch(file), posixpath.dirname(file)
-    data = {posixpath.normpath(posixpath.join(folder, each)) for each in data_locations(path)}
+    data = {posixpath.normpath(posixpath.join(folder, each)) for each in locations_in(parse(path))}
     settings = (settings_in(each, files) for each in {folder, posixpath.dirname(folder)})
     for name in sorted(data.intersection(files).union(*settings)):
         fetch(name)

@@ -51,7 +51,7 @@ def add_loop(builder: GraphBuilder, node: Operation, add_body: AddBody) -> None:
 def add_scan(
     builder: GraphBuilder, node: Operation, attributes: Mapping[str, Any], add_body: AddBody
 ) -> None:
-    """A Scan is a Loop whose body starts by taking a slice of each sequence."""
+    """Add a Scan, as a Loop whose body starts by taking a slice of each sequence."""
     body, outer = node.bodies["body"], builder.within
     count = attributes["num_scan_inputs"]
     carried = len(node.inputs) - count

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from explorer.errors import CorruptFileError, ExplorerError, UnsupportedError
 from explorer.graph.builder import GraphBuilder, unsupported
@@ -15,12 +14,10 @@ from explorer.importers.onnx import record
 from explorer.importers.onnx.scopes import places_of
 from explorer.importers.onnx.structure import Inliner, walk
 from explorer.importers.onnx.support import objection
-from explorer.importers.onnx.tensors import data_files, dtype_of, locations_in, shape_of
+from explorer.importers.onnx.tensors import data_files, dtype_of, parse, shape_of
 from explorer.importers.onnx.translation import Translator
 from explorer.ops.calling import OPERATOR_ERRORS
-from explorer.storage.files import existing_file, read_bytes
 
-_LARGEST_MESSAGE = 2**31 - 1  # Bytes, in protobuf.
 _CHANGED = (
     "Another tool has changed this export, so it is read from its nodes, without the plan that it "
     "recorded."
@@ -36,29 +33,8 @@ class OnnxFile:
     notes: tuple[str, ...] = ()
 
 
-def data_locations(path: Path) -> set[str]:
-    """Return the files of external data that an ONNX file names, as it spells them."""
-    return locations_in(_parsed(path))
-
-
-def _parsed(path: Path) -> onnx.ModelProto:
-    if existing_file(path).stat().st_size > _LARGEST_MESSAGE:
-        raise CorruptFileError(
-            f"{path} is over 2 GB, which no ONNX file can be. Save its weights as external data."
-        )
-    try:
-        model = onnx.load_model_from_string(read_bytes(path))
-    except DecodeError as error:
-        raise CorruptFileError(
-            f"{path} is truncated, is nested too deeply, or is not an ONNX file ({error})."
-        ) from error
-    if not model.graph.output or not model.opset_import:
-        raise CorruptFileError(f"{path} has no graph or no opset: it is truncated, or is not ONNX.")
-    return model
-
-
 def read_onnx(path: Path) -> OnnxFile:
-    model = _parsed(path)
+    model = parse(path)
     try:
         data, properties = data_files(model, path), record.properties(model)
         if export := record.read(model, path):
@@ -74,7 +50,7 @@ def read_onnx(path: Path) -> OnnxFile:
 def graph_from_model(
     model: onnx.ModelProto, path: Path, held: Mapping[str, np.ndarray] = {}
 ) -> Graph:
-    """External data is looked for beside ``path``. ``held`` are weights that the model lacks."""
+    """Build the graph. External data lies beside ``path``, and ``held`` has absent weights."""
     inliner = Inliner(model)
     main = inliner.main(held)
     operations, used = list(walk(main.operations)), main.reads()

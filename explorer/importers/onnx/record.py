@@ -13,21 +13,18 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from explorer.castable.file import Castable, Content, castable_from
 from explorer.errors import CorruptFileError
-from explorer.importers.onnx.tensors import CODES, DTYPES, array_of, raw_bytes
-from explorer.storage.files import read_bytes
+from explorer.importers.onnx.tensors import CODES, DTYPES, array_of, parse, raw_bytes
 from explorer.storage.safetensors import OWN_PREFIX
 
 SPARE_BYTES = 2**14  # A tensor that no node reads is kept in the metadata if it is this small.
-_LARGEST_MESSAGE = 2**31 - 1  # Bytes, in protobuf.
 _TENSORS, _DIGEST = f"{OWN_PREFIX}tensors", f"{OWN_PREFIX}digest"
 
 
 def write(model: onnx.ModelProto, content: Content, places: Mapping[str, dict[str, Any]]) -> None:
-    """``places`` has, for each tensor that is an initializer, its name and if it is transposed."""
+    """Add the record. ``places`` says which initializer is each tensor, and if transposed."""
     entries = {
         name: {"type": CODES[array.dtype], "shape": array.shape}
         | (places.get(name) or {"base64": base64.b64encode(array.tobytes()).decode()})
@@ -50,18 +47,18 @@ def is_outdated(model: onnx.ModelProto) -> bool:
 
 def unchanged_export(path: Path) -> onnx.ModelProto | None:
     """Return a file's model, without external data, if it is an export as we wrote it."""
-    if not path.is_file() or path.stat().st_size > _LARGEST_MESSAGE:
+    if not path.is_file():
         return None
     try:
-        model = onnx.load_model_from_string(read_bytes(path))
-    except DecodeError:
+        model = parse(path)
+    except CorruptFileError:
         return None
     digests = [entry.value for entry in model.metadata_props if entry.key == _DIGEST]
     return model if digests and digests == [_digest(model)] else None
 
 
 def read(model: onnx.ModelProto, path: Path) -> Castable | None:
-    """Return None for a file that is no export of ours, or is one no longer."""
+    """Return what an export records, or None if the file is not one or has been changed."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if _DIGEST not in metadata or is_outdated(model):
         return None
@@ -85,7 +82,7 @@ def read(model: onnx.ModelProto, path: Path) -> Castable | None:
 
 
 def _digest(model: onnx.ModelProto) -> str:
-    """It covers all that decides the outputs, other than the weights' values."""
+    """Hash all that decides the outputs, other than the weights' values."""
     graph, digest = model.graph, hashlib.sha256()
     for part in (*model.opset_import, *graph.input, *graph.output, *graph.node):
         digest.update(part.SerializeToString(deterministic=True))

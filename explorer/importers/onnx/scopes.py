@@ -23,7 +23,7 @@ def places_of(nodes: Sequence[onnx.NodeProto], weights: Collection[str]) -> list
 
 
 def _recorded_module(node: onnx.NodeProto) -> str:
-    """PyTorch's dynamo exporter lists the modules, outermost first, and then the operator."""
+    """Return the innermost module of the scopes that PyTorch's dynamo exporter recorded."""
     text = next((entry.value for entry in node.metadata_props if entry.key == SCOPES_KEY), "")
     try:
         return str(ast.literal_eval(text)[-2])
@@ -32,7 +32,7 @@ def _recorded_module(node: onnx.NodeProto) -> str:
 
 
 def _module_in_name(name: str) -> str:
-    """``/layer1/layer1.0/conv1/Conv`` is in ``layer1.0.conv1``: a list's name is repeated."""
+    """Turn ``/layer1/layer1.0/conv1/Conv`` into ``layer1.0.conv1``."""
     parts: list[str] = []
     for part in name.split("/")[1:-1] if name.startswith("/") else ():
         if parts and part.startswith(parts[-1] + "."):
@@ -44,9 +44,9 @@ def _module_in_name(name: str) -> str:
 def _merge_repeated_calls(
     modules: list[str], nodes: Sequence[onnx.NodeProto], weights: Collection[str]
 ) -> list[str]:
-    """The second call of ``relu`` is written ``relu_1``, which a module could also be named.
+    """Give a second call, which is written ``relu_1``, the module of the first.
 
-    It is taken for a call if it has the operators and the weights of the first.
+    A module may have that name too, so it must have the first one's operators and weights.
     """
     contents: dict[str, set[str]] = defaultdict(set)
     # The exporter hands a second call its weights through an Identity.

@@ -80,7 +80,7 @@ class Inliner:
         self._extents: dict[_Key, tuple[int, int]] = {}
 
     def main(self, held: Collection[str] = ()) -> Body:
-        """``held`` names tensors that the graph may read although it does not have them."""
+        """Return the main graph, which may also read the tensors that ``held`` names."""
         self._taken.update(held)
         size, _ = self._extent(self._model.graph.node, ())
         if size > _MOST_NODES:
@@ -213,7 +213,7 @@ def _find(name: str, scope: _Scope) -> str:
 
 
 def _label(node: onnx.NodeProto, inputs: list[str], call: onnx.NodeProto | None) -> onnx.NodeProto:
-    """A function's nodes are named beneath its call, and belong to the module of the call."""
+    """Return a node's label. A function's are named beneath its call, and in its module."""
     if call is None:
         return node
     name = f"{call.name or call.op_type}/{node.name.lstrip('/') or node.op_type}"

@@ -7,21 +7,40 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from explorer.errors import CorruptFileError, UnsupportedError
 from explorer.graph.graph import Shape
 from explorer.ops.helpers import NARROW_DTYPES, ONNX_CODES, ONNX_DTYPES
 from explorer.ops.narrow import bits_of, pack_codes
-from explorer.storage.files import existing_file
+from explorer.storage.files import existing_file, read_bytes
 from explorer.storage.mapping import open_content
 
+_LARGEST_MESSAGE = 2**31 - 1  # Bytes, in protobuf.
 DTYPES = ONNX_DTYPES | NARROW_DTYPES
 CODES = ONNX_CODES | {dtype: code for code, dtype in NARROW_DTYPES.items()}
 
 
+def parse(path: Path) -> onnx.ModelProto:
+    """Return a file's model, without its external data."""
+    if existing_file(path).stat().st_size > _LARGEST_MESSAGE:
+        raise CorruptFileError(
+            f"{path} is over 2 GB, which no ONNX file can be. Save its weights as external data."
+        )
+    try:
+        model = onnx.load_model_from_string(read_bytes(path))
+    except DecodeError as error:
+        raise CorruptFileError(
+            f"{path} is truncated, is nested too deeply, or is not an ONNX file ({error})."
+        ) from error
+    if not model.graph.output or not model.opset_import:
+        raise CorruptFileError(f"{path} has no graph or no opset: it is truncated, or is not ONNX.")
+    return model
+
+
 def array_of(tensor: onnx.TensorProto, path: Path) -> np.ndarray:
-    """``path`` is that of the model."""
+    """Return a tensor's values. Its external data lies beside the model at ``path``."""
     dtype = dtype_of(tensor.data_type, f"The tensor {tensor.name!r}")
     try:
         if min(tensor.dims, default=0) < 0:

@@ -74,7 +74,7 @@ def _rename(graph: onnx.GraphProto, names: Mapping[str, str], wrapper: str) -> N
 
 
 def _keep_only_scopes(node: onnx.NodeProto, wrapper: str) -> None:
-    """The other notes hold stack traces, and so the paths of the user's files."""
+    """Drop a node's other metadata, whose stack traces hold the paths of the user's files."""
     texts = [entry.value for entry in node.metadata_props if entry.key == SCOPES_KEY]
     scopes = ast.literal_eval(texts[0]) if texts else []
     module = f"{scopes[-2]}.".removeprefix(f"{wrapper}.")[:-1] if len(scopes) > 1 else ""
@@ -83,7 +83,7 @@ def _keep_only_scopes(node: onnx.NodeProto, wrapper: str) -> None:
 
 
 def _spell_out(graph: onnx.GraphProto, views: Mapping[str, View]) -> None:
-    """Each reader of a view takes it from the owner itself, within its own layer."""
+    """Put the nodes that take a view from its owner before each reader, in its layer."""
     nodes = []
     for node in graph.node:
         for slot, name in enumerate(node.input):
@@ -122,7 +122,7 @@ def _steps(view: View, stem: str) -> list[onnx.NodeProto]:
 
 
 def _fold_transposed_weights(graph: onnx.GraphProto, held: Collection[str]) -> None:
-    """A Linear reads its weight as it is stored, and not a transposed copy made in every run."""
+    """Make each Linear read its weight as stored, and not a copy transposed in every run."""
     sources = {name: (name, 0) for name in held}  # The weight, and whether it was transposed.
     for node in graph.node:
         attributes = {each.name: each for each in node.attribute}

@@ -46,7 +46,7 @@ class Adapter(torch.nn.Module):
         return tuple(self._outputs(tensors).values())
 
     def run(self, batch: Arrays, *, one_seed: bool = False) -> dict[str, np.ndarray]:
-        """Random functions draw the same in every run. See ``SeededDraws`` for ``one_seed``."""
+        """Return the outputs by name. Random draws are seeded: see ``SeededDraws``."""
         outputs, error, _ = self._attempt(batch, one_seed)
         if error is not None:
             given = ", ".join(f"{name} {x.dtype} {x.shape}" for name, x in batch.items())
@@ -59,7 +59,7 @@ class Adapter(torch.nn.Module):
         return outputs
 
     def steps_before_failing(self, batch: Arrays) -> int | None:
-        """Return None if the module takes the batch."""
+        """Count the PyTorch calls before the module fails, or return None if it does not."""
         _, error, steps = self._attempt(batch)
         return None if error is None else steps
 
@@ -126,7 +126,7 @@ class _Watch(TorchFunctionMode):
         return result
 
     def _check_ids(self, ids: torch.Tensor, table: torch.Tensor) -> None:
-        """It comes before the lookup, which on a GPU would end the process's use of it."""
+        """Refuse an id outside the table. On a GPU, the lookup would break the CUDA context."""
         if not (stray := ids[(ids < 0) | (ids >= len(table))]).numel():
             return
         owner = next((n for n, p in self._module.named_parameters() if p is table), "an embedding")

@@ -16,7 +16,7 @@ from explorer.errors import ExplorerError
 from explorer.importers.torch.adapter import Adapter
 from explorer.importers.torch.dispatch import Observer
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
-from explorer.storage.files import read_bytes, write_atomically
+from explorer.storage.files import read_bytes, replacing
 
 _LAYOUT = 3  # Raise it whenever `convert` writes something else.
 _DIGEST_BYTES = 32
@@ -28,7 +28,7 @@ def cache_folder() -> Path:
 
 
 class Entry:
-    """A damaged entry or a read-only disk is a miss."""
+    """One conversion's file. A damaged one is a miss, and a failed write is ignored."""
 
     def __init__(self, key: object) -> None:
         versions = [metadata.version(package) for package in ("torch", "onnxscript")]
@@ -44,7 +44,8 @@ class Entry:
     def write(self, content: bytes) -> None:
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path, _digest(content) + content)
+            with replacing(self._path) as scratch:
+                scratch.write_bytes(_digest(content) + content)
 
 
 def fingerprint(adapter: Adapter, example: Mapping[str, np.ndarray]) -> str:

@@ -95,7 +95,7 @@ class _SizeCheck:
         return kept
 
     def _groups(self) -> list[list[str]]:
-        """Ids and their mask may have a symbol each for one axis."""
+        """Group the symbols of one axis and size, such as the lengths of ids and their mask."""
         places = {
             symbol: (axis, self._sizes[symbol])
             for port in self._graph.inputs
@@ -107,7 +107,7 @@ class _SizeCheck:
         ]
 
     def _agrees(self, sizes: Mapping[str, int]) -> bool | None:
-        """Return None if the module itself does not take these sizes."""
+        """Whether graph and module agree at these sizes, or None if the module refuses them."""
         batch = {
             port.name: resized(
                 self._example[port.name],

@@ -102,7 +102,7 @@ def _refusal(module: torch.nn.Module, error: BaseException) -> UnsupportedError:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, which no user can act on."""
+    """Silence the exporter's warnings about its internals, which no user can act on."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class Observer(TorchDispatchMode):
-    """It sees ``torch.cond`` and its kind as single operators, and nothing of compiled code."""
+    """A dispatch mode that sees ``torch.cond`` as one operator, and no compiled code."""
 
     supports_higher_order_operators = True
 

@@ -28,7 +28,7 @@ def with_one_seed(graph: Graph) -> Graph:
 
 
 class SeededDraws(Observer):
-    """Each call draws differently, and the same in every run and dtype, unless ``one_seed``."""
+    """Replaces PyTorch's draws by the engine's. Each call has its own, unless ``one_seed``."""
 
     def __init__(self, *, one_seed: bool) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ def _onnx() -> Any:
 
 
 def _uniform(shape: Any, low: float, high: float, dtype: int = 1, **_placement: Any) -> Any:
-    """The exporter cannot translate ``Tensor.uniform_``."""
+    """Translate ``Tensor.uniform_``, which the exporter cannot."""
     from onnxscript.function_libs.torch_lib.ops.core import aten_rand
 
     op, x = _onnx(), aten_rand(shape, dtype)
@@ -112,7 +112,7 @@ def _uniform(shape: Any, low: float, high: float, dtype: int = 1, **_placement: 
 
 
 def _bernoulli(chance: Any) -> Any:
-    """The exporter would write a Bernoulli, for which ONNX Runtime gives 1 with chance 1 - p."""
+    """Translate it as a comparison: ONNX Runtime's Bernoulli gives 1 with chance 1 - p."""
     op = _onnx()
     return op.CastLike(op.Less(op.RandomUniformLike(chance), chance), chance)
 

@@ -59,7 +59,7 @@ def assumptions(
 
 
 def _printed(guard: Any) -> str:
-    """The commonest guards get their simplest form."""
+    """Return a guard as Python, and the commonest ones in their simplest form."""
     symbol = next(iter(guard.free_symbols))
     if len(guard.free_symbols) == 1:
         difference = guard.lhs - guard.rhs if isinstance(guard, sympy.Rel) else guard

@@ -114,7 +114,7 @@ def _telling(batches: Sequence[Arrays]) -> list[Arrays]:
 def _general(
     adapter: Adapter, batches: Sequence[Arrays], largest: Arrays
 ) -> tuple[Arrays, _FreeAxes]:
-    """An image's size is fixed unless the batches differ in it, since freeing it is slow."""
+    """Return an example of two samples, with all axes free but an image's, which is slow."""
     example, varying = _exact(adapter, batches, largest)
     pair = {name: resized(x, {0: 2}) if x.ndim else x for name, x in example.items()}
     # The module refuses that if the first axis is not a batch.
@@ -133,7 +133,7 @@ def _general(
 def _exact(
     adapter: Adapter, batches: Sequence[Arrays], largest: Arrays
 ) -> tuple[Arrays, _FreeAxes]:
-    """Free only the axes in which batches differ. The exporter takes a size of 1 to be fixed."""
+    """Return an example, and the axes in which batches differ. The exporter fixes sizes of 1."""
     varying = {
         name: [a for a in range(x.ndim) if len({b[name].shape[a : a + 1] for b in batches}) > 1]
         for name, x in largest.items()

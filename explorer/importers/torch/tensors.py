@@ -42,7 +42,7 @@ def unusual_kind(tensor: torch.Tensor) -> str | None:
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    """The result may share the tensor's memory."""
+    """Return a tensor as an array, which may share its memory."""
     if kind := unusual_kind(tensor):
         raise UnsupportedError(f"The module uses a {kind} tensor, which is not supported.")
     tensor = tensor.detach().cpu().contiguous()
@@ -52,7 +52,7 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
-    """Return a copy."""
+    """Return a copy of an array as a tensor."""
     if array.dtype == BFLOAT16.dtype:
         return to_tensor(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(np.array(array, order="C"))

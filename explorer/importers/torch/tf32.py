@@ -29,7 +29,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def _restore(operator: Any, precision: str) -> None:
-    """A setting that was inherited from a more general one is inherited again."""
+    """Put back an operator's precision, by inheriting it if that gives the same."""
     operator.fp32_precision = "none"
     if operator.fp32_precision != precision:
         operator.fp32_precision = precision

@@ -47,7 +47,7 @@ def widening(module: torch.nn.Module) -> Iterator[None]:
 
 
 class _Widener(TorchDispatchMode):
-    """It goes by memory, so it also serves views, and weights that another module reads."""
+    """Hands operators the deferred values. It finds them by address, so views work too."""
 
     def __init__(self, deferred: dict[int | None, torch.Tensor]) -> None:
         super().__init__()

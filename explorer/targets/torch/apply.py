@@ -1,12 +1,12 @@
 """``explorer.apply``: a plan and its checkpoint, back on the PyTorch module."""
 
 import os
-import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from explorer.errors import InputError
+from explorer.importers.data.binding import is_instance
 from explorer.plan.plan import Plan
 from explorer.storage.files import PathLike
 from explorer.targets.torch.applied import Applied, departures
@@ -30,8 +30,7 @@ def apply(
         checkpoint: Weights to load first, such as the plan's ``.safetensors`` export.
         inputs: Data in any form that ``load`` takes, on which to measure PyTorch's drift.
     """
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(module, torch.nn.Module)):
+    if not is_instance(module, "torch", "Module"):
         raise InputError(
             f"apply takes a plan and then a torch.nn.Module, not {type(module).__name__}. For "
             "other models, assign the plan to Explorer.plan."

@@ -15,7 +15,7 @@ def add_conversions(
     layers: Mapping[torch.nn.Module, torch.dtype],
     containers: Mapping[torch.nn.Module, torch.dtype],
 ) -> None:
-    """A layer computes in its dtype, and a container in nothing narrower than its own."""
+    """Make each layer compute in its dtype, and each container in none narrower than its own."""
     for module in root.modules():
         is_called = type(module).forward is not torch.nn.Module.forward
         # A container may be called by itself, as generation calls an encoder.
@@ -33,7 +33,7 @@ def remove_conversions(root: torch.nn.Module) -> None:
 
 
 class _Converting:
-    """Hooks would not do: none runs after an interrupt, which would leave the mode switched on."""
+    """A ``forward`` that converts. Unlike a pair of hooks, it cleans up after an interrupt."""
 
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype | None, is_layer: bool) -> None:
         self.module, self.dtype, self.is_layer = module, dtype, is_layer

@@ -42,7 +42,7 @@ class Placement:
 
 
 def place(plan: Plan, root: nn.Module, loaded: Mapping[str, FloatFormat]) -> Placement:
-    """``loaded`` has the format of each float parameter, which a layer that is left out keeps."""
+    """Find each layer's precision. One that the plan omits keeps its ``loaded`` format."""
     modules = dict(root.named_modules(remove_duplicate=False))
     wholes = [path for path, each in modules.items() if _is_one_layer(each)]
     inside = {join(path, name) for path in wholes for name in modules[path]._modules}
@@ -72,7 +72,7 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def _is_one_layer(module: nn.Module) -> bool:
-    """PyTorch's attention reads its child's weights without calling it."""
+    """Whether it has no children, or is PyTorch's attention, which never calls its child."""
     return type(module).forward is nn.MultiheadAttention.forward or not any(
         child is not None for child in module._modules.values()
     )

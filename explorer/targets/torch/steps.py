@@ -59,7 +59,7 @@ _ONE_MODULE = "They are one module under several paths, so it has the widest of 
 def applying(
     plan: Plan, given: torch.nn.Module, checkpoint: PathLike | None, inputs: Any
 ) -> Iterator[Applied]:
-    """An error in here, or in the ``with`` block, puts the module back as it was."""
+    """Apply a plan. An error here, or in the ``with`` block, puts the module back as it was."""
     whole = unwrapped(given)
     saved = None if checkpoint is None else read_checkpoint(checkpoint)
     with uncompiled(whole), as_encoder(whole, for_export=False) as module:
@@ -142,7 +142,7 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
 
 
 def _float_values(module: torch.nn.Module) -> dict[str, np.ndarray]:
-    """Buffers that no checkpoint holds are left alone, since none could undo their rounding."""
+    """Return the saved float tensors. No checkpoint could undo the rounding of the others."""
     saved = module.state_dict(keep_vars=True)
     owners = Sharing(module).owners
     return {n: to_array(x) for n, x in owners.items() if n in saved and x.is_floating_point()}

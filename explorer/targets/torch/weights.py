@@ -54,7 +54,7 @@ class History:
 
 
 class Weights:
-    """``values`` are those of the float tensors that own their memory.
+    """Sets a module's weights from ``values``, those of the float tensors that own their memory.
 
     ``graph`` is an export that has them. Without one, a layer's class tells how they are read.
     """
@@ -68,7 +68,7 @@ class Weights:
         self._views = Sharing(root).views
 
     def set(self, plan: Plan, placement: Placement, rounded: Collection[str]) -> None:
-        """``rounded`` names the values that had lost digits already."""
+        """Give each weight its format. ``rounded`` names those that had lost digits already."""
         self.held = self._wanted(plan, placement)
         history, tensors = History(self._views, rounded=set(rounded)), tensors_of(self._root)
         wholes: dict[tuple[str, Held], torch.Tensor] = {}
@@ -163,7 +163,7 @@ class Weights:
 
 @contextlib.contextmanager
 def keeping_aliases(root: nn.Module) -> Iterator[None]:
-    """Plain attributes that are views of a weight follow it to its new memory."""
+    """Make plain attributes that are views of a weight follow it to its new memory."""
     sharing, registered = Sharing(root), set(map(id, tensors_of(root).values()))
     aliases = [
         (x, owner, x.storage_offset() - owner.storage_offset())
@@ -205,7 +205,7 @@ def viewed(owner: torch.Tensor, view: View) -> torch.Tensor:
 
 
 def torch_dtype(fmt: FloatFormat) -> torch.dtype:
-    """A custom format gets the dtype that holds it."""
+    """Return a format's dtype, which for a custom format is the one that holds it."""
     return getattr(torch, fmt.dtype.name)
 
 
@@ -230,7 +230,7 @@ def _precision_at(
 
 
 def _summed_axes(module: nn.Module, name: str, rank: int) -> tuple[int, ...] | None:
-    """Return no axes for what is no product's weight, and None if the class does not tell."""
+    """Return the axes that a weight's product sums over, or None if the class does not tell."""
     forward, attribute = type(module).forward, name.rpartition(".")[2]
     # GPT-2's Linear, with a transposed weight. Only a module that has one has imported it.
     conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.ConvTranspose1d)

@@ -124,7 +124,7 @@ class _Loader:
                 yield from (n for n in aliases if any(re.search(each, n) for each in ignored))
 
     def _is_learned(self, name: str) -> bool:
-        """Older versions of transformers saved masks, counters and positions with the weights."""
+        """Tell a weight from the masks, counters and positions that older versions saved."""
         if is_retired(name) or "mask" in name.rpartition(".")[2]:
             return False
         x = self._saved.get(name)

@@ -34,7 +34,7 @@ def take_weights(module: torch.nn.Module, saved: Mapping[str, np.ndarray]) -> di
 
 
 def _detach_buffers(module: torch.nn.Module) -> None:
-    """A loaded buffer is a view, and the exporter refuses one whose dtype is not its base's."""
+    """Detach buffers from their base: the exporter refuses a view in another dtype."""
     detached = {buffer: buffer.detach() for buffer in module.buffers()}
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):

@@ -55,7 +55,7 @@ class Pooling(nn.Module):
 
 
 def _pooled(mode: str, tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """``places`` numbers the tokens that count, and is 0 for the others."""
+    """Pool tokens in one mode. ``places`` numbers those that count, and is 0 for the others."""
     counts = (places > 0).long()
     if mode in ("cls", "lasttoken"):
         index = (counts if mode == "cls" else places).argmax(1)[:, None, None]

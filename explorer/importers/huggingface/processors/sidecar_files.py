@@ -17,7 +17,7 @@ from explorer.importers.huggingface.processors.texts import TextSettings, Tokeni
 
 
 def preprocessing_beside(model: Path) -> Preprocessing:
-    """Look beside the file, then a folder up: repositories keep their exports in ``onnx/``."""
+    """Find a model file's preprocessing beside it, or a folder up, as from ``onnx/``."""
     folders = model.absolute().parents[:2]
 
     def find(has: Callable[[Path], object]) -> Path | None:
