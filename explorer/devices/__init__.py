@@ -18,7 +18,7 @@ _NO_DRIVER, _NO_DEVICE = 35, 100  # cudaErrorInsufficientDriver, cudaErrorNoDevi
 
 
 class _InstallationError(DeviceError):
-    """A failure that another package of CuPy, or its libraries, may mend."""
+    """A failure that installing another CuPy package, or its libraries, may fix."""
 
 
 def select_device(name: str) -> Device:

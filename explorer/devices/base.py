@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices.fusion import Sweep
+from explorer.devices.fusion import Window2d
 from explorer.devices.statistics import COLUMNS
 from explorer.errors import DeviceError
 from explorer.formats.elements import Element
@@ -31,7 +31,7 @@ class StatsRequest:
 
 
 class OutOfMemoryError(DeviceError, MemoryError):
-    """Whoever has a cache catches it as a MemoryError, and tries again."""
+    """The device ran out of memory. A cache catches it as a MemoryError, shrinks and retries."""
 
     detail = ""  # In the words of the library that failed.
 
@@ -42,7 +42,7 @@ class Device(abc.ABC):
     xp: ModuleType
     is_host: bool  # Its arrays are NumPy's, in the process's memory, with 16 bits emulated.
     workspace_values: int  # How many values an operator may gather at once.
-    fuses_from: int  # From how many values on its own kernels are worth their call.
+    fuses_from: int  # The fewest values for which a fused kernel is worth its call.
 
     @contextlib.contextmanager
     def reporting_shortage(self) -> Iterator[None]:
@@ -130,11 +130,11 @@ class Device(abc.ABC):
         """Return ``a @ b``, accumulated and returned in float32 if they are 16-bit floats."""
 
     @abc.abstractmethod
-    def convolve(self, x: Array, weight: Array, sweep: Sweep, group: int) -> Array:
+    def convolve(self, x: Array, weight: Array, window: Window2d, group: int) -> Array:
         """Return the float32 convolution of images. Operands are as a Formula's must be."""
 
     @abc.abstractmethod
-    def pool(self, x: Array, sweep: Sweep, *, largest: bool) -> Array:
+    def pool(self, x: Array, window: Window2d, *, largest: bool) -> Array:
         """Return the maximum or the sum of each window, in float32."""
 
     @abc.abstractmethod
@@ -144,7 +144,7 @@ class Device(abc.ABC):
     def free_bytes(self) -> int: ...
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Devices are compared by identity, so a copy or a pickle must give the same one."""
+        """Make a copy or a pickle give the same object, since devices are compared by identity."""
         from explorer.devices import select_device
 
         return select_device, (self.name,)
@@ -183,7 +183,7 @@ class Device(abc.ABC):
         self.round(x, fmt, saturate=True, probe=probe)
 
     def from_float32(self, x: Array, fmt: FloatFormat) -> Array:
-        """Return values that nothing else needs in ``fmt``, where they saturate."""
+        """Round float32 values to ``fmt``, with saturation. ``x`` may be overwritten."""
         if fmt.holds(FLOAT32):
             return self.hold(x, fmt)
         return self.round(x, fmt, saturate=True, overwrite=True)
@@ -210,7 +210,7 @@ class Device(abc.ABC):
         fmt: FloatFormat,
         probe: StatsRequest | None,
     ) -> Array | None:
-        """Widen, find the scales and ``quantize_into``, or return None to have it done in steps.
+        """Fake-quantise in fused kernels, or return None if the device has none for this case.
 
         ``scale`` is that of a calibrated range.
         """

@@ -58,8 +58,8 @@ class Formula:
         return math.prod(self.shape)
 
 
-class Sweep(NamedTuple):
-    """A window's way over the last two axes of an ``(N, C, H, W)`` tensor."""
+class Window2d(NamedTuple):
+    """The geometry of a window that slides over the last two axes of ``(N, C, H, W)``."""
 
     size: Pair
     kernel: Pair
@@ -78,7 +78,9 @@ _broadcast = functools.lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 @functools.lru_cache(maxsize=4096)
-def walk(shape: tuple[int, ...], own: tuple[int, ...], steps: tuple[int, ...]) -> tuple[Pair, ...]:
+def merged_axes(
+    shape: tuple[int, ...], own: tuple[int, ...], steps: tuple[int, ...]
+) -> tuple[Pair, ...]:
     """Say how to read an operand of shape ``own`` and strides ``steps`` as if it had ``shape``.
 
     The result is the length and the stride of each axis, the innermost first. Axes that can be

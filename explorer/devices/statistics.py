@@ -1,4 +1,4 @@
-"""What rounding a tensor finds out about it."""
+"""The statistics that are gathered while a tensor is rounded."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Statistics:
 
     @property
     def changed_share(self) -> float:
-        """For integers and booleans, whose "error" is the count of values that differ."""
+        """The share of values that differ from the reference, for integers and booleans."""
         return 1.0 if self.broken else self.squared_error / (self.squared_reference or 1)
 
     def __add__(self, other: "Statistics") -> "Statistics":

@@ -43,7 +43,7 @@ def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
 
 
 @hard_sigmoid.gradient
-def _(dy: Array, y: Array, x: Array, *, alpha: float = 0.2, **_: Any) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> tuple[Array]:
     return (dy * alpha * ((y > 0) & (y < 1)),)
 
 
@@ -61,7 +61,7 @@ def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
 
 
 @leaky_relu.gradient
-def _(dy: Array, y: Array, x: Array, *, alpha: float = 0.01) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> tuple[Array]:
     return (namespace(x).where(x > 0, dy, alpha * dy),)
 
 
@@ -83,7 +83,7 @@ def elu(x: Array, *, alpha: float = 1.0) -> Array:
 
 
 @elu.gradient
-def _(dy: Array, y: Array, x: Array, *, alpha: float = 1.0) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> tuple[Array]:
     xp = namespace(x)
     return (xp.where(x > 0, dy, dy * alpha * xp.exp(x)),)
 
@@ -94,9 +94,7 @@ def selu(x: Array, *, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) ->
 
 
 @selu.gradient
-def _(
-    dy: Array, y: Array, x: Array, *, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA
-) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, alpha: float, gamma: float) -> tuple[Array]:
     xp = namespace(x)
     return (gamma * xp.where(x > 0, dy, dy * alpha * xp.exp(x)),)
 
@@ -108,7 +106,7 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
 
 
 @celu.gradient
-def _(dy: Array, y: Array, x: Array, *, alpha: float = 1.0) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> tuple[Array]:
     xp = namespace(x)
     return (xp.where(x > 0, dy, dy * xp.exp(x / alpha)),)
 
@@ -119,7 +117,7 @@ def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
 
 
 @thresholded_relu.gradient
-def _(dy: Array, y: Array, x: Array, *, alpha: float = 1.0) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> tuple[Array]:
     return (dy * (x > alpha),)
 
 
@@ -129,12 +127,12 @@ def swish(x: Array, *, alpha: float = 1.0) -> Array:
 
 
 @swish.fusion
-def _(x: Array, *, alpha: float = 1.0) -> Formula:
+def _(x: Array, *, alpha: float) -> Formula:
     return Formula.of("swish", x, constant=alpha)
 
 
 @swish.gradient
-def _(dy: Array, y: Array, x: Array, *, alpha: float = 1.0) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> tuple[Array]:
     gate = sigmoid(alpha * x)
     return (dy * gate * (1 + alpha * x * (1 - gate)),)
 
@@ -151,12 +149,12 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
 
 
 @gelu.fusion
-def _(x: Array, *, approximate: str = "none") -> Formula:
+def _(x: Array, *, approximate: str) -> Formula:
     return Formula.of("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
 @gelu.gradient
-def _(dy: Array, y: Array, x: Array, *, approximate: str = "none") -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, approximate: str) -> tuple[Array]:
     gate = _gelu_gate(x, approximate)
     if approximate == "tanh":
         slope = 2 * gate * (1 - gate) * _GELU_SLOPE * (1 + 3 * _GELU_CUBIC * x * x)
@@ -193,7 +191,7 @@ def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
 
 
 @shrink.gradient
-def _(dy: Array, y: Array, x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, lambd: float) -> tuple[Array]:
     return (dy * (abs(x) > lambd),)
 
 
@@ -206,12 +204,12 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 
 
 @softmax.fusion
-def _(x: Array, *, axis: int = -1) -> Formula | None:
+def _(x: Array, *, axis: int) -> Formula | None:
     return Formula.of("softmax", x) if positive_axis(axis, x.ndim) == x.ndim - 1 else None
 
 
 @softmax.gradient
-def _(dy: Array, y: Array, x: Array, *, axis: int = -1) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, axis: int) -> tuple[Array]:
     return (y * (dy - (dy * y).sum(axis, keepdims=True)),)
 
 
@@ -226,12 +224,12 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
 
 
 @log_softmax.gradient
-def _(dy: Array, y: Array, x: Array, *, axis: int = -1) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, axis: int) -> tuple[Array]:
     return (dy - namespace(x).exp(y) * dy.sum(axis, keepdims=True),)
 
 
 def _over_trailing_axes(modern: Operator) -> None:
-    """Before opset 13, the softmax family spanned every axis from ``axis`` on."""
+    """Register a softmax as it was before opset 13: over every axis from ``axis`` on."""
 
     def rows(x: Array, axis: int) -> Array:
         return x.reshape(*x.shape[: positive_axis(axis, x.ndim)], -1)
@@ -241,11 +239,11 @@ def _over_trailing_axes(modern: Operator) -> None:
         return modern(rows(x, axis)).reshape(x.shape)
 
     @forward.fusion
-    def _(x: Array, *, axis: int = 1) -> Formula | None:
+    def _(x: Array, *, axis: int) -> Formula | None:
         return modern.fused(x, axis=axis) if modern.fused else None
 
     @forward.gradient
-    def _(dy: Array, y: Array, x: Array, *, axis: int = 1) -> tuple[Array]:
+    def _(dy: Array, y: Array, x: Array, *, axis: int) -> tuple[Array]:
         assert modern.backward is not None
         (dx,) = modern.backward(rows(dy, axis), rows(y, axis), rows(x, axis))
         return (dx.reshape(x.shape),)

@@ -6,7 +6,7 @@ import math
 from explorer.devices import Array, device_of, namespace
 from explorer.devices.fusion import Formula
 from explorer.ops.helpers import fuse_as, pointwise
-from explorer.ops.registry import op
+from explorer.ops.registry import Function, op
 
 pointwise("Neg", lambda xp, x: -x, lambda xp, x, y: -1)
 pointwise("Abs", lambda xp, x: xp.abs(x), lambda xp, x, y: xp.sign(x))
@@ -40,34 +40,15 @@ pointwise(
 )
 
 
-@op("Add", since=7)
-def add(a: Array, b: Array) -> Array:
-    return a + b
+def _binary(name: str, formula: str, forward: Function, backward: Function) -> None:
+    operator = op(name, since=7)(forward)
+    operator.gradient(backward)
+    fuse_as(operator, formula)
 
 
-@add.gradient
-def _(dy: Array, y: Array, a: Array, b: Array) -> tuple[Array, ...]:
-    return dy, dy
-
-
-@op("Sub", since=7)
-def subtract(a: Array, b: Array) -> Array:
-    return a - b
-
-
-@subtract.gradient
-def _(dy: Array, y: Array, a: Array, b: Array) -> tuple[Array, ...]:
-    return dy, -dy
-
-
-@op("Mul", since=7)
-def multiply(a: Array, b: Array) -> Array:
-    return a * b
-
-
-@multiply.gradient
-def _(dy: Array, y: Array, a: Array, b: Array) -> tuple[Array, ...]:
-    return dy * b, dy * a
+_binary("Add", "add", lambda a, b: a + b, lambda dy, y, a, b: (dy, dy))
+_binary("Sub", "subtract", lambda a, b: a - b, lambda dy, y, a, b: (dy, -dy))
+_binary("Mul", "multiply", lambda a, b: a * b, lambda dy, y, a, b: (dy * b, dy * a))
 
 
 @op("Div", since=7)
@@ -99,9 +80,6 @@ def _(dy: Array, y: Array, x: Array, exponent: Array) -> tuple[Array, ...]:
     return dy * exponent * x**lowered, dy * y * xp.log(x + (x == 0))
 
 
-fuse_as(add, "add")
-fuse_as(subtract, "subtract")
-fuse_as(multiply, "multiply")
 fuse_as(divide, "divide")
 fuse_as(power, "power")
 
@@ -115,7 +93,7 @@ def modulo(a: Array, b: Array, *, fmod: int = 0) -> Array:
 
 
 @modulo.gradient
-def _(dy: Array, y: Array, a: Array, b: Array, *, fmod: int = 0) -> tuple[Array, ...]:
+def _(dy: Array, y: Array, a: Array, b: Array) -> tuple[Array, ...]:
     return dy, -dy * namespace(a).rint((a - y) / b)
 
 

@@ -14,7 +14,7 @@ from explorer.ops.registry import op
 
 
 def _split_heads(x: Array, heads: int | None) -> Array:
-    """Return ``(batch, heads, sequence, size)``, which three axes hold with the heads joined."""
+    """Return ``(batch, heads, sequence, size)``, splitting the last of three axes into heads."""
     if x.ndim == 4:
         return x
     if x.ndim != 3 or not heads:
@@ -124,7 +124,7 @@ def _bias(mask: Array, scores: Array) -> Array:
 
 @op("Attention", returns=(0, 1, 2, 0), product=True, fills=(3,), indices=(6,), signature_of=_attend)
 def attention(q: Array, *others: Array, narrow: Any = None, **attributes: Any) -> tuple[Array, ...]:
-    """``narrow`` takes the probabilities through the layer's format for inputs."""
+    """Compute attention. ``narrow`` rounds the probabilities to the layer's format for inputs."""
     found = _attend(q, *others, **attributes)
     weights = narrow(found.weights) if narrow else found.weights
     y = device_of(q).weigh(_grouped(weights, found.value.shape[1]), found.value)

@@ -101,9 +101,8 @@ def gradients_of(
             x = arguments[slot]
             if x is not None and x.dtype.kind == "f" and operator.reads_values(slot):
                 dx = xp.zeros_like(x) if found.get(slot) is None else device.upload(found[slot])
-                gradients[slot] = device.upload(unbroadcast(dx, x.shape)).astype(
-                    x.dtype, copy=False
-                )
+                dx = device.upload(unbroadcast(dx, x.shape))
+                gradients[slot] = dx.astype(x.dtype, copy=False)
     return gradients
 
 

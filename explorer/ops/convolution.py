@@ -34,20 +34,20 @@ def convolve(
 
 @convolve.fusion
 def _(
-    x: Array, weight: Array, bias: Array = None, *, group: int = 1, **geometry: Any
+    x: Array, weight: Array, bias: Array = None, *, group: int, **geometry: Any
 ) -> Formula | None:
     window = _window(x, weight, **geometry)
     _check_channels(x, weight.shape[1] * group)
-    if (sweep := window.sweep) is None or len(weight) % group:
+    if (planar := window.as_2d) is None or len(weight) % group:
         return None
-    y = device_of(x).convolve(as_images(x), as_images(weight), sweep, group)
+    y = device_of(x).convolve(as_images(x), as_images(weight), planar, group)
     y = y.reshape(*y.shape[:2], *window.output)
     return with_bias(y, None if bias is None else per_channel(bias, y.ndim))
 
 
 @convolve.gradient
 def _(
-    dy: Array, y: Array, x: Array, weight: Array, bias: Array = None, *, group: int = 1, **rest: Any
+    dy: Array, y: Array, x: Array, weight: Array, *_bias: Array, group: int, **rest: Any
 ) -> tuple[Array, ...]:
     window = _window(x, weight, **rest)
     return (
@@ -59,13 +59,12 @@ def _(
 
 @convolve.data_gradient
 def _(
-    dy: Array, y: Array, x: Array, weight: Array, bias: Array = None, *, group: int = 1, **rest: Any
+    dy: Array, y: Array, x: Array, weight: Array, *_bias: Array, group: int, **rest: Any
 ) -> tuple[Array]:
     return (_multiply_and_scatter(dy, weight, _window(x, weight, **rest), group),)
 
 
-@op("ConvTranspose", product=True)
-def convolve_transposed(
+def _transposed_window(
     x: Array,
     weight: Array,
     bias: Array = None,
@@ -78,17 +77,43 @@ def convolve_transposed(
     output_shape: Sizes | None = None,
     pads: Sizes | None = None,
     strides: Sizes | None = None,
+) -> Window:
+    """Return the window of the convolution that would take the output back to ``x``."""
+    if x.ndim != weight.ndim:
+        raise ValueError(f"the input needs {weight.ndim} axes")
+    kernel, rank = weight.shape[2:], x.ndim - 2
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    size, before, after = [], [], []
+    for axis, length in enumerate(x.shape[2:]):
+        full = strides[axis] * (length - 1) + dilations[axis] * (kernel[axis] - 1) + 1
+        full += output_padding[axis] if output_padding else 0
+        low, high = (pads[axis], pads[axis + rank]) if pads else (0, 0)
+        if output_shape or auto_pad.startswith("SAME"):
+            excess = full - (output_shape[axis - rank] if output_shape else length * strides[axis])
+            if excess < 0 and not output_shape:
+                raise UnsupportedError(
+                    f"ONNX and ONNX Runtime disagree on {auto_pad} with a stride beyond the "
+                    "kernel, so give it pads or an output_shape"
+                )
+            low, high = split_padding(excess, auto_pad) if excess > 0 else (0, excess)
+        size.append(full - low - high)
+        before.append(low)
+        after.append(high)
+    return Window(size, kernel, strides, dilations, before, after, x.shape[2:])
+
+
+@op("ConvTranspose", product=True, signature_of=_transposed_window)
+def convolve_transposed(
+    x: Array, weight: Array, bias: Array = None, *, group: int = 1, **geometry: Any
 ) -> Array:
-    window = _transposed_window(
-        x, weight, auto_pad, dilations, output_padding, output_shape, pads, strides
-    )
+    window = _transposed_window(x, weight, **geometry)
     _check_channels(x, len(weight))
     return _add_bias(_multiply_and_scatter(x, weight, window, group), bias)
 
 
 @convolve_transposed.gradient
 def _(
-    dy: Array, y: Array, x: Array, weight: Array, bias: Array = None, *, group: int = 1, **rest: Any
+    dy: Array, y: Array, x: Array, weight: Array, *_bias: Array, group: int, **rest: Any
 ) -> tuple[Array, ...]:
     window = _transposed_window(x, weight, **rest)
     return (
@@ -133,8 +158,8 @@ def _(
     bias: Array = None,
     past: Array = None,
     *,
-    activation: str = "none",
-    dilation: int = 1,
+    activation: str,
+    dilation: int,
 ) -> tuple[Array, ...]:
     xp, length, dout = namespace(x), x.shape[2], dy[0]
     if activation != "none":
@@ -154,41 +179,6 @@ def _(
 
 def _window(x: Array, weight: Array, kernel_shape: Sizes | None = None, **geometry: Any) -> Window:
     return Window.over(x.shape[2:], weight.shape[2:], **geometry)
-
-
-def _transposed_window(
-    x: Array,
-    weight: Array,
-    auto_pad: str = "NOTSET",
-    dilations: Sizes | None = None,
-    output_padding: Sizes | None = None,
-    output_shape: Sizes | None = None,
-    pads: Sizes | None = None,
-    strides: Sizes | None = None,
-    kernel_shape: Sizes | None = None,
-) -> Window:
-    """Return the window of the convolution that would take the output back to ``x``."""
-    if x.ndim != weight.ndim:
-        raise ValueError(f"the input needs {weight.ndim} axes")
-    kernel, rank = weight.shape[2:], x.ndim - 2
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    size, before, after = [], [], []
-    for axis, length in enumerate(x.shape[2:]):
-        full = strides[axis] * (length - 1) + dilations[axis] * (kernel[axis] - 1) + 1
-        full += output_padding[axis] if output_padding else 0
-        low, high = (pads[axis], pads[axis + rank]) if pads else (0, 0)
-        if output_shape or auto_pad.startswith("SAME"):
-            excess = full - (output_shape[axis - rank] if output_shape else length * strides[axis])
-            if excess < 0 and not output_shape:
-                raise UnsupportedError(
-                    f"ONNX and ONNX Runtime disagree on {auto_pad} with a stride beyond the "
-                    "kernel, so give it pads or an output_shape"
-                )
-            low, high = split_padding(excess, auto_pad) if excess > 0 else (0, excess)
-        size.append(full - low - high)
-        before.append(low)
-        after.append(high)
-    return Window(size, kernel, strides, dilations, before, after, x.shape[2:])
 
 
 def _check_channels(x: Array, expected: int) -> None:

@@ -1,7 +1,6 @@
 """Operators that make a tensor from a description of it, and Cast."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -37,14 +36,14 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 
 @op("EyeLike", returns=(lambda given: onnx_dtype(given.get("dtype", 1)),), shapes=(0,))
 def eye_like(x: Array, *, dtype: int = 1, k: int = 0) -> Array:
-    """The reader sets ``dtype`` if the file leaves it to the input."""
+    """Return an identity matrix. The importer sets ``dtype`` if the file leaves it to ``x``."""
     rows, columns = x.shape
     return CPU.upload(upcast(np.eye(rows, columns, k).astype(onnx_dtype(dtype))))
 
 
 @op("OneHot", since=9, returns=(2,), moves=True, indices=(0,), sizes=(1,))
 def first_one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
-    """A negative index did not yet count from the end."""
+    """OneHot before opset 11, where a negative index selects no class."""
     indices = namespace(indices).where(indices < 0, ints(depth)[0], indices.astype(np.int64))
     return one_hot(indices, depth, values, axis=axis)
 
@@ -72,5 +71,5 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Arr
 
 
 @cast.gradient
-def _(dy: Array, y: Array, x: Array, **_attributes: Any) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array) -> tuple[Array]:
     return (dy,)

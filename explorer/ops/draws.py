@@ -1,5 +1,6 @@
 """Random operators. Their draws come from the host, so that every plan and device shares them."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from explorer.devices import Array, device_of, namespace
 from explorer.ops.helpers import checked_shape, onnx_dtype
-from explorer.ops.registry import Attributes, op
+from explorer.ops.registry import Attributes, Operator, op
 
 Stream = Sequence[int]  # Says which draws a node gets.
 
@@ -68,31 +69,20 @@ def random_uniform(
     return np.asarray(uniform(stream, shape).astype(_arithmetic(dtype)) * (high - low) + low)
 
 
-@op("RandomNormalLike", returns=(_dtype,), shapes=(0,), draws=True)
-def random_normal_like(
-    x: Array,
-    *,
-    dtype: int = 1,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-    stream: Stream = (),
-) -> Array:
-    """The reader sets ``dtype`` if the file leaves it to the input."""
-    return random_normal(shape=x.shape, dtype=dtype, mean=mean, scale=scale, stream=stream)
+def _register_like(plain: Operator) -> None:
+    """Register the twin that takes its shape from an input, as the importer does its dtype."""
+
+    def forward(x: Array, **attributes: Any) -> Array:
+        return plain(shape=x.shape, **attributes)
+
+    x, _ = inspect.signature(forward).parameters.values()
+    _shape, *attributes = inspect.signature(plain.forward).parameters.values()
+    vars(forward)["__signature__"] = inspect.Signature([x, *attributes])
+    op(f"{plain.name}Like", returns=(_dtype,), shapes=(0,), draws=True)(forward)
 
 
-@op("RandomUniformLike", returns=(_dtype,), shapes=(0,), draws=True)
-def random_uniform_like(
-    x: Array,
-    *,
-    dtype: int = 1,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float | None = None,
-    stream: Stream = (),
-) -> Array:
-    return random_uniform(shape=x.shape, dtype=dtype, high=high, low=low, stream=stream)
+_register_like(random_normal)
+_register_like(random_uniform)
 
 
 @op(
@@ -125,7 +115,7 @@ def multinomial(
     seed: float | None = None,
     stream: Stream = (),
 ) -> Array:
-    """With Gumbel noise, a small error in the scores changes as few choices as it must."""
+    """Sample classes by the Gumbel-max trick, so that a small error changes few choices."""
     rows, classes = scores.shape
     noise = device_of(scores).upload(gumbel(stream, (rows, sample_size, classes)))
     return (scores[:, None] + noise).argmax(-1).astype(onnx_dtype(dtype))
@@ -140,16 +130,14 @@ def dropout(
     seed: int | None = None,
     stream: Stream = (),
 ) -> tuple[Array, Array]:
-    """The reader keeps it only if it may be in training mode, and always with its mask."""
+    """Return the values and their mask. The importer drops a Dropout that is never training."""
     share = _kept_share(ratio, training_mode)
     kept = device_of(x).upload(uniform(stream, x.shape) < np.float32(share))
     return x * kept * x.dtype.type(1 / share), kept
 
 
 @dropout.gradient
-def _(
-    dy: Any, y: Any, x: Array, ratio: Array = None, training_mode: Array = None, **_attributes: Any
-) -> tuple[Array]:
+def _(dy: Any, y: Any, x: Array, ratio: Array = None, training_mode: Array = None) -> tuple[Array]:
     return (namespace(x).where(y[1], dy[0] / _kept_share(ratio, training_mode), 0),)
 
 

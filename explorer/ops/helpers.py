@@ -35,7 +35,7 @@ ONNX_DTYPES: dict[int, np.dtype[Any]] = {
     }.items()
 }
 ONNX_CODES = {dtype: code for code, dtype in ONNX_DTYPES.items()}
-# Types that no device computes in. See `narrow` for how they are held.
+# Types that no device computes in. See narrow.py for how they are stored.
 NARROW_DTYPES: dict[int, np.dtype[Any]] = {
     code: np.dtype(dtype)
     for code, dtype in {
@@ -83,7 +83,7 @@ def positive_axis(axis: int, rank: int) -> int:
 
 
 def check_range(indices: Array, length: int) -> None:
-    """CuPy wraps an index that is out of range, which would give a wrong answer silently."""
+    """Raise for an index that is out of range, which CuPy would silently wrap."""
     if indices.size:
         for index in (int(indices.min()), int(indices.max())):
             if not -length <= index < length:

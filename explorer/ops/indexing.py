@@ -48,7 +48,7 @@ def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
 
 
 @gather.gradient
-def _(dy: Array, y: Array, x: Array, indices: Array, *, axis: int = 0) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, indices: Array, *, axis: int) -> tuple[Array]:
     return _scattered(x, along(positive_axis(axis, x.ndim), indices), dy)
 
 
@@ -64,7 +64,7 @@ def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
 
 
 @gather_elements.gradient
-def _(dy: Array, y: Array, x: Array, indices: Array, *, axis: int = 0) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, indices: Array, *, axis: int) -> tuple[Array]:
     return _scattered(x, _elements(x, indices, axis), dy)
 
 
@@ -79,7 +79,7 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 
 
 @gather_nd.gradient
-def _(dy: Array, y: Array, x: Array, indices: Array, *, batch_dims: int = 0) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, indices: Array, *, batch_dims: int) -> tuple[Array]:
     return _scattered(x, _coordinates(x, indices, batch_dims), dy)
 
 
@@ -107,7 +107,7 @@ def _counts(x: Array, subscript: Any) -> Array:
 
 
 def _on_host(reduce: np.ufunc, x: Array, subscript: Any, updates: Array, dtype: Any) -> np.ndarray:
-    """CuPy has no scattered product, and its scattered extremes lose NaN."""
+    """Scatter with NumPy: CuPy has no scattered product, and its scattered extremes lose NaN."""
     download = device_of(x).download
     y = download(x).astype(dtype)
     reduce.at(y, tuple(map(download, subscript)), download(updates).astype(dtype))
@@ -145,14 +145,7 @@ scatter = op("Scatter", indices=(1,))(scatter_elements.forward)  # Its name befo
 @scatter.gradient
 @scatter_elements.gradient
 def _(
-    dy: Array,
-    y: Array,
-    x: Array,
-    indices: Array,
-    updates: Array,
-    *,
-    axis: int = 0,
-    reduction: str = "none",
+    dy: Array, y: Array, x: Array, indices: Array, updates: Array, *, axis: int, reduction: str
 ) -> tuple[Array, ...]:
     return _scatter_gradient(dy, y, x, _elements(x, indices, axis), updates, reduction)
 
@@ -164,7 +157,7 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "no
 
 @scatter_nd.gradient
 def _(
-    dy: Array, y: Array, x: Array, indices: Array, updates: Array, *, reduction: str = "none"
+    dy: Array, y: Array, x: Array, indices: Array, updates: Array, *, reduction: str
 ) -> tuple[Array, ...]:
     return _scatter_gradient(dy, y, x, _coordinates(x, indices), updates, reduction)
 
@@ -192,7 +185,7 @@ def triangle(x: Array, k: Any = None, *, upper: int = 1) -> Array:
 
 
 @triangle.gradient
-def _(dy: Array, y: Array, x: Array, k: Any = None, *, upper: int = 1) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, k: Any = None, *, upper: int) -> tuple[Array]:
     return (triangle(dy, k, upper=upper),)
 
 

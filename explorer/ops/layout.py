@@ -43,7 +43,7 @@ def unsqueeze(x: Array, axes: Any) -> Array:
 @flatten.gradient
 @squeeze.gradient
 @unsqueeze.gradient
-def _(dy: Array, y: Array, x: Array, *_sizes: Any, **_attributes: Any) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *_sizes: Any) -> tuple[Array]:
     return (dy.reshape(x.shape),)
 
 
@@ -53,7 +53,7 @@ def transpose(x: Array, *, perm: list[int] | None = None) -> Array:
 
 
 @transpose.gradient
-def _(dy: Array, y: Array, x: Array, *, perm: list[int] | None = None) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, perm: list[int] | None) -> tuple[Array]:
     inverse = None if perm is None else ints(np.argsort([axis % x.ndim for axis in perm]))
     return (transpose(dy, perm=inverse),)
 
@@ -107,7 +107,7 @@ def divide(
 
 
 @divide.gradient
-def _(dy: Any, y: Any, x: Array, split: Any = None, *, axis: int = 0, **_: Any) -> tuple[Array]:
+def _(dy: Any, y: Any, x: Array, split: Any = None, *, axis: int) -> tuple[Array]:
     return (concatenate(*dy, axis=axis),)
 
 
@@ -166,14 +166,7 @@ def pad(
 
 @pad.gradient
 def _(
-    dy: Array,
-    y: Array,
-    x: Array,
-    pads: Any,
-    value: Any = None,
-    axes: Any = None,
-    *,
-    mode: str = "constant",
+    dy: Array, y: Array, x: Array, pads: Any, value: Any = None, axes: Any = None, *, mode: str
 ) -> tuple[Array]:
     xp = namespace(x)
     for axis, source in _sources(x, pads, axes, mode):

@@ -22,11 +22,7 @@ _predicate("Or", "logical_or")
 _predicate("Xor", "logical_xor")
 
 
-@op("Not")
-def negate(x: Array) -> Array:
-    return ~x
-
-
+op("Not")(lambda x: ~x)
 op("BitwiseAnd")(lambda a, b: a & b)
 op("BitwiseOr")(lambda a, b: a | b)
 op("BitwiseXor")(lambda a, b: a ^ b)

@@ -132,10 +132,8 @@ def _survivors(
     for index, box in enumerate(corners):
         if alive[index]:
             later = slice(index + 1, None)
-            sides = np.minimum(corners[later, 2:], box[2:]) - np.maximum(
-                corners[later, :2], box[:2]
-            )
-            shared = np.maximum(sides, 0).prod(1)
+            low = np.maximum(corners[later, :2], box[:2])
+            shared = np.maximum(np.minimum(corners[later, 2:], box[2:]) - low, 0).prod(1)
             covered = exceeds(shared / (areas[later] + areas[index] - shared), overlap)
             if classes is not None:
                 covered &= classes[later] == classes[index]

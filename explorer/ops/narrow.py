@@ -26,12 +26,12 @@ def upcast_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def upcast(x: Array) -> Array:
-    """Return an array in a dtype that devices accept."""
+    """Return a narrow array in int8, uint8 or float32, and any other as it is."""
     return x.astype(_UPCASTS[x.dtype]) if x.dtype in _UPCASTS else x
 
 
 def cast_narrow(x: Array, dtype: np.dtype[Any], *, saturate: bool) -> Array:
-    """Cast as ONNX does. It runs on the host, where ml_dtypes defines the types."""
+    """Cast to a narrow type as ONNX does, and upcast the result. ml_dtypes needs the host."""
     values = device_of(x).download(x)
     if upcast_dtype(dtype).kind != "f":
         return upcast(values.astype(dtype))
@@ -62,7 +62,7 @@ def pack_codes(x: np.ndarray) -> np.ndarray:
 
 @op("UnpackCodes", returns=(lambda given: onnx_dtype(given["to"]),))
 def unpack_codes(packed: Array, *, to: int, shape: list[int]) -> Array:
-    """Not ONNX's: it undoes ``pack_codes``."""
+    """Undo ``pack_codes``. This operator is the engine's own, and not ONNX's."""
     xp, dtype = namespace(packed), onnx_dtype(to)
     bits = bits_of(dtype)
     table = device_of(packed).upload(upcast(np.arange(2**bits, dtype=np.uint8).view(dtype)))

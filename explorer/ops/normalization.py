@@ -43,7 +43,7 @@ def batch_norm(
     training_mode: int = 0,
     unit_scale: int = 0,
 ) -> Array:
-    """``unit_scale`` is not ONNX's. It is MXNet's ``fix_gamma``: a scale stored but not used."""
+    """ONNX's operator plus ``unit_scale``, MXNet's ``fix_gamma``: the stored scale is not used."""
     if x.ndim < 2 or scale.shape != x.shape[1:2]:
         raise ValueError(f"expected {scale.size} channels on axis 1")
     scale = namespace(x).ones_like(scale) if unit_scale else scale
@@ -62,18 +62,10 @@ def batch_norm(
 
 @batch_norm.fusion
 def _(
-    x: Array,
-    scale: Array,
-    bias: Array,
-    mean: Array,
-    variance: Array,
-    *,
-    epsilon: float = 1e-5,
-    training_mode: int = 0,
-    unit_scale: int = 0,
-    **_: Any,
+    x: Array, *stored: Array, epsilon: float, training_mode: int, unit_scale: int
 ) -> Formula | None:
-    shapes = {each.shape for each in (scale, bias, mean, variance)}
+    scale, bias, mean, variance = stored
+    shapes = {each.shape for each in stored}
     if training_mode or x.ndim < 2 or shapes != {x.shape[1:2]}:
         return None
     scale = namespace(x).ones_like(scale) if unit_scale else scale
@@ -82,20 +74,10 @@ def _(
 
 
 @batch_norm.gradient
-def _batch_norm_gradient(
-    dy: Any,
-    y: Any,
-    x: Array,
-    scale: Array,
-    bias: Array,
-    mean: Array,
-    variance: Array,
-    *,
-    epsilon: float = 1e-5,
-    training_mode: int = 0,
-    unit_scale: int = 0,
-    **_: Any,
+def _(
+    dy: Any, y: Any, x: Array, *stored: Array, epsilon: float, training_mode: int, unit_scale: int
 ) -> tuple[Array, ...]:
+    scale, _, mean, variance = stored
     dy, axes = dy[0], all_but_channels(x.ndim)
     scale = namespace(x).ones_like(scale) if unit_scale else scale
     if training_mode:
@@ -109,10 +91,12 @@ def _batch_norm_gradient(
 
 
 @batch_norm.data_gradient
-def _(dy: Any, y: Any, x: Array, scale: Array, *others: Array, **given: Any) -> tuple[Array, ...]:
+def _(dy: Any, y: Any, x: Array, *stored: Array, epsilon: float, **given: Any) -> tuple[Array, ...]:
     if given.get("training_mode"):
-        return _batch_norm_gradient(dy, y, x, scale, *others, **given)
-    inverse = 1 / namespace(x).sqrt(others[2] + given.get("epsilon", 1e-5))
+        assert batch_norm.backward is not None
+        return batch_norm.backward(dy, y, x, *stored, epsilon=epsilon, **given)
+    scale, _, _, variance = stored
+    inverse = 1 / namespace(x).sqrt(variance + epsilon)
     return (dy[0] * per_channel(inverse if given.get("unit_scale") else scale * inverse, x.ndim),)
 
 
@@ -138,9 +122,7 @@ def layer_norm(
 
 
 @layer_norm.fusion
-def _(
-    x: Array, scale: Array, bias: Array = None, *, axis: int = -1, epsilon: float = 1e-5, **_: Any
-) -> Formula | None:
+def _(x: Array, scale: Array, bias: Array = None, *, axis: int, epsilon: float) -> Formula | None:
     learned = (scale,) if bias is None else (scale, bias)
     if len(_trailing(x, axis)) > 1 or any(each.shape != x.shape[-1:] for each in learned):
         return None
@@ -149,15 +131,7 @@ def _(
 
 @layer_norm.gradient
 def _(
-    dy: Any,
-    y: Any,
-    x: Array,
-    scale: Array,
-    bias: Array = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    **_: Any,
+    dy: Any, y: Any, x: Array, scale: Array, bias: Array = None, *, axis: int, epsilon: float
 ) -> tuple[Array, ...]:
     dx, unit = _standardize_gradient(dy[0] * scale, x, _trailing(x, axis), epsilon)
     if len(dy) > 1:
@@ -175,7 +149,7 @@ def rms_norm(
 
 @rms_norm.gradient
 def _(
-    dy: Array, y: Array, x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, **_: Any
+    dy: Array, y: Array, x: Array, scale: Array, *, axis: int, epsilon: float
 ) -> tuple[Array, ...]:
     axes = _trailing(x, axis)
     root = namespace(x).sqrt((x * x).mean(axes, keepdims=True) + epsilon)
@@ -207,15 +181,7 @@ def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5)
 @group_norm.gradient
 @instance_norm.gradient
 def _(
-    dy: Array,
-    y: Array,
-    x: Array,
-    scale: Array,
-    bias: Array,
-    *,
-    num_groups: int | None = None,
-    epsilon: float = 1e-5,
-    **_: Any,
+    dy: Array, y: Array, x: Array, scale: Array, bias: Array, *, num_groups: int = 0, epsilon: float
 ) -> tuple[Array, ...]:
     groups, axes = (len(x), num_groups or x.shape[1], -1), all_but_channels(x.ndim)
     dunit = (dy * per_channel(scale, x.ndim)).reshape(groups)
@@ -230,9 +196,7 @@ def mean_variance_norm(x: Array, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9
 
 
 @mean_variance_norm.gradient
-def _(
-    dy: Array, y: Array, x: Array, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9
-) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, axes: Any, epsilon: float) -> tuple[Array]:
     axes = tuple(axes or range(x.ndim))
     _, mean, variance = _standardize(x, axes, 0)
     spread = namespace(x).sqrt(variance)
@@ -252,7 +216,7 @@ def lp_norm(x: Array, *, axis: int = -1, p: int = 2) -> Array:
 
 
 @lp_norm.gradient
-def _(dy: Array, y: Array, x: Array, *, axis: int = -1, p: int = 2) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, axis: int, p: int) -> tuple[Array]:
     direction = namespace(x).sign(y) if p == 1 else y
     return ((dy - direction * (dy * y).sum(axis, keepdims=True)) / _norm(x, axis, p),)
 
@@ -274,14 +238,7 @@ def local_response_norm(
 
 @local_response_norm.gradient
 def _(
-    dy: Array,
-    y: Array,
-    x: Array,
-    *,
-    size: int,
-    alpha: float = 1e-4,
-    beta: float = 0.75,
-    bias: float = 1.0,
+    dy: Array, y: Array, x: Array, *, size: int, alpha: float, beta: float, bias: float
 ) -> tuple[Array]:
     base = bias + alpha / size * _channel_sums(x * x, (size - 1) // 2, size)
     spread = _channel_sums(dy * y / base, size // 2, size)

@@ -27,7 +27,7 @@ def max_pool(
     strides: Sizes | None = None,
     count: int = 1,
 ) -> Array:
-    window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    window = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     padded = window.pad(x, -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
     xp = namespace(x)
     y = functools.reduce(xp.maximum, (padded[tap] for tap in window.taps()))
@@ -45,13 +45,13 @@ def max_pool(
 
 
 @max_pool.fusion
-def _(x: Array, *, storage_order: int = 0, **geometry: Any) -> Formula | None:
+def _(x: Array, *, storage_order: int, **geometry: Any) -> Formula | None:
     y = _pooled(x, _window(x, **geometry), largest=True)
     return None if y is None else Formula.of("copy", y, spare=True)
 
 
 @max_pool.gradient
-def _(dy: Any, y: Any, x: Array, *, storage_order: int = 0, **geometry: Any) -> tuple[Array]:
+def _(dy: Any, y: Any, x: Array, *, storage_order: int, **geometry: Any) -> tuple[Array]:
     dy, y, window = dy[0], y[0], _window(x, **geometry)
     padded, dx = window.pad(x, -math.inf), window.zeros_padded(x)
     # In a tie, the first place in the window takes the whole gradient.
@@ -74,13 +74,13 @@ def average_pool(
     pads: Sizes | None = None,
     strides: Sizes | None = None,
 ) -> Array:
-    window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    window = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     padded = window.pad(x)
     return sum(padded[tap] for tap in window.taps()) / _divisor(x, window, count_include_pad)
 
 
 @average_pool.fusion
-def _(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Formula | None:
+def _(x: Array, *, count_include_pad: int, **geometry: Any) -> Formula | None:
     window = _window(x, **geometry)
     if (sums := _pooled(x, window, largest=False)) is None:
         return None
@@ -91,7 +91,7 @@ def _(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Formula | Non
 
 
 @average_pool.gradient
-def _(dy: Array, y: Array, x: Array, *, count_include_pad: int = 0, **rest: Any) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, count_include_pad: int, **rest: Any) -> tuple[Array]:
     window = _window(x, **rest)
     share, dx = dy / _divisor(x, window, count_include_pad), window.zeros_padded(x)
     for tap in window.taps():
@@ -122,7 +122,7 @@ def max_unpool(
     return y.reshape(shape)
 
 
-max_unpool.gradient(lambda dy, y, x, places, *_shape, **_: (dy.ravel()[places],))
+max_unpool.gradient(lambda dy, y, x, places, *_shape: (dy.ravel()[places],))
 
 
 @op("LpPool")
@@ -133,7 +133,7 @@ def lp_pool(x: Array, *, p: int = 2, **geometry: Any) -> Array:
 
 
 @lp_pool.gradient
-def _(dy: Array, y: Array, x: Array, *, p: int = 2, **geometry: Any) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, p: int, **geometry: Any) -> tuple[Array]:
     window = _window(x, **geometry)
     share, dx = dy / (y + (y == 0)) ** (p - 1), window.zeros_padded(x)
     for tap in window.taps():
@@ -147,7 +147,7 @@ def global_lp_pool(x: Array, *, p: int = 2) -> Array:
 
 
 @global_lp_pool.gradient
-def _(dy: Array, y: Array, x: Array, *, p: int = 2) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, p: int) -> tuple[Array]:
     return (dy * namespace(x).sign(x) * (abs(x) / (y + (y == 0))) ** (p - 1),)
 
 
@@ -192,30 +192,14 @@ def _(dy: Array, y: Array, x: Array) -> tuple[Array]:
     return (dy * chosen.reshape(x.shape),)
 
 
-def _window(
-    x: Array,
-    kernel_shape: Sizes,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sizes | None = None,
-    pads: Sizes | None = None,
-    strides: Sizes | None = None,
-) -> Window:
-    return Window.over(
-        x.shape[2:],
-        kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-    )
+def _window(x: Array, kernel_shape: Sizes, **geometry: Any) -> Window:
+    return Window.over(x.shape[2:], kernel_shape, **geometry)
 
 
 def _pooled(x: Array, window: Window, *, largest: bool) -> Array | None:
-    if (sweep := window.sweep) is None:
+    if (planar := window.as_2d) is None:
         return None
-    y = device_of(x).pool(as_images(x), sweep, largest=largest)
+    y = device_of(x).pool(as_images(x), planar, largest=largest)
     return y.reshape(*x.shape[:2], *window.output)
 
 

@@ -67,13 +67,7 @@ def gemm(
 
 @gemm.fusion
 def _(
-    a: Array,
-    b: Array,
-    c: Array = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    **transposes: int,
+    a: Array, b: Array, c: Array = None, *, alpha: float, beta: float, **transposes: int
 ) -> Formula | None:
     if c is None or beta != 1:
         return None
@@ -88,10 +82,10 @@ def _(
     b: Array,
     c: Array = None,
     *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
 ) -> tuple[Array, ...]:
     da, db = _matmul_gradient(alpha * dy, y, _transposed(a, transA), _transposed(b, transB))
     return _transposed(da, transA), _transposed(db, transB), beta * dy
@@ -115,7 +109,7 @@ def einsum(*operands: Array, equation: str) -> Array:
 
 @einsum.fusion
 def _(*operands: Array, equation: str) -> Formula | None:
-    """Most are a batched matrix product of two operands, with the axes in some other order."""
+    """Compute an Einsum of two operands as a batched matrix product, where it is one."""
     if len(operands) != 2:
         return None
     (left, right), result = _spelled_out(equation, operands)
@@ -176,7 +170,7 @@ def _spelled_out(equation: str, operands: tuple[Any, ...]) -> tuple[list[str], s
 
 @op("Det")
 def determinant(x: Array) -> Array:
-    """It runs on the host, so that both devices agree."""
+    """Compute the determinant on the host, so that both devices agree."""
     return np.linalg.det(device_of(x).download(x))
 
 

@@ -17,7 +17,7 @@ from explorer.ops.registry import op
 _UINT8 = 2  # In TensorProto.DataType.
 
 
-def _spread(values: Array, x: Array, axis: int, block_size: int) -> Array:
+def _broadcastable(values: Array, x: Array, axis: int, block_size: int) -> Array:
     """Shape scales or zero points for ``x``: one for all, for each slice, or for each block."""
     if values.size == 1:
         return values.reshape(())
@@ -52,13 +52,13 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Array:
-    """The reader sets ``output_dtype`` from the zero point."""
+    """Return the codes of ``x``. The importer sets ``output_dtype`` from the zero point."""
     dtype = onnx_dtype(output_dtype or _UINT8)
     if precision and ((fmt := format_of(onnx_dtype(precision))) is None or fmt.bits < 32):
         raise UnsupportedError("a division in 16 bits is not supported")
     x = x if x.dtype.kind == "f" else x.astype(np.float32)
-    scaled = x / _spread(scale, x, axis, block_size).astype(x.dtype, copy=False)
-    zero = None if zero is None else _spread(zero, x, axis, block_size)
+    scaled = x / _broadcastable(scale, x, axis, block_size).astype(x.dtype, copy=False)
+    zero = None if zero is None else _broadcastable(zero, x, axis, block_size)
     if upcast_dtype(dtype).kind != "f":
         return _codes(scaled, zero, dtype)
     return cast_narrow(scaled if zero is None else scaled + zero, dtype, saturate=bool(saturate))
@@ -80,25 +80,17 @@ def dequantize(
 ) -> Array:
     x = x.astype(scale.dtype)
     if zero is not None:
-        x -= _spread(zero, x, axis, block_size).astype(scale.dtype)
-    return x * _spread(scale, x, axis, block_size)
+        x -= _broadcastable(zero, x, axis, block_size).astype(scale.dtype)
+    return x * _broadcastable(scale, x, axis, block_size)
 
 
 @dequantize.gradient
 def _(
-    dy: Array,
-    y: Array,
-    x: Array,
-    scale: Array,
-    zero: Array = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    **_: Any,
+    dy: Array, y: Array, x: Array, scale: Array, zero: Array = None, *, axis: int, block_size: int
 ) -> tuple[Array, ...]:
     xp = namespace(dy)
     steps = dequantize(x, xp.ones_like(scale), zero, axis=axis, block_size=block_size)
-    owners = _spread(xp.arange(scale.size).reshape(scale.shape), x, axis, block_size)
+    owners = _broadcastable(xp.arange(scale.size).reshape(scale.shape), x, axis, block_size)
     dscale = xp.zeros(scale.size, scale.dtype)
     xp.add.at(dscale, xp.broadcast_to(owners, x.shape), dy * steps)
     return None, dscale.reshape(scale.shape)
@@ -114,14 +106,13 @@ def quantize_dynamically(x: Array) -> tuple[Array, ...]:
 
 
 def _centred(x: Array, zero: Array) -> Array:
-    """float64 holds every sum of 8-bit products exactly, and has a fast product on each device."""
+    """Subtract the zero point in float64, where sums of 8-bit products are exact and quick."""
     return x.astype(np.float64) if zero is None else x.astype(np.float64) - zero
 
 
 def _by_row(values: Array) -> Array:
-    return (
-        values[:, None] if values is not None and values.ndim == 1 and values.size > 1 else values
-    )
+    values = _single(values)
+    return values[:, None] if values is not None and values.ndim == 1 and values.size else values
 
 
 def _single(values: Array) -> Array:
@@ -134,7 +125,7 @@ def _int32(total: Array) -> Array:
 
 @op("MatMulInteger", returns=(np.int32,))
 def integer_matmul(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
-    return _int32(matmul(_centred(a, _by_row(_single(a_zero))), _centred(b, _single(b_zero))))
+    return _int32(matmul(_centred(a, _by_row(a_zero)), _centred(b, _single(b_zero))))
 
 
 @op("ConvInteger", returns=(np.int32,))
@@ -167,7 +158,7 @@ def quantized_matmul(
 ) -> Array:
     if "f" in (a.dtype.kind, b.dtype.kind):
         raise UnsupportedError("float8 operands are not supported")
-    factor = _by_row(_single(a_scale)) * _single(b_scale) / _single(y_scale)
+    factor = _by_row(a_scale) * _single(b_scale) / _single(y_scale)
     return _requantized(integer_matmul(a, b, a_zero, b_zero), factor, y_zero)
 
 

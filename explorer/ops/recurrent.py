@@ -34,9 +34,8 @@ class _Recurrence:
 
     @functools.cached_property
     def gradients(self) -> tuple[Array, Array]:
-        return namespace(self.weight).zeros_like(self.weight), namespace(self.bias).zeros_like(
-            self.bias
-        )
+        xp = namespace(self.weight)
+        return xp.zeros_like(self.weight), xp.zeros_like(self.bias)
 
     def forward(self, h: Array, rows: slice = slice(None)) -> Array:
         return matmul(h, self.weight[rows].T) + self.bias[rows]
@@ -89,7 +88,7 @@ def _rnn_step(x: Array, states: States, r: _Recurrence, *, f: Any) -> tuple[Stat
 def _gru_step(
     x: Array, states: States, r: _Recurrence, *, f: Any, late: bool
 ) -> tuple[States, Backward]:
-    """With ``late``, the reset gate multiplies the recurrent term, and else the state."""
+    """Take one step. The reset gate multiplies the state, or with ``late`` the recurrent term."""
     xp, (h,) = namespace(x), states
     gating, rest = slice(0, 2 * h.shape[1]), slice(2 * h.shape[1], None)
     gates, through_gates = f[0](x[:, gating] + r.forward(h, gating))
@@ -190,7 +189,7 @@ def _chosen(live: Array, new: States, old: States) -> States:
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
 ) -> list[_Activation]:
-    """The alphas and betas go, in order, to the activations that take one."""
+    """Look up the activations, and give the alphas and betas in order to those that take one."""
     unused, found = {"alpha": list(alphas), "beta": list(betas)}, []
     for name in names:
         operator = find_operator(_ACTIVATIONS.get(name.lower(), ""))
@@ -279,7 +278,7 @@ def _register(name: str, outputs: int) -> None:
         return (y.transpose(2, 0, 1, 3) if layout else y, *finals)
 
     @forward.gradient
-    def _(dy: Any, y: Any, *inputs: Array, layout: int = 0, **attributes: Any) -> tuple[Array, ...]:
+    def _(dy: Any, y: Any, *inputs: Array, layout: int, **attributes: Any) -> tuple[Array, ...]:
         xp = namespace(inputs[0])
         dsequence = dy[0].transpose(1, 2, 0, 3) if layout else dy[0]
         dfinals = [each.swapaxes(0, layout) for each in dy[1:]]

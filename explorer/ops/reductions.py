@@ -8,7 +8,7 @@ import numpy as np
 
 from explorer.devices import Array, namespace
 from explorer.ops.helpers import along, ints, positive_axis
-from explorer.ops.registry import op
+from explorer.ops.registry import Operator, op
 
 Axes = tuple[int, ...]
 
@@ -35,7 +35,7 @@ def _reduction(
 
     @forward.gradient
     def _(
-        dy: Array, y: Array, x: Array, axes: Any = None, *, noop_with_empty_axes: int = 0, **_: Any
+        dy: Array, y: Array, x: Array, axes: Any = None, *, noop_with_empty_axes: int
     ) -> tuple[Array]:
         axes = _axes(x, axes, noop_with_empty_axes)
         kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
@@ -114,39 +114,32 @@ _position_of("ArgMax", "argmax")
 _position_of("ArgMin", "argmin")
 
 
-@op("CumSum", sizes=(1,))
-def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
-    xp, axis = namespace(x), positive_axis(ints(axis)[0], x.ndim)
-    x = xp.flip(x, axis) if reverse else x
-    if exclusive:
-        x = xp.roll(x, 1, axis)
-        x[along(axis, slice(0, 1))] = 0
-    y = xp.cumsum(x, axis, dtype=x.dtype)
-    return xp.flip(y, axis) if reverse else y
+def _scan(name: str, function: str, identity: int) -> Operator:
+    """Register a cumulative operator. ``identity`` is the first value of an exclusive one."""
+
+    @op(name, sizes=(1,))
+    def forward(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+        xp, axis = namespace(x), positive_axis(ints(axis)[0], x.ndim)
+        x = xp.flip(x, axis) if reverse else x
+        if exclusive:
+            x = xp.roll(x, 1, axis)
+            x[along(axis, slice(0, 1))] = identity
+        y = getattr(xp, function)(x, axis, dtype=x.dtype)
+        return xp.flip(y, axis) if reverse else y
+
+    return forward
+
+
+cumulative_sum, cumulative_product = _scan("CumSum", "cumsum", 0), _scan("CumProd", "cumprod", 1)
 
 
 @cumulative_sum.gradient
-def _(
-    dy: Array, y: Array, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0
-) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, axis: Array, *, exclusive: int, reverse: int) -> tuple[Array]:
     return (cumulative_sum(dy, axis, exclusive=exclusive, reverse=not reverse),)
 
 
-@op("CumProd", sizes=(1,))
-def cumulative_product(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
-    xp, axis = namespace(x), positive_axis(ints(axis)[0], x.ndim)
-    x = xp.flip(x, axis) if reverse else x
-    if exclusive:
-        x = xp.roll(x, 1, axis)
-        x[along(axis, slice(0, 1))] = 1
-    y = xp.cumprod(x, axis, dtype=x.dtype)
-    return xp.flip(y, axis) if reverse else y
-
-
 @cumulative_product.gradient
-def _(
-    dy: Array, y: Array, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0
-) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, axis: Array, *, exclusive: int, reverse: int) -> tuple[Array]:
     # Dividing by x fails at a zero, so each of those gets the products that have it alone.
     zeros = (x == 0).astype(x.dtype)
     onward = {"exclusive": exclusive, "reverse": reverse}
@@ -160,7 +153,7 @@ def _(
 
 @op("LogCumSumExp")
 def log_cumulative_sum_exp(x: Array, *, axis: int = 0) -> Array:
-    """CuPy cannot accumulate with logaddexp, so the reach doubles in each pass."""
+    """Return ``log(cumsum(exp(x)))``, by a doubling scan: CuPy has no ``logaddexp.accumulate``."""
     xp, axis = namespace(x), positive_axis(axis, x.ndim)
     y, reach = x.copy(), 1
     while reach < x.shape[axis]:
@@ -171,7 +164,7 @@ def log_cumulative_sum_exp(x: Array, *, axis: int = 0) -> Array:
 
 
 @log_cumulative_sum_exp.gradient
-def _(dy: Array, y: Array, x: Array, *, axis: int = 0) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, *, axis: int) -> tuple[Array]:
     xp = namespace(x)
 
     def positive_part(head: Array) -> Array:
@@ -196,7 +189,7 @@ def top_k(
 
 
 @top_k.gradient
-def _(dy: Any, y: Any, x: Array, k: Any, *, axis: int = -1, **order: Any) -> tuple[Array]:
+def _(dy: Any, y: Any, x: Array, k: Any, *, axis: int, **order: Any) -> tuple[Array]:
     dx = namespace(x).zeros_like(x)
     namespace(x).put_along_axis(dx, top_k(x, k, axis=axis, **order)[1], dy[0], axis)
     return (dx,)

@@ -37,8 +37,8 @@ class Operator:
     # A Cast: it makes no layer, and may return its input itself, for the engine to round a copy.
     converts: bool = False
     product: bool = False  # Gets its inputs as the device stores them, for 16-bit products.
-    operands: tuple[int, ...] = ()  # Only these arrive so, in an operator that is more than that.
-    decides: bool = False  # Turns floats into a choice: protection does not reach back past it.
+    operands: tuple[int, ...] = ()  # As `product`, but for these inputs alone.
+    decides: bool = False  # Makes a choice from floats, which are rounded even if it is an index.
     draws: bool = False  # Random: it gets the keyword `stream`, and is never a constant.
     indices: tuple[int, ...] = ()  # Never rounded.
     sizes: tuple[int, ...] = ()  # Never rounded, and passed as NumPy arrays on any device.
@@ -60,13 +60,14 @@ class Operator:
 
         If it can have several outputs, ``dy`` and ``y`` are tuples. Inputs without a gradient
         get None, or nothing at the end. The engine sums a gradient over broadcast axes.
+        It names only the attributes that it needs, and takes their defaults from ``forward``.
         """
-        self.backward = backward
+        self.backward = self._with_attributes(backward)
         return backward
 
     def data_gradient(self, backward: Function) -> Function:
         """Register a quicker ``backward``, for when only the first input's gradient is wanted."""
-        self.data_backward = backward
+        self.data_backward = self._with_attributes(backward)
         return backward
 
     def check(self, verify: Function) -> Function:
@@ -75,13 +76,23 @@ class Operator:
         return verify
 
     def fusion(self, fused: Function) -> Function:
-        """Register a way to the first output through the device's kernels.
+        """Register a fused version, which gives the first output through the device's kernels.
 
         ``fused`` takes the arguments of ``forward``, as floats of at most 32 bits that are neither
         empty nor widened. It returns a Formula, or None to leave the work to ``forward``.
         """
-        self.fused = fused
+        self.fused = self._with_attributes(fused)
         return fused
+
+    def _with_attributes(self, function: Function) -> Function:
+        """Wrap a function so that it gets the attributes it names, with ``forward``'s defaults."""
+        spec = inspect.getfullargspec(function)
+        defaults = getattr(self.forward, "__kwdefaults__", None) or {}
+        own = {name: defaults[name] for name in spec.kwonlyargs if name in defaults}
+        bound, names = functools.partial(function, **own), {*spec.args, *spec.kwonlyargs}
+        if spec.varkw:
+            return bound
+        return lambda *xs, **given: bound(*xs, **{k: v for k, v in given.items() if k in names})
 
     def reads_values(self, slot: int) -> bool:
         """Whether an input is data, as opposed to an index, a size or a shape."""
@@ -136,7 +147,3 @@ def op(name: str, **traits: Any) -> Callable[[Function], Operator]:
 def find_operator(name: str, opset: int = OPSET) -> Operator | None:
     """Return the newest version of an operator at or below ``opset``."""
     return next((found for found in _OPERATORS.get(name, ()) if found.since <= opset), None)
-
-
-def operator_names() -> list[str]:
-    return sorted(_OPERATORS)

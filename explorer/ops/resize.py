@@ -179,5 +179,5 @@ def first_resize(x: Array, scales: Any, *, mode: str = "nearest") -> Array:
 
 @upsample.gradient
 @first_resize.gradient
-def _(dy: Array, y: Array, x: Array, scales: Any, *, mode: str = "nearest") -> Any:
+def _(dy: Array, y: Array, x: Array, scales: Any, *, mode: str) -> Any:
     return _resize_gradient(dy, y, x, None, scales, mode=mode, **BEFORE_OPSET_11)

@@ -15,12 +15,13 @@ from explorer.ops.registry import op
 from explorer.ops.windows import Sizes, Window
 
 _MODES = {"bilinear": "linear", "bicubic": "cubic"}  # As opset 16 named them.
+_PADDINGS = ("zeros", "border", "reflection")
 _CUBIC_A = -0.75
 
 
 @dataclass(frozen=True)
 class _Sampler:
-    """Takes ``x``, ``(N, C, *size)``, to ``(N, C, P)``, at ``(N, P)`` pixel places on each axis."""
+    """Interpolates ``(N, C, *size)`` to ``(N, C, P)``, given ``(N, P)`` coordinates per axis."""
 
     x: Array
     places: Sequence[Array]
@@ -113,9 +114,6 @@ def _grid_sampler(
     return _Sampler(x, places, mode, padding_mode, align_corners)
 
 
-_PADDINGS = ("zeros", "border", "reflection")
-
-
 @op("GridSample", signature_of=_grid_sampler)
 def grid_sample(x: Array, grid: Array, **attributes: Any) -> Array:
     y = _grid_sampler(x, grid, **attributes).values().reshape(*x.shape[:2], *grid.shape[1:-1])
@@ -146,9 +144,7 @@ def _deformed(
     strides: Sizes | None = None,
 ) -> tuple[_Sampler, Array, Array]:
     """Return the sampler of each offset group's columns, their mask, and each group's weights."""
-    window = Window.over(
-        x.shape[2:], weight.shape[2:], strides=strides, dilations=dilations, pads=pads
-    )
+    window = Window.over(x.shape[2:], weight.shape[2:], strides, dilations, pads)
     rank, taps, count = x.ndim - 2, math.prod(window.kernel), len(x) * offset_group
     if offset.shape != (len(x), offset_group * taps * rank, *window.output):
         raise ValueError(f"the offsets do not fit an output of {window.output}")

@@ -22,7 +22,7 @@ def compress(x: Array, condition: Any, *, axis: int | None = None) -> Array:
 
 
 @compress.gradient
-def _(dy: Array, y: Array, x: Array, condition: Any, *, axis: int | None = None) -> tuple[Array]:
+def _(dy: Array, y: Array, x: Array, condition: Any, *, axis: int | None) -> tuple[Array]:
     dx = namespace(x).zeros(x.size if axis is None else x.shape, x.dtype)
     dx[_kept(x, condition, axis)] = dy
     return (dx.reshape(x.shape),)
@@ -37,7 +37,7 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
 
 
 @unique.gradient
-def _(dy: Any, y: Any, x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array]:
+def _(dy: Any, y: Any, x: Array, *, axis: int | None, sorted: int) -> tuple[Array]:
     first = device_of(x).upload(unique(x, axis=axis, sorted=sorted)[1])
     dx = namespace(x).zeros(x.size if axis is None else x.shape, x.dtype)
     dx[along(positive_axis(axis or 0, dx.ndim), first)] = dy[0]
@@ -83,14 +83,7 @@ def update_cache(
 
 @update_cache.gradient
 def _(
-    dy: Array,
-    y: Array,
-    cache: Array,
-    update: Array,
-    starts: Any = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
+    dy: Array, y: Array, cache: Array, update: Array, starts: Any = None, *, axis: int, mode: str
 ) -> tuple[Array, ...]:
     dcache = update_cache(dy, namespace(dy).zeros_like(update), starts, axis=axis, mode=mode)
     dupdate = dy.swapaxes(1, axis)[_written(cache, update, starts, axis, mode)]
@@ -109,5 +102,5 @@ def first_hardmax(x: Array, *, axis: int = 1) -> Array:
     return hardmax(x.reshape(math.prod(x.shape[:axis]), -1)).reshape(x.shape)
 
 
-hardmax.gradient(lambda dy, y, x, **_: (None,))
-first_hardmax.gradient(lambda dy, y, x, **_: (None,))
+hardmax.gradient(lambda dy, y, x: (None,))
+first_hardmax.gradient(lambda dy, y, x: (None,))

@@ -25,19 +25,18 @@ def _parts(z: np.ndarray, like: Array, count: int = 2) -> np.ndarray:
     return np.stack([z.real, z.imag][:count], -1).astype(like.dtype)
 
 
-def _geometry(x: Array, length: Any, axis: Any, halved: bool) -> tuple[int, int]:
-    axis = positive_axis(ints(axis)[0], x.ndim)
-    usual = 2 * (x.shape[axis] - 1) if halved else x.shape[axis]
-    return usual if length is None else checked_shape(length)[0], axis
-
-
 def _register_dft(since: int, default_axis: int) -> None:
+    def geometry(x: Array, halved: int, length: Any = None, axis: Any = None) -> tuple[int, int]:
+        axis = positive_axis(default_axis if axis is None else ints(axis)[0], x.ndim)
+        usual = 2 * (x.shape[axis] - 1) if halved else x.shape[axis]
+        return usual if length is None else checked_shape(length)[0], axis
+
     @op("DFT", since=since, sizes=(1, 2))
     def forward(
         x: Array, length: Any = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0
     ) -> Array:
-        halved = bool(inverse and onesided)
-        n, axis = _geometry(x, length, default_axis if axis is None else axis, halved)
+        halved = inverse and onesided
+        n, axis = geometry(x, halved, length, axis)
         if halved:
             return _parts(np.fft.irfft(_complex(x), n, axis), x, 1)
         z = (np.fft.ifft if inverse else np.fft.fft)(_complex(x), n, axis)
@@ -45,17 +44,10 @@ def _register_dft(since: int, default_axis: int) -> None:
 
     @forward.gradient
     def _(
-        dy: Array,
-        y: Array,
-        x: Array,
-        length: Any = None,
-        axis: Any = None,
-        *,
-        inverse: int = 0,
-        onesided: int = 0,
+        dy: Array, y: Array, x: Array, *sizes: Any, inverse: int, onesided: int, **old: Any
     ) -> tuple[Array]:
-        halved = bool(inverse and onesided)
-        n, axis = _geometry(x, length, default_axis if axis is None else axis, halved)
+        halved = inverse and onesided
+        n, axis = geometry(x, halved, *sizes, **old)  # Before opset 20, the axis is an attribute.
         dz = (np.fft.fft if inverse else np.fft.ifft)(_complex(dy), n, axis, "forward")
         if halved:
             # Each bin but the first and Nyquist's also stands for its mirror image.
@@ -75,16 +67,10 @@ def _frames(x: Array, step: Any, window: Array, length: Any) -> tuple[np.ndarray
     """Return the ``(frames, length)`` places that the frames read, and the window on the host."""
     if window is None and length is None:
         raise ValueError("it needs a window or a frame length")
-    taper = (
-        np.ones(checked_shape(length), x.dtype)
-        if window is None
-        else device_of(window).download(window)
-    )
-    if (
-        x.ndim != 3
-        or x.shape[1] < len(taper)
-        or (length is not None and ints(length) != taper.shape)
-    ):
+    download = device_of(window).download
+    taper = np.ones(checked_shape(length), x.dtype) if window is None else download(window)
+    fits = x.ndim == 3 and x.shape[1] >= len(taper)
+    if not fits or (length is not None and ints(length) != taper.shape):
         raise ValueError("the signal, the window and the frame length do not fit each other")
     starts = np.arange(0, x.shape[1] - len(taper) + 1, ints(step)[0])
     return starts[:, None] + np.arange(len(taper)), taper
@@ -101,7 +87,7 @@ def short_time_transform(
 
 @short_time_transform.gradient
 def _(
-    dy: Array, y: Array, x: Array, step: Any, window: Array = None, length: Any = None, **_: Any
+    dy: Array, y: Array, x: Array, step: Any, window: Array = None, length: Any = None
 ) -> tuple[Array, ...]:
     places, taper = _frames(x, step, window, length)
     dframes = np.fft.ifft(_complex(dy), len(taper), norm="forward")
@@ -119,17 +105,13 @@ def _(
 def mel_weights(
     count: Any, length: Any, rate: Any, lowest: Any, highest: Any, *, output_datatype: int = 1
 ) -> Array:
-    """Triangles between whole bins, as ONNX defines them."""
+    """Return the mel filter bank: triangles between whole bins, as ONNX defines them."""
     count, length = checked_shape((*ints(count), *ints(length)))
     low, high = (2595 * np.log10(1 + hertz.item() / 700) for hertz in (lowest, highest))
     mels = low + np.arange(count + 2) * (high - low) / (count + 2)
     edges = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate.item()
-    bins, left, centre, right = (
-        np.arange(length // 2 + 1)[:, None],
-        edges[:-2],
-        edges[1:-1],
-        edges[2:],
-    )
+    bins = np.arange(length // 2 + 1)[:, None]
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
     rising, falling = (bins - left) / (centre - left), (right - bins) / (right - centre)
     weights = np.where(bins == centre, 1, np.where(bins < centre, rising, falling).clip(0))
     dtype = onnx_dtype(output_datatype)

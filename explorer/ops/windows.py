@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from explorer.devices import Array, namespace
-from explorer.devices.fusion import Sweep
+from explorer.devices.fusion import Window2d
 
 Sizes = Sequence[int]
 
@@ -29,7 +29,6 @@ class Window:
         cls,
         size: Sizes,
         kernel: Sizes,
-        *,
         strides: Sizes | None = None,
         dilations: Sizes | None = None,
         pads: Sizes | None = None,
@@ -61,8 +60,8 @@ class Window:
         return cls(size, kernel, strides, dilations, before, after, output)
 
     @property
-    def sweep(self) -> Sweep | None:
-        """The window as the devices' kernels take it, if it has one axis or two."""
+    def as_2d(self) -> Window2d | None:
+        """The window as the devices' kernels take it, or None unless it has one axis or two."""
         if len(self.size) not in (1, 2):
             return None
 
@@ -73,7 +72,7 @@ class Window:
         size, kernel, strides, dilations = steps
         if min(*kernel, *strides, *dilations) < 1:
             raise ValueError("a window's size, strides and dilations must be positive")
-        return Sweep(size, kernel, strides, dilations, pair(self.before, 0), pair(self.output))
+        return Window2d(size, kernel, strides, dilations, pair(self.before, 0), pair(self.output))
 
     def pad(self, x: Array, fill: float = 0) -> Array:
         shape = (*x.shape[:2], *self._padded_size)
@@ -145,7 +144,7 @@ class Window:
 
 
 def as_images(x: Array) -> Array:
-    """Give a tensor with one spatial axis a height of 1, as a Sweep has it."""
+    """Give a tensor with one spatial axis a height of 1, as a Window2d has it."""
     return x if x.ndim == 4 else x[:, :, None]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Set
 from typing import TypeVar
 
 from explorer.errors import UnknownLayerError
-from explorer.plan.patterns import containers_of, select_layers
+from explorer.plan.patterns import containers_of, grouped, select_layers
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision, narrow_fields
 from explorer.plan.repeated_modules import repeated_blocks, role_of
@@ -21,7 +21,7 @@ _MATCHES_PER_LAYER = 50  # Further globs are not tried, so the time is linear in
 
 
 def as_code(plan: Plan, loaded: Plan, pinned: Set[str] = frozenset()) -> str:
-    """Return the calls. Later lines may make exceptions to earlier ones."""
+    """Return Python that turns ``loaded`` into ``plan``. Later lines may override earlier ones."""
     patterns = _patterns(tuple(plan))
     changed = {path for path in plan if plan[path] != loaded[path] or path in loaded.upcasts}
     # Naming a dtype would end these layers' upcasts.
@@ -71,12 +71,8 @@ def _fewest_calls(
 @functools.lru_cache(maxsize=4)
 def _patterns(paths: tuple[str, ...]) -> Patterns:
     """Return the patterns worth trying, with the plainest first."""
-    beneath, having = defaultdict(list), defaultdict(list)
-    for path in paths:
-        for container in containers_of(path):
-            beneath[container].append(path)
-        for name in set(path.split(".")):
-            having[name].append(path)
+    beneath = grouped(paths, containers_of)
+    having = grouped(paths, lambda path: set(path.split(".")))
     found = {"*": _selected(paths, "*")} | {path: [path] for path in paths}
     found |= {name: layers for name, layers in beneath.items() if name not in found}
 
@@ -87,7 +83,7 @@ def _patterns(paths: tuple[str, ...]) -> Patterns:
         if glob in found or "[" in glob:
             continue
         # A match has each of the glob's plain names, so only the rarest one's layers are tried.
-        plain = (having[name] for name in glob.split(".") if set(name).isdisjoint("*?"))
+        plain = (having.get(name, []) for name in glob.split(".") if set(name).isdisjoint("*?"))
         candidates = min([paths, *plain], key=len)
         if 1 < len(candidates) <= matches_left:
             matches_left -= len(candidates)

@@ -30,7 +30,7 @@ def check_named(pattern: object) -> None:
 
 
 class LayerIndex:
-    """Layer paths in order, in which a pattern finds its own without a search of them all."""
+    """Layer paths in order, indexed so that a pattern is matched without scanning them all."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = tuple(paths)
@@ -71,14 +71,14 @@ class LayerIndex:
 
     @cached_property
     def _beneath(self) -> dict[str, list[str]]:
-        return _grouped(self.positions, containers_of)
+        return grouped(self.positions, containers_of)
 
     @cached_property
     def _having(self) -> dict[str, list[str]]:
-        return _grouped(self.positions, lambda path: set(_WORD.findall(path)))
+        return grouped(self.positions, lambda path: set(_WORD.findall(path)))
 
 
-def _grouped(paths: Iterable[str], keys_of: Callable[[str], Iterable[str]]) -> dict[str, list[str]]:
+def grouped(paths: Iterable[str], keys_of: Callable[[str], Iterable[str]]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for path in paths:
         for key in keys_of(path):

@@ -189,7 +189,7 @@ def with_calibration(plan: Plan, calibration: Calibration | Callable[[], Calibra
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
-    return serialization.to_document(serialization.Content(plan, plan.upcasts, plan.calibration))
+    return serialization.to_document(plan, plan.upcasts, plan.calibration)
 
 
 def plan_from_json(document: Any, *, source: str) -> Plan:

@@ -76,6 +76,7 @@ def is_plain(precision: Precision) -> bool:
 
 
 def keeps_dtype(change: Precision) -> bool:
+    """Whether it names no dtype, so that a layer on which it is set keeps its own."""
     return change._is_partial
 
 

@@ -1,10 +1,10 @@
-"""A plan's content as JSON that a person can read, compare and edit. See docs/exports.md."""
+"""A plan's content as JSON that a person can read, compare and edit."""
 
 import json
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from explorer.errors import CorruptFileError, PlanError, did_you_mean
 from explorer.formats.presets import find_quant_format, unknown_format
@@ -14,19 +14,15 @@ from explorer.storage.files import PathLike, read_bytes
 
 LARGEST_FILE = 2**24  # Bytes: about 100,000 layers with their ranges.
 DEEPEST = 16  # Lists and objects within each other. A plan needs four.
+_TOO_LARGE = f"is over {LARGEST_FILE >> 20} MiB, which is the limit for a plan's file."
 _FORMAT = "precision-explorer-plan"
 _VERSION = 1
 _KEYS = ("format", "version", "layers", "upcasts", "formats", "calibration")
 
 
-class Content(NamedTuple):
-    layers: Mapping[str, Any]
-    upcasts: Collection[str]
-    calibration: Calibration
-
-
-def to_document(content: Content) -> dict[str, Any]:
-    layers, upcasts, calibration = content
+def to_document(
+    layers: Mapping[str, Precision], upcasts: Collection[str], calibration: Calibration
+) -> dict[str, Any]:
     used = {fmt.name: fmt for each in layers.values() for fmt in narrow_fields(each).values()}
     optional = {
         "upcasts": sorted(upcasts),
@@ -46,7 +42,8 @@ def to_document(content: Content) -> dict[str, Any]:
     }
 
 
-def from_document(document: Any, source: str) -> Content:
+def from_document(document: Any, source: str) -> tuple[dict[str, Any], list[str], Calibration]:
+    """Check a parsed plan, and return its layers, upcasts and calibration."""
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise CorruptFileError(f'{source} is not a plan: it lacks "format": "{_FORMAT}".')
     if type(document.get("version")) is not int or document["version"] < 1:
@@ -63,11 +60,11 @@ def from_document(document: Any, source: str) -> Content:
     if not isinstance(upcasts, list) or not all(isinstance(path, str) for path in upcasts):
         raise CorruptFileError(f'"upcasts" in {source} must be a list of layer paths.')
     _check_rules(document.get("formats", {}), source)
-    return Content(layers, upcasts, _calibration(document.get("calibration", {}), source))
+    return layers, upcasts, _calibration(document.get("calibration", {}), source)
 
 
 def to_text(document: dict[str, Any]) -> str:
-    """Give each layer one line, so that a diff shows a change as one."""
+    """Format a plan as JSON with one line for each layer, so that its diffs are short."""
 
     def lines(value: Any, indent: str, key: str = "", parent: str = "") -> str:
         is_entry = parent in ("layers", "ranges") and len(indent) > 2
@@ -83,14 +80,14 @@ def to_text(document: dict[str, Any]) -> str:
 def to_file(document: dict[str, Any]) -> bytes:
     content = to_text(document).encode()
     if len(content) > LARGEST_FILE:
-        raise PlanError(f"The plan {_too_large()} Name containers or globs in place of layers.")
+        raise PlanError(f"The plan {_TOO_LARGE} Name containers or globs in place of layers.")
     return content
 
 
 def from_file(path: PathLike) -> Any:
     content = read_bytes(path, LARGEST_FILE + 1)
     if len(content) > LARGEST_FILE:
-        raise CorruptFileError(f"{path} {_too_large()}")
+        raise CorruptFileError(f"{path} {_TOO_LARGE}")
     too_deep = CorruptFileError(f"{path} is not a plan: it nests more than {DEEPEST} levels deep.")
     try:
         document = json.loads(content, object_pairs_hook=_refuse_repeats)
@@ -112,10 +109,6 @@ def is_plan(path: PathLike) -> bool:
     return isinstance(document, dict) and document.get("format") == _FORMAT
 
 
-def _too_large() -> str:
-    return f"is over {LARGEST_FILE >> 20} MiB, which is the limit for a plan's file."
-
-
 def _entry(precision: Precision) -> object:
     narrow = {field: fmt.name for field, fmt in narrow_fields(precision).items()}
     if keeps_dtype(precision):
@@ -130,7 +123,7 @@ def _check_keys(given: dict[str, Any], known: tuple[str, ...], source: str) -> N
 
 
 def _check_rules(formats: Any, source: str) -> None:
-    """The rules are a record, so a plan that asks for others must not be run by ours."""
+    """Refuse a plan whose recorded format rules are not those of this release."""
     if not isinstance(formats, dict):
         raise CorruptFileError(f'"formats" in {source} must map each format to its rules.')
     for name, rules in formats.items():

@@ -115,7 +115,8 @@ def test_narrow_rerun_takes_three_launches_a_node(counts, explore, model, narrow
     nodes, inputs, weights = model(rng)
     ex = explore(nodes, inputs, weights, opset=23)
     ex.set("*", "float16", weights=narrow, inputs=narrow)
-    ex.set(ex.layers[0], "bfloat16")
+    # The first run finds every weight's scales, which a change of dtype must not find again.
+    ex.set(ex.layers[0], "bfloat16", weights=narrow)
     ex.run()
     ex.set(ex.layers[0], "float16", weights=narrow, inputs=narrow)
     counts.clear()
@@ -184,7 +185,7 @@ def test_float32_products_ignore_a_request_for_tf32(cupy, backend):
 def test_a_library_without_room_gets_the_pools_and_then_sheds_the_cache(cupy):
     from cupy_backends.cuda.libs import cublas
 
-    from explorer.devices.cuda.launch import with_room
+    from explorer.devices.cuda.launch import call_cuda
 
     pool = cupy.get_default_memory_pool()
     cupy.empty(pool.total_bytes() + 1, np.uint8)  # It lies idle in the pool afterwards.
@@ -194,11 +195,11 @@ def test_a_library_without_room_gets_the_pools_and_then_sheds_the_cache(cupy):
             raise cublas.CUBLASError(status)
         return "done"
 
-    assert with_room(call, pool.total_bytes() - 1) == "done"
+    assert call_cuda(call, pool.total_bytes() - 1) == "done"
     with pytest.raises(MemoryError, match="ALLOC_FAILED"):
-        with_room(call, -1)
+        call_cuda(call, -1)
     with pytest.raises(cublas.CUBLASError, match="INVALID_VALUE"):
-        with_room(call, -1, 7)
+        call_cuda(call, -1, 7)
 
 
 @pytest.mark.parametrize(("shape", "block"), [((11, 333, 1), 150), ((2, 333, 3), 150)])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from explorer.ops.calling import compute, gradients_of
-from explorer.ops.registry import OPSET, find_operator, operator_names
+from explorer.ops.registry import _OPERATORS, OPSET, find_operator
 
 X = (2, 3, 4)
 IMAGE = (2, 4, 5, 6)
@@ -17,7 +17,7 @@ WITHOUT_GRADIENT = """And ArgMax ArgMin ConstantOfShape Equal Greater GreaterOrE
 # Gradients do not pass through sequences, branches or loops.
 WITHOUT_GRADIENT += "If IfResult Loop LoopResult LoopStack LoopState".split()
 WITHOUT_GRADIENT += [
-    name for name in operator_names() if "Sequence" in name and name != "ReverseSequence"
+    name for name in sorted(_OPERATORS) if "Sequence" in name and name != "ReverseSequence"
 ]
 
 
@@ -203,4 +203,4 @@ def test_gradient_matches_central_differences(op, specs, attributes, count, opse
 
 
 def test_every_differentiable_operator_is_checked():
-    assert sorted({*(each.id for each in CASES), *WITHOUT_GRADIENT}) == operator_names()
+    assert sorted({*(each.id for each in CASES), *WITHOUT_GRADIENT}) == sorted(_OPERATORS)

@@ -53,7 +53,7 @@ def test_error_in_any_task_reaches_the_caller():
                 parallel_for(lambda task: np.ones(9999).sum() + 1 / task, range(-failing, 40))
 
 
-def test_helpers_take_part_and_are_waited_for():
+def test_workers_take_part_and_are_waited_for():
     meeting, finished = threading.Barrier(3, timeout=60), []
 
     def work(task):
@@ -67,7 +67,7 @@ def test_helpers_take_part_and_are_waited_for():
     assert sorted(finished) == [0, 1, 2]
 
 
-def test_callers_that_share_the_helpers_each_get_their_own_results(rng):
+def test_callers_that_share_the_workers_each_get_their_own_results(rng):
     x = f32(rng.normal(size=300_000))
     wanted = [f32((x + f32(n)).astype(np.float16)) for n in range(3)]
 

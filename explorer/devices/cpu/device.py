@@ -8,7 +8,7 @@ import numpy as np
 
 from explorer.devices.base import Array, Device, StatsRequest
 from explorer.devices.cpu import memory, products
-from explorer.devices.fusion import Formula, Sweep
+from explorer.devices.fusion import Formula, Window2d
 from explorer.devices.statistics import COLUMNS
 from explorer.formats.elements import Element
 from explorer.formats.floats import FLOAT32, FloatFormat
@@ -41,7 +41,12 @@ class Cpu(Device):
         overwrite: bool = False,
     ) -> Array:
         if isinstance(x, Formula) or self._is_large(x, fmt, probe):
-            return self._evaluate(x, fmt, saturate, probe, overwrite)
+            from explorer.devices.cpu.formulas import evaluate
+
+            x = x if isinstance(x, Formula) else Formula.of("copy", x, spare=overwrite)
+            if _is_single(fmt, probe):
+                return evaluate(x, fmt, _limits(fmt, FLOAT32.dtype, saturate), probe)
+            x, overwrite = self.round(x, FLOAT32), True
         x = self.upload(x)
         dtype = np.promote_types(x.dtype, fmt.arithmetic)
         exact = dtype == fmt.dtype and fmt.is_native
@@ -103,16 +108,16 @@ class Cpu(Device):
     def matmul(self, a: Array, b: Array) -> Array:
         return products.matmul(a, b)
 
-    def convolve(self, x: Array, weight: Array, sweep: Sweep, group: int) -> Array:
+    def convolve(self, x: Array, weight: Array, window: Window2d, group: int) -> Array:
         from explorer.devices.cpu import windows
 
-        return windows.convolve(x, weight, sweep, group)
+        return windows.convolve(x, weight, window, group)
 
-    def pool(self, x: Array, sweep: Sweep, *, largest: bool) -> Array:
+    def pool(self, x: Array, window: Window2d, *, largest: bool) -> Array:
         from explorer.devices.cpu import windows
 
-        ones = None if largest else np.ones((x.shape[1], math.prod(sweep.kernel)), np.float32)
-        return windows.slide(x, ones, sweep)
+        ones = None if largest else np.ones((x.shape[1], math.prod(window.kernel)), np.float32)
+        return windows.slide(x, ones, window)
 
     def erf(self, x: Array) -> Array:
         from scipy.special import erf
@@ -127,24 +132,6 @@ class Cpu(Device):
         if x.size < self.fuses_from or x.dtype != np.float32 or not _is_single(fmt, probe):
             return False
         return fmt is not FLOAT32 or probe is not None
-
-    def _evaluate(
-        self,
-        x: Array,
-        fmt: FloatFormat,
-        saturate: bool,
-        probe: StatsRequest | None,
-        overwrite: bool,
-    ) -> Array:
-        from explorer.devices.cpu.formulas import evaluate
-
-        if not isinstance(x, Formula):
-            x = Formula.of("copy", x, spare=overwrite)
-        if _is_single(fmt, probe):
-            return evaluate(x, fmt, _limits(fmt, FLOAT32.dtype, saturate), probe)
-        return self.round(
-            self.round(x, FLOAT32), fmt, saturate=saturate, probe=probe, overwrite=True
-        )
 
 
 def _is_single(fmt: FloatFormat, probe: StatsRequest | None) -> bool:

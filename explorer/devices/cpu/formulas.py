@@ -10,7 +10,7 @@ from explorer.devices.cpu import buffers
 from explorer.devices.cpu.kernels import formulas, pointwise, rows
 from explorer.devices.cpu.kernels.compiling import flattened, readable
 from explorer.devices.cpu.parallel import parallel_kernel
-from explorer.devices.fusion import POINTWISE, Formula, Pair, walk
+from explorer.devices.fusion import POINTWISE, Formula, Pair, merged_axes
 from explorer.devices.statistics import COLUMNS
 from explorer.formats.floats import FLOAT32, FloatFormat
 
@@ -22,53 +22,48 @@ def evaluate(
     formula: Formula, fmt: FloatFormat, limits: np.ndarray, probe: StatsRequest | None
 ) -> np.ndarray:
     """Return a formula's values in a format of at most 32 bits. A reference must be float32."""
-    name, operands, shape, spare = formula.name, formula.operands, formula.shape, formula.spare
-    if name not in POINTWISE:
-        name, operands, spare = "copy", (_over_rows(formula),), True
-    first, rounds = operands[0], fmt is not FLOAT32 or probe is not None
-    fits = first.shape == shape and first.flags.carray
-    if name == "copy" and fits and fmt is FLOAT32:
-        if not rounds:
+    if formula.name not in POINTWISE:
+        formula = Formula("copy", (_over_rows(formula),), formula.shape, spare=True)
+    first, spare = formula.operands[0], formula.spare
+    fits = first.shape == formula.shape and first.flags.carray
+    if formula.name == "copy" and fits and fmt is FLOAT32:
+        if probe is None:
             return first
         spare = True  # Measuring writes each value back as it was.
-    y = first if spare and fits else buffers.empty(shape)
-    _run(name, operands, shape, formula.constant, y.ravel(), rounds, fmt, limits, probe)
+    y = first if spare and fits else buffers.empty(formula.shape)
+    _run(formula, y.ravel(), fmt, limits, probe)
     return y
 
 
 def measure(x: np.ndarray, fmt: FloatFormat, limits: np.ndarray, probe: StatsRequest) -> None:
-    _run("copy", (x,), x.shape, 0, _NOWHERE, True, fmt, limits, probe)
+    _run(Formula("copy", (x,), x.shape), _NOWHERE, fmt, limits, probe)
 
 
 def _run(
-    name: str,
-    operands: tuple[np.ndarray, ...],
-    shape: tuple[int, ...],
-    constant: float,
+    formula: Formula,
     y: np.ndarray,
-    rounds: bool,
     fmt: FloatFormat,
     limits: np.ndarray,
     probe: StatsRequest | None,
 ) -> None:
     flat, shapes = [_NOTHING] * pointwise.OPERANDS, []
-    for slot, x in enumerate(operands):
+    for slot, x in enumerate(formula.operands):
         x = x if x.flags.c_contiguous else _without_repeats(x)
         flat[slot] = flattened(x)
         shapes.append(x.shape)
     reference, keep, floor = (probe.reference, probe.keep, probe.floor) if probe else [None] * 3
-    size = math.prod(shape)
+    shape, size = formula.shape, formula.size
     parts = math.ceil(size / pointwise.PART)
     found = np.zeros((parts, 2 * len(COLUMNS)))  # Far enough apart to share no cache line.
     run = functools.partial(
         pointwise.evaluate,
-        _code(name, shape, *shapes),
+        _code(formula.name, shape, *shapes),
         tuple(flat),
         _axes(shape, *shapes),
-        float(constant),
+        float(formula.constant),
         size,
         y,
-        rounds,
+        fmt is not FLOAT32 or probe is not None,
         _quick_limits(fmt),
         limits,
         _NOTHING if reference is None else flattened(reference),
@@ -114,7 +109,7 @@ def _axes(shape: tuple[int, ...], *operands: tuple[int, ...]) -> np.ndarray:
     table = np.zeros((len(operands), 2 * len(shape) + 3), np.int64)
     for row, own in zip(table, operands, strict=True):
         steps = tuple(math.prod(own[axis + 1 :]) for axis in range(len(own)))
-        axes: tuple[Pair, ...] = walk(shape, own, steps)
+        axes: tuple[Pair, ...] = merged_axes(shape, own, steps)
         row[: 2 * len(axes) + 1] = len(axes), *np.ravel(axes)
     return table
 

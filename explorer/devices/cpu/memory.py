@@ -17,7 +17,7 @@ def free_bytes(root: Path = Path("/")) -> int:
 
 
 def _room_in_groups(root: Path) -> Iterator[int]:
-    """A limit can be on the process's own group, as under Slurm, or on any above it."""
+    """Yield the bytes left under the limit of this process's cgroup, and of each above it."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""Spreading the CPU's work over its cores, with results that do not depend on how many it has.
+"""Parallel loops on the CPU, with results that do not depend on the number of cores.
 
 Work is cut into tasks by its shape alone, and a task gives the same bits on any thread. BLAS is
 held to one thread meanwhile: its own pool would cut products differently for each thread count,
@@ -82,7 +82,7 @@ _blas, _ALREADY_SERIAL = _Blas(), contextlib.nullcontext()
 
 
 def serial_blas() -> contextlib.AbstractContextManager[object]:
-    """Only a thread's outermost use does anything, so an interrupt finds no count to upset."""
+    """Hold BLAS to one thread. A nested use does nothing, so an interrupt cannot unbalance it."""
     return _ALREADY_SERIAL if threading.get_ident() in _blas.inside else _blas
 
 
@@ -91,7 +91,7 @@ _worker = threading.local()
 
 
 def _forget_threads() -> None:
-    """A forked process has none of its parent's threads, and one of them may have held the lock."""
+    """Start afresh after a fork: the parent's threads are gone, and one may have held the lock."""
     global _blas
     _blas = _Blas()
     _pool.cache_clear()
@@ -127,8 +127,8 @@ def parallel_for(work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
 def parallel_kernel(work: Work, parts: int, *, fewest: int = 4) -> None:
     """Call a kernel on several threads, each of which claims parts until none is left.
 
-    It is for work so short that a return to Python after each part would show. See kernels.turns.
-    There is at most one thread for every ``fewest`` parts.
+    It is for parts so short that a return to Python after each would be slow. The kernel's last
+    argument is a work counter. There is at most one thread for every ``fewest`` parts.
     """
     if parts >= 2 * fewest and (threads := min(_blas.threads(), parts // fewest)) > 1:
         _pool().run(work, threads - 1, parts)

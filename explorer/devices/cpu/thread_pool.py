@@ -1,7 +1,7 @@
-"""Threads that join the calling one for a job that may last a fraction of a millisecond.
+"""A thread pool for jobs that may last a fraction of a millisecond.
 
 A pool of futures would cost as much as such a job: waking a thread takes that long, and so does
-waiting for the GIL. Here a worker stays awake for a moment after each job, and it and the caller
+waiting for the GIL. Here a worker spins for a moment after each job, and it and the caller
 each need the GIL only while the other is in compiled code.
 """
 
@@ -18,7 +18,7 @@ Work = Callable[[np.ndarray], object]
 
 
 def work_counter_for(parts: int) -> np.ndarray:
-    """See ``kernels.turns``."""
+    """Return a new counter, laid out as ``kernels.work_counter`` describes."""
     return np.array([parts, 0, 0], np.int64)
 
 
@@ -29,7 +29,7 @@ class _Job:
         self.joined: list[threading.Lock] = []  # Each is held until its worker is done.
         self.errors: list[BaseException] = []
 
-    def help(self) -> None:
+    def run_in_worker(self) -> None:
         done = threading.Lock()
         with done:
             self.joined.append(done)
@@ -47,18 +47,18 @@ class ThreadPool:
 
         self._kernels = work_counter
         # Compiled here: a worker would do it after its job, and hold numba's lock across a fork.
-        work_counter.leave(work_counter_for(0), work_counter_for(0), False)
+        work_counter.finish(work_counter_for(0), work_counter_for(0), False)
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
-        # The next job's turns exist before it does, so that workers can watch them.
+        # The next job's counter exists before the job does, so that workers can spin on it.
         self._upcoming = collections.deque([work_counter_for(0)])
         self._is_shut_down = False
         atexit.register(self._shutdown)
 
     def run(self, work: Work, workers: int, parts: int) -> None:
-        """Call ``work`` here, and in those workers that are ready before it returns.
+        """Call ``work`` in this thread, and in each worker that is ready before it returns.
 
-        All get the same turns. Workers that are awake start once a part has been claimed.
+        All get the same work counter. Spinning workers start once a part has been claimed.
         """
         self._upcoming.append(work_counter_for(0))
         job = _Job(work, self._upcoming.popleft())
@@ -88,11 +88,11 @@ class ThreadPool:
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            job.help()
-            self._kernels.leave(job.counter, self._upcoming[0], self._jobs.empty())
+            job.run_in_worker()
+            self._kernels.finish(job.counter, self._upcoming[0], self._jobs.empty())
 
     def _shutdown(self) -> None:
-        """No worker may be in compiled code while the interpreter is taken down."""
+        """Stop the workers: none may be in compiled code while the interpreter exits."""
         threads, self._threads, self._is_shut_down = self._threads, [], True
         for _ in threads:
             self._jobs.put(None)

@@ -11,7 +11,7 @@ import numpy as np
 from cupy_backends.cuda.libs import cublas  # Only this form finds a library that pip installed.
 
 from explorer.devices.base import Array
-from explorer.devices.cuda.launch import with_room
+from explorer.devices.cuda.launch import call_cuda
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 # Values of cudaDataType.
@@ -44,9 +44,9 @@ def matmul(a: Array, b: Array) -> Array:
     a, a_operation, a_leading, a_stride = _operand(a, batch)
     b, b_operation, b_leading, b_stride = _operand(b, batch)
     one, zero = np.ones(1, dtype), np.zeros(1, dtype)
-    handle = with_room(cupy.cuda.device.get_cublas_handle)  # Each thread makes its own.
+    handle = call_cuda(cupy.cuda.device.get_cublas_handle)  # Each thread makes its own.
     # cuBLAS is column-major, so it is asked for the transposed product, b' a'.
-    with_room(
+    call_cuda(
         cublas.gemmStridedBatchedEx, handle, b_operation, a_operation, n, m, k, one.ctypes.data,
         b.data.ptr, _TYPES[b.dtype], b_leading, b_stride,
         a.data.ptr, _TYPES[a.dtype], a_leading, a_stride,

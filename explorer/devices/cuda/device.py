@@ -10,7 +10,7 @@ from explorer.devices.base import Array, Device, StatsRequest, is_16_bit
 from explorer.devices.cuda import cublas, scaling, windows
 from explorer.devices.cuda.launch import KINDS, is_shortage
 from explorer.devices.cuda.rounding import round_into
-from explorer.devices.fusion import Formula, Sweep
+from explorer.devices.fusion import Formula, Window2d
 from explorer.formats.elements import Element
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat, format_of
 from explorer.formats.layout import QuantLayout
@@ -41,7 +41,7 @@ class Gpu(Device):
         return super().statistics_table(rows)
 
     def _make_current(self) -> None:
-        """A new thread, such as the widget's, starts on the first GPU, whichever one this is."""
+        """Select this GPU for the calling thread, since a new thread starts on the first one."""
         if cupy.cuda.runtime.getDevice() != self._id:
             cupy.cuda.Device(self._id).use()
 
@@ -73,9 +73,7 @@ class Gpu(Device):
         # A tensor that is already in its format is only measured, so it can be its own target.
         y = x if exact else cupy.empty(x.shape, fmt.dtype)
         if y.size:
-            round_into(
-                y, x, fmt, saturate, probe, self.scale_of(probe.reference if probe else None)
-            )
+            round_into(y, x, fmt, saturate, probe, self.scale_of(probe and probe.reference))
         return y
 
     def hold(self, x: Array, fmt: FloatFormat) -> Array:
@@ -95,7 +93,8 @@ class Gpu(Device):
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
     ) -> Array:
-        return scaling.quantize(x, scales, block, element, rescale, fmt, probe)
+        given = scaling.scaling_by("given", of_blocks=scales)
+        return scaling.quantize(x, given, block, element, rescale, fmt, probe)
 
     def fused_quantize(
         self,
@@ -108,7 +107,7 @@ class Gpu(Device):
         fits = x.dtype in KINDS and x.size and fmt.arithmetic == np.float32
         if not fits or (scale is None and not layout.format.has_blocks):
             return None
-        return scaling.narrow(x, layout, scale, fmt, probe)
+        return scaling.fake_quantize(x, layout, scale, fmt, probe)
 
     def matmul(self, a: Array, b: Array) -> Array:
         if format_of(a.dtype) is None:
@@ -130,11 +129,11 @@ class Gpu(Device):
         products = products.reshape(*batch, 3, rows, values.shape[-1])
         return _join(*(products[..., term, :, :] for term in range(3)), factor)
 
-    def convolve(self, x: Array, weight: Array, sweep: Sweep, group: int) -> Array:
-        return windows.convolve(x, weight, sweep, group, self.matmul, self.workspace_values)
+    def convolve(self, x: Array, weight: Array, window: Window2d, group: int) -> Array:
+        return windows.convolve(x, weight, window, group, self)
 
-    def pool(self, x: Array, sweep: Sweep, *, largest: bool) -> Array:
-        return windows.slide(x, None, sweep, largest=largest)
+    def pool(self, x: Array, window: Window2d, *, largest: bool) -> Array:
+        return windows.slide(x, None, window, largest=largest)
 
     def erf(self, x: Array) -> Array:
         return _erf(x)

@@ -26,7 +26,7 @@ def advice() -> str:
         for cuda, least in _LEAST.items()
         if not hardware or all(own >= needed for own, needed in zip(hardware, least, strict=True))
     ]
-    if not usable:
+    if hardware and not usable:
         return (
             f"CuPy needs compute capability {_LEAST[12].capability} and driver "
             f"{_LEAST[12].driver}, but {_described(hardware)}"
@@ -57,8 +57,7 @@ def _extra(hardware: _Hardware | None, usable: list[int]) -> str:
     return f"`pip install '.[cuda{usable[0]}]'` {_CLONE}, since {_described(hardware)}"
 
 
-def _described(hardware: _Hardware | None) -> str:
-    assert hardware is not None
+def _described(hardware: _Hardware) -> str:
     return f"this GPU has compute capability {hardware.capability} and driver {hardware.driver}"
 
 

@@ -43,7 +43,7 @@ def is_shortage(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (is_foreign and bool(_SHORTAGE.search(str(error))))
 
 
-def with_room(call: Callable[..., Any], *arguments: Any) -> Any:
+def call_cuda(call: Callable[..., Any], *arguments: Any) -> Any:
     """Call cuBLAS or the driver, which cannot use the memory that lies idle in CuPy's pool.
 
     If they lack it even once that is freed, the error is a MemoryError, which sheds the cache.
@@ -58,11 +58,11 @@ def with_room(call: Callable[..., Any], *arguments: Any) -> Any:
         pool.free_all_blocks()
         if pool.total_bytes() == held:
             raise MemoryError(str(error)) from error
-    return with_room(call, *arguments)
+    return call_cuda(call, *arguments)
 
 
 def compiled(code: str, name: str) -> Any:
-    return with_room(_module(code).get_function, name)
+    return call_cuda(_module(code).get_function, name)
 
 
 @functools.cache
@@ -72,11 +72,11 @@ def _module(code: str) -> Any:
 
 def launch(kernel: Any, threads: int, *arguments: Any) -> None:
     """Start up to so many threads. Each kernel loops over what they leave."""
-    with_room(kernel, (min(math.ceil(threads / THREADS), MAX_BLOCKS),), (THREADS,), arguments)
+    call_cuda(kernel, (min(math.ceil(threads / THREADS), MAX_BLOCKS),), (THREADS,), arguments)
 
 
 def index_type(count: int) -> str:
-    """Division is several times quicker in 32 bits."""
+    """Declare ``Index`` for so many values: in 32 bits if it can, where division is quicker."""
     return f"typedef {'u32' if count < 2**31 else 'u64'} Index;\n"
 
 

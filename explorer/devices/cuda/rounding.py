@@ -22,7 +22,7 @@ from explorer.devices.cuda.launch import (
     record,
     source,
 )
-from explorer.devices.fusion import POINTWISE, Formula, walk
+from explorer.devices.fusion import POINTWISE, Formula, merged_axes
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FloatFormat
 
 _STRUCTS = {
@@ -42,7 +42,7 @@ _ABSENT = record(_OPERAND, *[0] * (3 + 2 * _MAX_RANK))
 def round_into(
     y: Array, x: Array, fmt: FloatFormat, saturate: bool, probe: StatsRequest | None, scale: float
 ) -> None:
-    """``x`` is a contiguous array, or a Formula if ``fmt`` has at most 32 bits."""
+    """Round and measure ``x``: a contiguous array, or a Formula if ``fmt`` has at most 32 bits."""
     probe = probe or StatsRequest(None)
     reference = None if probe.reference is None else contiguous(probe.reference)
     request = record(
@@ -57,12 +57,8 @@ def round_into(
         scale,
         address(_workspace(*_current_stream())),
     )
-    types = (
-        x.dtype,
-        FLOAT32.dtype if reference is None else reference.dtype,
-        fmt,
-        index_type(y.size),
-    )
+    reference_dtype = FLOAT32.dtype if reference is None else reference.dtype
+    types = x.dtype, reference_dtype, fmt, index_type(y.size)
     threads = math.ceil(y.size / _VALUES_PER_THREAD)
     if not isinstance(x, Formula):
         launch(_kernel("round.cu", "round_and_measure", *types), threads, request, x)
@@ -87,7 +83,7 @@ def round_into(
 
 
 def _operand(x: Array, shape: tuple[int, ...]) -> tuple[Array, np.ndarray]:
-    axes = walk(shape, x.shape, tuple(step // x.itemsize for step in x.strides))
+    axes = merged_axes(shape, x.shape, tuple(step // x.itemsize for step in x.strides))
     if len(axes) > _MAX_RANK:
         return _operand(cupy.broadcast_to(x, shape).copy(order="C"), shape)
     numbers = [number for axis in axes for number in axis] + [0, 0] * (_MAX_RANK - len(axes))
@@ -95,7 +91,7 @@ def _operand(x: Array, shape: tuple[int, ...]) -> tuple[Array, np.ndarray]:
 
 
 def _current_stream() -> tuple[int, int, int]:
-    """One pointer stands for the default stream of every thread, where each has its own."""
+    """Return a key for this stream. Per-thread default streams all share one pointer."""
     stream = cupy.cuda.get_current_stream().ptr
     thread = threading.get_ident() if stream == cupy.cuda.Stream.ptds.ptr else 0
     return cupy.cuda.runtime.getDevice(), stream, thread
@@ -103,7 +99,7 @@ def _current_stream() -> tuple[int, int, int]:
 
 @functools.cache
 def _workspace(_device: int, _stream: int, _thread: int) -> Array:
-    """The kernels of one stream take turns, so they can share it."""
+    """Return the scratch memory of reductions, which the kernels of one stream can share."""
     return cupy.zeros(2 * MAX_BLOCKS + 1, np.float64)
 
 

@@ -29,7 +29,7 @@ _RULES = ("fixed", "given", "float32", "e8m0", "e4m3")  # As `Rule` in quantize.
 
 
 def block_absmax(x: Array, block: int, tensor_absmax: Array | None = None) -> Array:
-    """``tensor_absmax`` is a zero, which receives the largest of them."""
+    """Return each block's largest finite magnitude. ``tensor_absmax``, a zero, gets the largest."""
     outer, length, inner = x.shape
     absmax = cupy.empty((outer, -(-length // block), inner), np.float64)
     team = WARP if inner == 1 and min(block, length) >= _SHORTEST_FOR_A_WARP else 1
@@ -45,42 +45,30 @@ def block_absmax(x: Array, block: int, tensor_absmax: Array | None = None) -> Ar
     return absmax
 
 
-def quantize(
-    x: Array,
-    scales: Array,
-    block: int,
-    element: Element,
-    rescale: bool,
-    fmt: FloatFormat,
-    probe: StatsRequest | None,
-) -> Array:
-    return _quantize(x, _scaling("given", of_blocks=scales), block, element, rescale, fmt, probe)
-
-
-def narrow(
+def fake_quantize(
     x: Array, layout: QuantLayout, scale: float | None, fmt: FloatFormat, probe: StatsRequest | None
 ) -> Array:
-    """Without a fixed ``scale``, the format must have one for each block."""
+    """Round ``x`` under a fixed ``scale``, or else under scales found from each block's values."""
     blocks, block = contiguous(x).reshape(layout.folded(x.shape)), layout.block(x.shape)
     if scale is None:
         rule = layout.format.scale.name
         tensor_absmax = cupy.zeros((), np.float64) if layout.format.scale.has_tensor_scale else None
         absmax = block_absmax(blocks, block, tensor_absmax)
-        scaling = _scaling(rule, of_blocks=absmax, tensor_absmax=tensor_absmax)
+        scaling = scaling_by(rule, of_blocks=absmax, tensor_absmax=tensor_absmax)
     else:
-        scaling = _scaling("fixed", fixed=scale)
-    y = _quantize(blocks, scaling, block, layout.format.element, True, fmt, probe)
+        scaling = scaling_by("fixed", fixed=scale)
+    y = quantize(blocks, scaling, block, layout.format.element, True, fmt, probe)
     return y.reshape(x.shape)
 
 
-def _scaling(
+def scaling_by(
     rule: str, fixed: float = 0, of_blocks: Array | None = None, tensor_absmax: Array | None = None
 ) -> np.ndarray:
-    """It has only the arrays' addresses, so the caller holds them until the launch."""
+    """Return the kernel's ``Scaling``. The caller must keep the arrays alive until the launch."""
     return record("qdPP", _RULES.index(rule), fixed, address(of_blocks), address(tensor_absmax))
 
 
-def _quantize(
+def quantize(
     x: Array,
     scaling: np.ndarray,
     block: int,

@@ -3,7 +3,7 @@
 
 TYPES
 
-struct Sweep {
+struct Window2d {
   long long samples, channels;
   long long size[2], kernel[2], strides[2], dilations[2], before[2], output[2];
 
@@ -30,13 +30,13 @@ struct Sweep {
        i += (Index)gridDim.x * blockDim.x)
 
 // Fills columns of shape (C * taps, N * places), in the type of `x`.
-extern "C" __global__ void gather(const Sweep sweep, const void* x, long long kind, void* columns) {
-  const Index width = (Index)sweep.samples * sweep.places();
-  FOR_EACH(i, sweep.channels * width) {
-    const Index channel = i / width, column = i % width, sample = column / sweep.places();
-    const u64 image = (sample * sweep.channels + channel) * sweep.size[0] * sweep.size[1];
-    const u64 first = channel * sweep.kernel[0] * sweep.kernel[1] * width + column;
-    sweep.visit(column % sweep.places(), [&](int tap, bool inside, long long offset) {
+extern "C" __global__ void gather(const Window2d window, const void* x, long long kind, void* columns) {
+  const Index width = (Index)window.samples * window.places();
+  FOR_EACH(i, window.channels * width) {
+    const Index channel = i / width, column = i % width, sample = column / window.places();
+    const u64 image = (sample * window.channels + channel) * window.size[0] * window.size[1];
+    const u64 first = channel * window.kernel[0] * window.kernel[1] * width + column;
+    window.visit(column % window.places(), [&](int tap, bool inside, long long offset) {
       const u64 target = first + (u64)tap * width;
       if (kind == SINGLE) {
         ((u32*)columns)[target] = inside ? ((const u32*)x)[image + offset] : 0;
@@ -48,17 +48,17 @@ extern "C" __global__ void gather(const Sweep sweep, const void* x, long long ki
 }
 
 // Each channel of `x` gives `repeats` of `y`: its maxima, its sums, or its sums under `weights`.
-extern "C" __global__ void slide(const Sweep sweep, const void* x, long long kind,
+extern "C" __global__ void slide(const Window2d window, const void* x, long long kind,
                                  const void* weights, long long weight_kind, long long repeats,
                                  long long largest, float* y) {
-  const Index filters = (Index)(sweep.channels * repeats);
+  const Index filters = (Index)(window.channels * repeats);
   const float neutral = largest ? __uint_as_float(0xFF800000u) : 0;
-  FOR_EACH(i, sweep.samples * filters * sweep.places()) {
-    const Index plane = i / sweep.places();
-    const u64 image = plane / (Index)repeats * sweep.size[0] * sweep.size[1];
-    const u64 filter = plane % filters * sweep.kernel[0] * sweep.kernel[1];
+  FOR_EACH(i, window.samples * filters * window.places()) {
+    const Index plane = i / window.places();
+    const u64 image = plane / (Index)repeats * window.size[0] * window.size[1];
+    const u64 filter = plane % filters * window.kernel[0] * window.kernel[1];
     float found = neutral;
-    sweep.visit(i % sweep.places(), [&](int tap, bool inside, long long offset) {
+    window.visit(i % window.places(), [&](int tap, bool inside, long long offset) {
       const float value = inside ? load(x, kind, image + offset) : neutral;
       const float weight = weights ? load(weights, weight_kind, filter + tap) : 1;
       found = largest ? at_least(found, value) : found + value * weight;

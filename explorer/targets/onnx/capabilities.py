@@ -14,10 +14,6 @@ from explorer.formats.floats import FLOAT16, FLOAT32, FLOAT64, FloatFormat, form
 from explorer.graph.graph import Graph, Node
 from explorer.graph.roles import roles_of
 from explorer.ops.narrow import upcast_dtype
-from explorer.targets.onnx import (
-    mxnet_operators,  # noqa: F401
-    products,  # noqa: F401
-)
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.lowering import LoweringContext, lower
 from explorer.targets.onnx.model import lowest_opset, model_of
@@ -30,12 +26,12 @@ _VERDICTS: dict[Hashable, bool] = {}
 _READERS: weakref.WeakKeyDictionary[Graph, dict[str, list[int]]] = weakref.WeakKeyDictionary()
 
 
-def holds_dtype(graph: Graph, layer: str, fmt: FloatFormat) -> bool:
+def supports_dtype(graph: Graph, layer: str, fmt: FloatFormat, *, in_runtime: bool) -> bool:
+    """Whether ONNX can express a layer in ``fmt``, and with ``in_runtime`` also load it."""
     nodes = (graph.nodes[index] for index in graph.layers[layer])
-    return all(_verdict(graph, node, fmt, in_runtime=False) for node in nodes)
-
-
-def runtime_has_dtype(graph: Graph, layer: str, fmt: FloatFormat) -> bool:
+    is_valid = all(_verdict(graph, node, fmt, in_runtime=False) for node in nodes)
+    if not (is_valid and in_runtime):
+        return is_valid
     if importlib.util.find_spec("onnxruntime") is None:
         return fmt in (FLOAT32, FLOAT16)
     return all(_verdict(graph, node, fmt, in_runtime=True) for node in _in_format_of(graph, layer))

@@ -29,7 +29,7 @@ _LEAST_TOLERANCE = 1e-3
 def write_onnx(
     destinations: Sequence[Destination], graph: Graph, content: Content, sample: Sample
 ) -> Written:
-    """``graph`` has the plan as its own. ``destinations`` are the model's and its data's."""
+    """Write a graph under its own plan. ``destinations`` are the model's and its data's."""
     drafted = draft(graph, sample.shapes, content)
     destinations, opset = needed(drafted, destinations), drafted.model.opset_import[0].version
     path = Path(destinations[0].path)
@@ -39,13 +39,13 @@ def write_onnx(
     with saving(drafted, destinations) as copy:
         unchecked = _read_back(copy, path, graph, sample, expected)
         feeds, random = _feeds(graph, sample), runtime.random_outputs(graph)
-        trial = runtime.try_in_runtime(copy, feeds, expected, reference, operators, random)
-    formats = compile(graph, graph.plan).formats
+        check = runtime.try_in_runtime(copy, feeds, expected, reference, operators, random)
+    formats = drafted.compiled.formats
     has_float16 = any(formats.get(n.outputs[0]) is FLOAT16 for n in graph.nodes if n.layer)
     notes = [
         f"It is valid ONNX, of opset {opset}.",
         *unchecked,
-        *runtime.describe(trial, has_float16=has_float16),
+        *runtime.describe(check, has_float16=has_float16),
     ]
     if rounded := [
         f"{port.name} ({port.dtype})"
@@ -53,7 +53,7 @@ def write_onnx(
         if (own := format_of(port.dtype)) and own.bits < 32 and not own.holds(formats[port.tensor])
     ]:
         notes.append(f"Outputs keep the model's types, which rounds {listing(rounded)} once more.")
-    loads = trial.plain.loads if trial else None
+    loads = check.plain.loads if check else None
     return Written(destinations, content.tensors, notes, content.entries, opset, loads)
 
 
@@ -65,7 +65,7 @@ def _as_declared(graph: Graph, outputs: Mapping[str, np.ndarray]) -> list[np.nda
 
 
 def _feeds(graph: Graph, sample: Sample) -> list[np.ndarray] | None:
-    """Return None if NumPy's own types cannot carry the inputs and the outputs."""
+    """Return ONNX Runtime's inputs, or None if NumPy's own types cannot carry the ports."""
     dtypes = [port.dtype for port in (*graph.inputs, *graph.outputs)]
     if any(dtype == BFLOAT16.dtype or upcast_dtype(dtype) != dtype for dtype in dtypes):
         return None
@@ -76,7 +76,7 @@ def _feeds(graph: Graph, sample: Sample) -> list[np.ndarray] | None:
 def _read_back(
     copy: Path, target: Path, graph: Graph, sample: Sample, expected: Sequence[np.ndarray]
 ) -> list[str]:
-    """Load the file as ours, and then run its nodes as a stranger's. Return any caveat."""
+    """Reload the file from its metadata, then run its plain ONNX nodes. Return any caveat."""
     model = onnx.load_model_from_string(copy.read_bytes())
     again = record.read(model, copy)
     if again is None or again.graph.plan != graph.plan:

@@ -53,7 +53,7 @@ class NodeEmitter:
     def emit_all(
         self, op: str, count: int, *inputs: Value | None, **attributes: Any
     ) -> list[Value]:
-        """An operator that has no 16-bit form is written in float32, and returns that."""
+        """Add a node and return its outputs: in float32 if the operator has no 16-bit form."""
         operator = find_operator(op)
         if operator is None or schemas.schema_of(op) is None:
             raise Inexpressible(op)

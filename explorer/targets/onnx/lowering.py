@@ -77,7 +77,7 @@ def lower(g: NodeEmitter, context: LoweringContext, inputs: Sequence[Value | Non
 def _with_attributes_as_inputs(
     g: NodeEmitter, node: Node, inputs: Sequence[Value | None]
 ) -> tuple[list[Value | None], dict[str, Any]]:
-    """Old opsets gave axes, bounds and sizes as attributes. The engine takes them either way."""
+    """Turn into inputs the axes, bounds and sizes that old opsets gave as attributes."""
     operands, attributes = list(inputs), dict(node.attributes)
     if attributes:
         operator = node.operator
@@ -186,7 +186,7 @@ def _(
     axes: Sequence[int] = (0, 2, 3),
     epsilon: float = 1e-9,
 ) -> Value:
-    """ONNX defines it by a function that is valid only in float32, and not at every opset."""
+    """Spell it out: ONNX's own definition is valid only in float32, and not at every opset."""
     x, over = g.widened(x), g.integers(*axes) if axes else None
     centred = g.emit("Sub", x, g.emit("ReduceMean", x, over))
     spread = g.emit("Sqrt", g.emit("ReduceMean", g.emit("Mul", centred, centred), over))
@@ -204,7 +204,7 @@ def _(
 
 @lowers("Relu", "Clip")
 def _(g: NodeEmitter, context: LoweringContext, x: Value, *bounds: Value | None) -> Value:
-    """Before a QuantizeLinear to float8, ONNX Runtime's optimiser drops these or fails."""
+    """Use Max and Min near float8, where ONNX Runtime's optimiser drops these or fails."""
     if not context.near_float8 or format_of(x.dtype) is None:
         return g.emit(context.node.op, x, *bounds)
     if context.node.op == "Relu":
@@ -232,7 +232,7 @@ def _(g: NodeEmitter, context: LoweringContext, a: Value, b: Value, *, fmod: int
 
 @lowers("Squeeze")
 def _(g: NodeEmitter, context: LoweringContext, x: Value, axes: Value | None = None) -> Value:
-    """Runtimes disagree on an empty list of axes, but not on a missing one."""
+    """Leave out an empty list of axes, on which runtimes disagree."""
     is_empty = axes is not None and axes.array is not None and not axes.array.size
     return g.emit("Squeeze", x, None if is_empty else axes)
 
@@ -338,7 +338,7 @@ def _(
     zero: Value | None = None,
     **given: Any,
 ) -> Value:
-    """It would divide in the type of its scale, and a run divides in float32."""
+    """Widen the operands: ONNX divides in the type of the scale, and a run in float32."""
     given.pop("precision", None)
     dtype = context.node.operator.output_dtype(0, (), given)
     if zero is not None:

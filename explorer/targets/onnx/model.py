@@ -11,6 +11,7 @@ from explorer.castable.file import Content
 from explorer.graph.graph import Graph, Node, Port, Shape
 from explorer.importers.onnx import record
 from explorer.importers.onnx.tensors import CODES, raw_bytes, shape_of
+from explorer.runtime.compile import CompiledPlan, compile
 from explorer.targets.base import refusal
 from explorer.targets.onnx.emitter import Value
 from explorer.targets.onnx.initializers import Initializer
@@ -24,24 +25,25 @@ _LARGEST_INLINE = 128  # Values. Shape inference reads the initializers that are
 
 @dataclass(frozen=True)
 class Draft:
-    """The larger initializers have no data yet, since protobuf may not hold it all."""
+    """A model whose larger initializers have no data yet, since protobuf may not hold it all."""
 
     model: onnx.ModelProto
     contents: Mapping[str, np.ndarray]  # The bytes of every initializer.
+    compiled: CompiledPlan
 
 
 def draft(graph: Graph, shapes: Shapes, content: Content) -> Draft:
-    """``shapes`` are those that a run has seen. ``content`` is the castable checkpoint's."""
-    opset = lowest_opset(graph.nodes)
+    """Write a graph at the lowest opset that serves. ``shapes`` are those that a run has seen."""
+    compiled, opset = compile(graph, graph.plan), lowest_opset(graph.nodes)
     while True:
         try:
-            return _draft(Writer(graph, shapes, content, opset), content)
+            return _draft(Writer(compiled, shapes, content, opset), content)
         except NeedsOpset as need:
             opset = need.opset
 
 
 def lowest_opset(nodes: Sequence[Node]) -> int:
-    """Only a file that is that old already is known to do without what opset 13 brought."""
+    """Return the first opset to try: 13, or down to 11 if the source file was that old."""
     return min(max([11, *(node.opset for node in nodes)]), 13)
 
 
@@ -84,7 +86,8 @@ def _draft(writer: Writer, content: Content) -> Draft:
         for key, each in stored.items()
     }
     record.write(model, content, places)
-    return Draft(model, {each.value.name: raw_bytes(each.content) for each in stored.values()})
+    contents = {each.value.name: raw_bytes(each.content) for each in stored.values()}
+    return Draft(model, contents, writer.compiled)
 
 
 def nodes_of(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -123,7 +126,7 @@ def _declared(port: Port, shape: Shape | None) -> onnx.ValueInfoProto:
 
 
 def _shape(writer: Writer, port: Port) -> Shape:
-    """ONNX wants a rank at least. A model that declares none gets that of the data."""
+    """Return the shape to declare. ONNX needs a rank, so a port without one gets the data's."""
     rank = writer.rank(port.tensor)
     if port.shape is not None and rank in (None, len(port.shape)):
         return port.shape

@@ -41,7 +41,7 @@ def _(
     c: Value | None = None,
     **given: Any,
 ) -> Value:
-    """The engine's takes a first operand of any rank, as only the newest opset's does."""
+    """Write a Gemm. The engine's takes a first operand of any rank, unlike older opsets'."""
     # PyTorch's Linear becomes such a Gemm at any opset, but never within a region.
     is_from_old_file = context.node.within and context.node.opset < _GEMM_OF_ANY_RANK
     if context.rank == 2 or is_from_old_file:
@@ -71,7 +71,7 @@ def _by_rows(g: NodeEmitter, a: Value, *others: Value | None, **given: Any) -> V
 
 
 def _crashes_as_matmul(g: NodeEmitter, a: Value) -> bool:
-    """ONNX Runtime 1.32's optimiser dies on a float16 MatMul after a Transpose of the batch."""
+    """Whether ``a`` is float16 with a transposed batch, which crashes ONNX Runtime 1.32."""
     maker = g.makers.get(a.name)
     if a.dtype != np.float16 or maker is None or maker.op_type != "Transpose":
         return False

@@ -7,7 +7,6 @@ import numpy as np
 
 from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout, Shape
-from explorer.graph.graph import Graph
 from explorer.importers.onnx.tensors import CODES
 from explorer.quantize.scales import static_scale
 from explorer.runtime.compile import CompiledPlan
@@ -19,15 +18,15 @@ _FLOAT = FLOAT32.dtype
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
-def best_transposed(graph: Graph, compiled: CompiledPlan) -> set[tuple[str, QuantLayout]]:
+def best_transposed(compiled: CompiledPlan) -> set[tuple[str, QuantLayout]]:
     """Return the narrow weights that every reader transposes.
 
     Runtimes have fast kernels for a product with narrow weights only if nothing comes between.
     """
     verdicts: dict[tuple[str, QuantLayout], bool] = {}
-    for node, step in zip(graph.nodes, compiled.steps, strict=True):
+    for node, step in zip(compiled.graph.nodes, compiled.steps, strict=True):
         for slot, layout in step.narrows.items():
-            if node.inputs[slot] in graph.weights:
+            if node.inputs[slot] in compiled.graph.weights:
                 copy = node.inputs[slot], layout
                 transposes = (node.op, slot) == ("Gemm", 1) and bool(node.attributes.get("transB"))
                 verdicts[copy] = transposes and verdicts.get(copy, True)
@@ -79,10 +78,7 @@ def _dequantized_weight(
     g.require(13)
     fmt, shape = layout.format, tuple(stored.entries[key]["shape"])
     if transposed:
-        shape, layout = (
-            shape[::-1],
-            replace(layout, axes=tuple(1 - a for a in layout.axes)),
-        )
+        shape, layout = shape[::-1], replace(layout, axes=tuple(1 - a for a in layout.axes))
     first, *second = stored.entries[key]["scales"]
     scale_dtype = fmt.scale.dtype
     scale_shape = layout.scale_shape(shape)

@@ -43,7 +43,7 @@ def write_if(writer: GraphWriter, index: int) -> None:
 
 
 def write_loop(writer: GraphWriter, index: int) -> None:
-    """A Scan was read as a Loop, and is written as one."""
+    """Write a Loop with its body. A Scan was imported as a Loop, and is written as one."""
     graph, g = writer.graph, writer.g
     (token,), limit = graph.nodes[index].outputs, writer.read(index, 0)
     states = {graph.nodes[each].outputs[0]: each for each in graph.parts.get((token, "states"), ())}
@@ -102,7 +102,7 @@ def _read(writer: GraphWriter, index: int, slot: int) -> Value:
 
 
 def _own(writer: GraphWriter, x: Value) -> Value:
-    """Each result of a subgraph must be a tensor of its own."""
+    """Copy a tensor, since each result of a subgraph must be one of its own."""
     return _add(writer, "Identity", [x], [x], {})[0]
 
 

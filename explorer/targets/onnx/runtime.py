@@ -1,4 +1,4 @@
-"""What ONNX Runtime's CPU provider makes of an export: found by trying, and put into words."""
+"""Running an export in ONNX Runtime's CPU provider, and describing how it behaved."""
 
 import importlib.util
 import json
@@ -18,7 +18,7 @@ from explorer.graph.graph import Graph
 from explorer.targets.onnx import runtime_process
 from explorer.targets.onnx.distance import distance
 
-_PATIENCE = 600  # Seconds.
+_TIMEOUT = 600  # Seconds.
 _NOISE = 1e-4  # Sums in another order differ by less.
 # Session options that undo what the optimiser changes, each with the operator that calls for it.
 # Its products with narrow weights round the activations to 8 bits too, and its int8 products
@@ -62,15 +62,15 @@ def try_in_runtime(
     expected: Sequence[np.ndarray],
     reference: Sequence[np.ndarray],
     operators: Collection[str],
-    is_random: Sequence[bool] = (),
+    is_random: Sequence[bool],
 ) -> RuntimeCheck | None:
-    """Return None if ONNX Runtime is not installed. Outputs that are random are not compared."""
+    """Run a file and compare the outputs that are not random. None without ONNX Runtime."""
     if importlib.util.find_spec("onnxruntime") is None:
         return None
     with tempfile.TemporaryDirectory() as folder:
         if feeds is not None:
             np.savez(Path(folder, "inputs.npz"), *feeds)
-        compared = [not each for each in is_random or [False] * len(expected)]
+        compared = [not each for each in is_random]
         attempt = partial(_attempts, path, folder, expected, reference, compared)
         plain, optimised = attempt(["plain", "optimised"]).values()
         limit = max(_NOISE, 2 * (plain.distance or 0))
@@ -79,9 +79,8 @@ def try_in_runtime(
         options = [mode for mode, operator in _OPTIONS.items() if operator in operators]
         for mode, found in (attempt(options) if options else {}).items():
             if found.distance is not None and found.distance <= limit:
-                return RuntimeCheck(
-                    plain, optimised, f"Set {mode} to '1' with add_session_config_entry"
-                )
+                remedy = f"Set {mode} to '1' with add_session_config_entry"
+                return RuntimeCheck(plain, optimised, remedy)
     return RuntimeCheck(plain, optimised, "Set graph_optimization_level to ORT_DISABLE_ALL")
 
 
@@ -112,10 +111,10 @@ def _attempts(
     return attempts
 
 
-def describe(trial: RuntimeCheck | None, *, has_float16: bool) -> list[str]:
-    if trial is None:
+def describe(check: RuntimeCheck | None, *, has_float16: bool) -> list[str]:
+    if check is None:
         return ["ONNX Runtime is not installed, so whether it loads there is not known."]
-    plain, optimised, name = trial.plain, trial.optimised, "ONNX Runtime's CPU provider"
+    plain, optimised, name = check.plain, check.optimised, "ONNX Runtime's CPU provider"
     if not plain.loads:
         return [f"It does not load in {name}: {plain.error}."]
     notes = [f"It loads in {name}."]
@@ -130,12 +129,12 @@ def describe(trial: RuntimeCheck | None, *, has_float16: bool) -> list[str]:
     if plain.uncompared and not plain.error:
         which = "its outputs" if plain.distance is None else f"{plain.uncompared} of its outputs"
         notes.append(f"It draws its own random numbers there, so {which} could not be compared.")
-    if trial.remedy and optimised.distance is None:
-        notes.append(f"With the default optimiser it fails: {optimised.error}. {trial.remedy}.")
-    elif trial.remedy and optimised.distance is not None:
+    if check.remedy and optimised.distance is None:
+        notes.append(f"With the default optimiser it fails: {optimised.error}. {check.remedy}.")
+    elif check.remedy and optimised.distance is not None:
         notes.append(
             f"The default optimiser changes the arithmetic: they are then "
-            f"{_off(optimised.distance)}. {trial.remedy} to prevent that."
+            f"{_off(optimised.distance)}. {check.remedy} to prevent that."
         )
     if has_float16:
         notes.append(
@@ -152,12 +151,12 @@ def _off(distance: float) -> str:
 
 
 def _run_script(path: Path, folder: str, modes: list[str]) -> tuple[list[str], str]:
-    """Return its lines, and why it stopped if it did not finish."""
+    """Run ``runtime_process``. Return its lines, and why it stopped if it did not finish."""
     command = [sys.executable, "-P", runtime_process.__file__, str(path), folder, *modes]
     try:
-        done = subprocess.run(command, capture_output=True, timeout=_PATIENCE)
+        done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT)
     except subprocess.TimeoutExpired as expired:
-        output, failure = expired.stdout or b"", f"it had not finished after {_PATIENCE} s"
+        output, failure = expired.stdout or b"", f"it had not finished after {_TIMEOUT} s"
     except OSError as error:
         output, failure = b"", f"its process could not start ({error.strerror})"
     else:

@@ -1,4 +1,4 @@
-"""Values that derive from stored ones saturate in a run, where ONNX's Cast would overflow."""
+"""Saturating casts. In a run, stored values saturate where ONNX's Cast would overflow."""
 
 import functools
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ import numpy as np
 
 from explorer.devices import CPU
 from explorer.formats.floats import FloatFormat
-from explorer.graph.graph import Graph
 from explorer.graph.roles import roles_of
 from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.executor import Executor
@@ -16,10 +15,14 @@ from explorer.targets.onnx.emitter import NodeEmitter, Value
 
 
 class Saturation:
-    """Finds the few tensors for which that makes a difference."""
+    """Finds the few tensors that are large enough to need a saturating cast."""
 
-    def __init__(self, graph: Graph, compiled: CompiledPlan) -> None:
-        self._graph, self._compiled, self._roles = graph, compiled, roles_of(graph)
+    def __init__(self, compiled: CompiledPlan) -> None:
+        self._graph, self._compiled, self._roles = (
+            compiled.graph,
+            compiled,
+            roles_of(compiled.graph),
+        )
         self._stored: dict[str, float] = {}
 
     def reaches(self, name: str, fmt: FloatFormat) -> bool:

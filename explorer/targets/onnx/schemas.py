@@ -16,7 +16,7 @@ _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 
 
 class Inexpressible(Exception):
-    """No opset can say it. The message names the operator and what it lacks."""
+    """No opset can express a node. The message names the operator and what it lacks."""
 
 
 class NeedsOpset(Exception):
@@ -26,14 +26,14 @@ class NeedsOpset(Exception):
 
 @functools.cache
 def schema_of(op: str, opset: int = NEWEST) -> Any:
-    """Return None if the opset lacks the operator, or has deprecated it."""
+    """Return an operator's schema, or None if the opset lacks it or has deprecated it."""
     schema = onnx.defs.get_schema(op, opset) if onnx.defs.has(op, opset) else None
     return None if schema is None or schema.deprecated else schema
 
 
 @functools.cache
 def type_parameter(op: str, slot: int) -> str:
-    """Inputs with the same parameter must have one type."""
+    """Return an input's type parameter. Inputs that share one must have the same type."""
     inputs = schema_of(op).inputs
     return str(inputs[min(slot, len(inputs) - 1)].type_str)
 
@@ -80,12 +80,12 @@ def misfit(
 
 
 def has_modern_meaning(op: str, opset: int) -> bool:
-    """The engine has a version of an operator for each meaning that it has had."""
+    """Whether an operator means at this opset what it means at the newest."""
     return find_operator(op, opset) is find_operator(op)
 
 
 def attribute_protos(op: str, opset: int, given: Mapping[str, Any]) -> list[onnx.AttributeProto]:
-    """Attributes that the opset lacks are left out: ``misfit`` has found them to be defaults."""
+    """Encode the attributes that the opset has. ``misfit`` found the others to be defaults."""
     formals, kinds = schema_of(op, opset).attributes, onnx.AttributeProto
     protos = []
     for name, value in given.items():

@@ -24,6 +24,7 @@ _ELEMENTS = _RUNTIME_ELEMENTS | {"float4_e2m1fn"}  # Those that DequantizeLinear
 
 class Onnx(Target):
     name, suffix = "onnx", ".onnx"
+    _must_load = False  # In ONNX Runtime.
 
     def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:
         from explorer.targets.onnx.saving import LARGEST_INLINE_FILE, onnx_destinations
@@ -45,11 +46,11 @@ class Onnx(Target):
         return f"{fmt} inputs inside a fused Attention" if is_inside else None
 
     def objection(self, graph: Graph, layer: str, precision: Precision) -> str | None:
-        from explorer.targets.onnx.capabilities import holds_dtype
+        from explorer.targets.onnx.capabilities import supports_dtype
 
-        reason = super().objection(graph, layer, precision)
-        is_settled = reason or holds_dtype(graph, layer, precision.dtype)
-        return reason if is_settled else f"this layer's operators in {precision.dtype}"
+        reason, dtype = super().objection(graph, layer, precision), precision.dtype
+        is_settled = reason or supports_dtype(graph, layer, dtype, in_runtime=self._must_load)
+        return reason if is_settled else f"this layer's operators in {dtype}"
 
     def refusal(self, reasons: Reasons) -> UnsupportedError:
         return refusal("ONNX", reasons)
@@ -63,16 +64,9 @@ class Onnx(Target):
 
 
 class OnnxRuntime(Onnx):
-    name = "onnxruntime"
+    name, _must_load = "onnxruntime", True
 
     def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
-        """Its DequantizeLinear has no kernel for FP4 elements, or for scales other than floats."""
+        """Also refuse FP4 elements and non-float32 scales, which its DequantizeLinear lacks."""
         has_kernel = fmt.element.name in _RUNTIME_ELEMENTS and fmt.scale.dtype == np.float32
         return super().operand_objection(node, fmt, is_weight=is_weight) if has_kernel else fmt.name
-
-    def objection(self, graph: Graph, layer: str, precision: Precision) -> str | None:
-        from explorer.targets.onnx.capabilities import runtime_has_dtype
-
-        reason = super().objection(graph, layer, precision)
-        is_settled = reason or runtime_has_dtype(graph, layer, precision.dtype)
-        return reason if is_settled else f"this layer's operators in {precision.dtype}"

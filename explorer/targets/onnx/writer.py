@@ -7,11 +7,11 @@ import numpy as np
 
 from explorer.castable.file import Content
 from explorer.formats.floats import BFLOAT16, FLOAT32, FloatFormat, format_of, widest
-from explorer.graph.graph import Graph, Node
+from explorer.graph.graph import Node
 from explorer.graph.recast import stored_as
 from explorer.graph.roles import roles_of
 from explorer.importers.onnx.tensors import CODES
-from explorer.runtime.compile import compile
+from explorer.runtime.compile import CompiledPlan
 from explorer.targets.onnx import (
     mxnet_operators,  # noqa: F401
     products,  # noqa: F401
@@ -28,16 +28,18 @@ from explorer.targets.onnx.schemas import Dtype, Inexpressible, makes_sequence, 
 class Writer:
     """Writes for one opset, and raises NeedsOpset on finding that it is too old."""
 
-    def __init__(self, graph: Graph, shapes: Shapes, content: Content, opset: int) -> None:
-        self.graph, self.shapes = graph, shapes
-        self.compiled = compile(graph, graph.plan)
+    def __init__(
+        self, compiled: CompiledPlan, shapes: Shapes, content: Content, opset: int
+    ) -> None:
+        graph = compiled.graph
+        self.graph, self.compiled, self.shapes = graph, compiled, shapes
         self.g = NodeEmitter(opset, (port.name for port in (*graph.inputs, *graph.outputs)))
         self.initializers = Initializers(content.tensors, content.entries, self.g)
         self.values = {port.tensor: Value(port.name, port.dtype) for port in graph.inputs}
         self.refusals: dict[str, list[str]] = {}  # For each reason, the layers.
-        self._saturation = Saturation(graph, self.compiled)
+        self._saturation = Saturation(compiled)
         self._sequence_dtype = self._dtype_of_sequences()
-        self._transposed = quantization.best_transposed(graph, self.compiled)
+        self._transposed = quantization.best_transposed(compiled)
         self._has_float8_inputs = any(
             each.inputs and not each.inputs.element.is_integer for each in graph.plan.values()
         )
@@ -152,7 +154,7 @@ class Writer:
         return self.g.constant(stored_as(self.graph, name, fmt) if fmt else self.graph.stored[name])
 
     def _moved_as_it_is(self, index: int, node: Node) -> FloatFormat | None:
-        """A run widens a 16-bit input at once, which moving it about has no need of."""
+        """Return the format in which a node may move its input, without a run's early widening."""
         operator, fmt = node.operator, self.compiled.steps[index].writes[0]
         moves_one = (
             operator.moves and not operator.joins and node.value_inputs() == [*node.inputs[:1]]
@@ -162,7 +164,7 @@ class Writer:
         return held if held and fmt and fmt.holds(held) else None
 
     def _dtype_of_sequences(self) -> Dtype:
-        """ONNX cannot cast a sequence or have one of bfloat16, so one type holds them all."""
+        """Return one type for all sequences: ONNX cannot cast one, or hold bfloat16 in it."""
         formats = [
             fmt
             for node, step in zip(self.graph.nodes, self.compiled.steps, strict=True)
@@ -172,7 +174,7 @@ class Writer:
         return (FLOAT32 if fmt is BFLOAT16 else fmt).dtype
 
     def _refuse(self, index: int, reason: str) -> None:
-        """Go on with stand-ins, so that one message can name all that is refused."""
+        """Record a refusal and go on with placeholders, so that one message can name them all."""
         node, dtypes = self.graph.nodes[index], roles_of(self.graph).dtypes
         self.refusals.setdefault(reason, []).append(node.layer or node.outputs[0])
         made = self.graph.parts.get((node.outputs[0], "results"), [index])

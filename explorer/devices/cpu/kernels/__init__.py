@@ -1,1 +1,1 @@
-"""The CPU's loops, compiled by numba. Each is serial, and ``threads`` spreads them over cores."""
+"""The CPU's loops, compiled by numba. Each is serial, and ``parallel`` runs them on all cores."""

@@ -47,7 +47,7 @@ def readable(x: np.ndarray) -> np.ndarray:
 
 
 def flattened(x: np.ndarray) -> np.ndarray:
-    """The same as a vector."""
+    """Return ``x`` as a read-only vector."""
     x = x.ravel() if x.flags.aligned else x.flatten()
     x.setflags(write=False)
     return x

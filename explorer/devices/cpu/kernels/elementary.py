@@ -43,7 +43,7 @@ def exp(x: Any) -> Any:
 
 @inlined
 def exp_of_double(x: Any) -> Any:
-    """For float64 up to 0, by Taylor's series. Results below 1e-304 count as that."""
+    """Return exp of a float64 up to 0, by Taylor's series. It is never below 1e-304."""
     x = -700.0 if x < -700.0 else x
     shifted = multiply_add(x, _LOG2_E, 1.5 * 2**52)
     power = shifted - 1.5 * 2**52
@@ -78,7 +78,7 @@ def erf(x: Any) -> Any:
 
 @inlined
 def _two_to(power: Any) -> Any:
-    """Less exact than ``exp``, and only for results that are normal numbers."""
+    """Return ``2 ** power``, less exactly than ``exp``. The result must be a normal number."""
     shifted = power + _TO_INTEGER
     rest = power - (shifted - _TO_INTEGER)
     y = fused(rest, 0.0013269406, 0.009671294)

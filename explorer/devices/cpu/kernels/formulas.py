@@ -7,13 +7,7 @@ import numpy as np
 
 from explorer.devices.cpu.kernels.compiling import at, helper
 from explorer.devices.cpu.kernels.elementary import erf, exp
-from explorer.devices.cpu.kernels.lanes import (
-    WIDE,
-    WIDTH,
-    load,
-    load_wide,
-    store,
-)
+from explorer.devices.cpu.kernels.lanes import WIDE, WIDTH, load, load_wide, store
 from explorer.devices.fusion import POINTWISE
 
 (
@@ -73,7 +67,7 @@ def apply(code: int, a: Any, b: Any, c: Any, d: Any, constant: Any, y: Any, coun
 
 @helper
 def affine_by_channel(a: Any, operands: Any, run: int, start: int, y: Any, count: int) -> None:
-    """The other operands have a value for each channel, which holds for ``run`` places."""
+    """Compute ``(a - b) * c + d``, with one ``b``, ``c`` and ``d`` for each ``run`` values."""
     _, b, c, d = operands
     channel, inner, done = start // run % b.size, start % run, 0
     while done < count:
@@ -88,7 +82,7 @@ def affine_by_channel(a: Any, operands: Any, run: int, start: int, y: Any, count
 
 @helper
 def _power(a: Any, b: Any, y: Any, count: int) -> None:
-    """Squares and cubes are nearly all the powers that models take."""
+    """Compute ``a ** b``, with a fast path for squares and cubes."""
     exponent, others = b[0], 0
     for i in range(count):
         others += b[i] != exponent
@@ -103,7 +97,7 @@ def _power(a: Any, b: Any, y: Any, count: int) -> None:
 
 @helper
 def _activate(code: int, a: Any, constant: Any, y: Any, count: int) -> None:
-    """Each is a gate of the scaled input, which may then multiply that input."""
+    """Compute erf or a sigmoid of the scaled input, times that input for GELU and Swish."""
     if count % WIDE:  # Only ``y`` has room to be overrun.
         for i in range(count):
             y[i] = a[i]

@@ -1,4 +1,4 @@
-"""Several numbers as one value, with Python's operators. A plain number stands for equal lanes.
+"""SIMD vectors for numba, with Python's operators. A plain number is broadcast to all lanes.
 
 LLVM's vectoriser narrows a loop that mixes float32 with float64, gives up on one that prefetches,
 and leaves a long chain of steps waiting for each other. Its vector types have none of these
@@ -58,7 +58,7 @@ def _among(*kinds: Any) -> Any:
 
 
 def _define(function: Any, generate: Callable[..., Any], result: Any = None) -> None:
-    """``generate`` takes the builder, whether the lanes are floats, and both operands."""
+    """Define a binary operator, as ``generate(builder, lanes_are_floats, a, b)``."""
 
     @type_callable(function)
     def _(_context: Any) -> Any:
@@ -73,16 +73,15 @@ def _define(function: Any, generate: Callable[..., Any], result: Any = None) -> 
         return generate(builder, isinstance(signature.args[0].dtype, types.Float), *arguments)
 
 
-def _arithmetic(for_integers: str, for_floats: str = "") -> Callable[..., Any]:
-    return lambda builder, floats, a, b: getattr(builder, for_floats if floats else for_integers)(
-        a, b
-    )
+def _arithmetic(integer: str, real: str = "") -> Callable[..., Any]:
+    return lambda builder, floats, a, b: getattr(builder, real if floats else integer)(a, b)
 
 
 def _comparison(sign: str) -> Callable[..., Any]:
-    return lambda builder, floats, a, b: (builder.fcmp_ordered if floats else builder.icmp_signed)(
-        sign, a, b
-    )
+    def generate(builder: Any, floats: bool, a: Any, b: Any) -> Any:
+        return (builder.fcmp_ordered if floats else builder.icmp_signed)(sign, a, b)
+
+    return generate
 
 
 _define(operator.add, _arithmetic("add", "fadd"))

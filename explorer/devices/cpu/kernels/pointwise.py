@@ -45,7 +45,7 @@ _SPARE = (OPERANDS + 2) * _SLOT + WIDTH
 def _read(values: Any, axes: Any, start: int, count: int, spare: Any) -> Any:
     """Return a pointer to a chunk of an operand, which is copied to ``spare`` if it repeats.
 
-    ``axes`` holds their number, then each one's length and stride, as ``walk`` gives them.
+    ``axes`` holds their number, then each one's length and stride, as ``merged_axes`` gives them.
     """
     run, step, done = axes[1], axes[2], 0
     if step and axes[0] == 1 and run > 1:

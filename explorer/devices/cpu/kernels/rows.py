@@ -30,7 +30,7 @@ _BLOCK = 2048  # Short rows go through each step together, so that its loop is l
 
 @inlined
 def _peak(values: Any, length: int) -> Any:
-    """A NaN may be missed, which spoils the row's sum anyway."""
+    """Return the maximum. It may miss a NaN, which spoils the row's sum anyway."""
     whole, peaks = length // WIDTH * WIDTH, splat(values[0])
     for line in range(length // WIDTH):
         peaks = larger(peaks, load(at(values, line * WIDTH)))
@@ -42,7 +42,7 @@ def _peak(values: Any, length: int) -> Any:
 
 @inlined
 def _sum(values: Any, length: int, centre: Any, squares: bool) -> Any:
-    """Of the values less ``centre``, or of their squares, in float64."""
+    """Sum the values less ``centre``, or the squares of those, in float64."""
     even = odd = splat(0.0)
     for pair in range(length // (2 * WIDTH)):
         first = doubles(load(at(values, 2 * pair * WIDTH)) - centre)
@@ -96,7 +96,7 @@ def _exponentiate(values: Any, count: int, spare: Any) -> None:
 def layer_norm(
     x: Any, scale: Any, bias: Any, epsilon: Any, y: Any, each: int, counter: Any
 ) -> None:
-    """An empty ``bias`` means none. The sums overflow where those of float32 do."""
+    """Normalise each row. An empty ``bias`` means none. Sums overflow as float32's do."""
     length = x.shape[1]
     count = np.float32(length)
     part = claim(counter)
@@ -105,9 +105,9 @@ def layer_norm(
         for row in range(first, stop):
             source, target = at(x, row * length), at(y, row * length)
             mean = _sum(source, length, np.float32(0), False) / count
-            parallel_for = math.sqrt(_sum(source, length, mean, True) / count + epsilon)
+            deviation = math.sqrt(_sum(source, length, mean, True) / count + epsilon)
             for index in range(length):
-                target[index] = (source[index] - mean) / parallel_for * scale[index]
+                target[index] = (source[index] - mean) / deviation * scale[index]
             for index in range(bias.size):
                 target[index] += bias[index]
         part = claim(counter)

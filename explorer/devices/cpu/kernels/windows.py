@@ -11,7 +11,7 @@ import numpy as np
 
 from explorer.devices.cpu.kernels.compiling import at, helper, kernel, multiply_add
 from explorer.devices.cpu.kernels.lanes import WIDTH, load, store
-from explorer.devices.fusion import Pair, Sweep
+from explorer.devices.fusion import Pair, Window2d
 
 _BLOCK = 1024  # Sums that stay in the first-level cache while every tap is added.
 
@@ -26,22 +26,22 @@ class Staging(NamedTuple):
         return np.empty(len(self.corners) * self.sizes[4] * self.sizes[5] + WIDTH, np.float32)
 
 
-def staging(sweep: Sweep, rows: Pair, columns: Pair) -> Staging:
+def staging(window: Window2d, rows: Pair, columns: Pair) -> Staging:
     """Lay out the planes for a part of the output, given by the start and stop of each axis."""
-    sizes, corners, taps = _at_origin(sweep, (rows[1] - rows[0], columns[1] - columns[0]))
-    start = np.array([rows[0] * sweep.strides[0], columns[0] * sweep.strides[1]])
+    sizes, corners, taps = _at_origin(window, (rows[1] - rows[0], columns[1] - columns[0]))
+    start = np.array([rows[0] * window.strides[0], columns[0] * window.strides[1]])
     return Staging(sizes, corners + start, taps)
 
 
 @functools.lru_cache(maxsize=1024)
-def _at_origin(sweep: Sweep, output: Pair) -> Staging:
-    places = np.indices(sweep.kernel).reshape(2, -1).T * sweep.dilations
-    shifts, phases = np.divmod(places, sweep.strides)
+def _at_origin(window: Window2d, output: Pair) -> Staging:
+    places = np.indices(window.kernel).reshape(2, -1).T * window.dilations
+    shifts, phases = np.divmod(places, window.strides)
     phases, planes = np.unique(phases, axis=0, return_inverse=True)
     height, width = shifts.max(0) + output
     return Staging(
-        np.array([*sweep.size, *sweep.strides, height, width, *output], np.int64),
-        np.array(phases - sweep.before, np.int64, order="C"),
+        np.array([*window.size, *window.strides, height, width, *output], np.int64),
+        np.array(phases - window.before, np.int64, order="C"),
         np.array((planes.ravel() * height + shifts[:, 0]) * width + shifts[:, 1], np.int64),
     )
 

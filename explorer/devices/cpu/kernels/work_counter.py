@@ -1,6 +1,6 @@
-"""How threads divide a kernel's parts among themselves, without going back to Python.
+"""The atomic counter by which threads divide a kernel's parts, without going back to Python.
 
-``turns`` holds the number of parts, how many have been claimed, and how many workers have left.
+It holds the number of parts, how many have been claimed, and how many workers have finished.
 """
 
 import math
@@ -11,8 +11,8 @@ from numba.extending import intrinsic
 
 from explorer.devices.cpu.kernels.compiling import at, helper, kernel
 
-_PARTS, _CLAIMED, _LEFT = range(3)
-_PATIENCE = 200_000  # Looks at a counter, which take a millisecond or two in all.
+_PARTS, _CLAIMED, _FINISHED = range(3)
+_MOST_SPINS = 200_000  # A millisecond or two in all.
 
 
 @intrinsic
@@ -24,7 +24,7 @@ def _increment(_context: Any, cell: Any) -> Any:
 
 
 @intrinsic
-def _look(_context: Any, cell: Any) -> Any:
+def _load(_context: Any, cell: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.load_atomic(arguments[0], "acquire", 8)
 
@@ -33,31 +33,31 @@ def _look(_context: Any, cell: Any) -> Any:
 
 @helper
 def claim(counter: Any) -> int:
-    """Return the number of a part that no thread has, or -1 if none is left."""
+    """Claim the next part and return its index, or -1 if none is left."""
     part = _increment(at(counter, _CLAIMED))
     return part if part < counter[_PARTS] else -1
 
 
 @helper
-def _reaches(cell: Any, wanted: int) -> bool:
-    """Wait a moment for a counter. Sleeping and waking would take longer."""
+def _spin_until(cell: Any, wanted: int) -> bool:
+    """Spin briefly, and return whether a cell reached ``wanted``. Sleeping would take longer."""
     delay = 2.0
-    for _ in range(_PATIENCE):
-        if _look(cell) >= wanted:
+    for _ in range(_MOST_SPINS):
+        if _load(cell) >= wanted:
             break
         # A chain of slow steps leaves the core to a thread that shares it, on any kind of CPU.
         delay = math.sqrt(delay + 1)
-    return _look(cell) >= wanted and delay > 0
+    return _load(cell) >= wanted and delay > 0
 
 
 @kernel
 def await_workers(counter: Any, count: int) -> bool:
-    """Return once they have left, or after a moment."""
-    return _reaches(at(counter, _LEFT), count)
+    """Spin until ``count`` workers have finished, or for a moment at most."""
+    return _spin_until(at(counter, _FINISHED), count)
 
 
 @kernel
-def leave(counter: Any, upcoming: Any, lingers: bool) -> bool:
-    """Let the caller go on, and perhaps stay awake until the next job starts."""
-    _increment(at(counter, _LEFT))
-    return lingers and _reaches(at(upcoming, _CLAIMED), 1)
+def finish(counter: Any, upcoming: Any, spins: bool) -> bool:
+    """Count this worker as finished, and with ``spins`` wait briefly for the next job."""
+    _increment(at(counter, _FINISHED))
+    return spins and _spin_until(at(upcoming, _CLAIMED), 1)
