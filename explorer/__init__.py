@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from explorer.app.loading import load
     from explorer.errors import ExplorerError
     from explorer.formats.floats import FloatFormat
-    from explorer.gluon.calls.functional import F as nd
+    from explorer.gluon.nd.namespace import F as nd
+    from explorer.gluon.nd.tensor import array
     from explorer.gluon.tensors.context import cpu, gpu
-    from explorer.gluon.tensors.tensor import array
     from explorer.plan.plan import Plan
     from explorer.plan.precision import Precision
     from explorer.targets.torch.apply import apply
@@ -47,12 +47,12 @@ _HOMES = {
     "Plan": "plan.plan",
     "Precision": "plan.precision",
     "apply": "targets.torch.apply",
-    "array": "gluon.tensors.tensor",
+    "array": "gluon.nd.tensor",
     "cpu": "gluon.tensors.context",
     "demo": "app.demo",
     "gpu": "gluon.tensors.context",
     "load": "app.loading",
-    "nd": "gluon.calls.functional",
+    "nd": "gluon.nd.namespace",
 }
 
 

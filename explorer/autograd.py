@@ -1,7 +1,6 @@
 """Recording operators for ``backward``, and training mode."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from explorer.errors import InputError, UnsupportedError
@@ -24,23 +23,23 @@ _Mode = contextlib.AbstractContextManager[None]
 
 def record(train_mode: bool = True) -> _Mode:
     """Record operators. In training, BatchNorm uses the batch's statistics and Dropout drops."""
-    return _mode(differentiating=True, training=train_mode)
+    return STATE.using(recording=True, training=train_mode)
 
 
 def pause(train_mode: bool = False) -> _Mode:
-    return _mode(differentiating=False, training=train_mode)
+    return STATE.using(recording=False, training=train_mode)
 
 
 def train_mode() -> _Mode:
-    return _mode(training=True)
+    return STATE.using(training=True)
 
 
 def predict_mode() -> _Mode:
-    return _mode(training=False)
+    return STATE.using(training=False)
 
 
 def is_recording() -> bool:
-    return STATE.differentiating
+    return STATE.recording
 
 
 def is_training() -> bool:
@@ -78,13 +77,3 @@ def _paired(heads: Any, head_grads: Any) -> tuple[Any, Any]:
     if len(head_grads) != len(heads):
         raise InputError(f"There are {len(head_grads)} head gradients for {len(heads)} heads.")
     return heads, head_grads
-
-
-@contextlib.contextmanager
-def _mode(**flags: bool) -> Iterator[None]:
-    before = {name: getattr(STATE, name) for name in flags}
-    vars(STATE).update(flags)
-    try:
-        yield
-    finally:
-        vars(STATE).update(before)

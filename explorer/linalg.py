@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from explorer.gluon.calls.functional import F
-from explorer.gluon.tensors.tensor import Tensor
+from explorer.gluon.nd.namespace import F
+from explorer.gluon.nd.tensor import Tensor
 
 __all__ = ["gelqf", "gemm2"]
 

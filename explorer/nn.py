@@ -30,8 +30,8 @@ from explorer.gluon.layers.pooling import (
     MaxPool2D,
     MaxPool3D,
 )
+from explorer.gluon.nd.tensor import Tensor
 from explorer.gluon.parameters.parameter import Parameter
-from explorer.gluon.tensors.tensor import Tensor
 
 __all__ = [
     "ELU",

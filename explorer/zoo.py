@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from explorer.errors import InputError, UnsupportedError, did_you_mean
+from explorer.gluon.blocks.block import HybridBlock
 from explorer.gluon.tensors.context import ContextLike
-from explorer.gluon.zoo.cifar import CIFARResNetV1, CIFARResNetV2
-from explorer.gluon.zoo.resnet import DEPTHS, ResNetV1, ResNetV2
-from explorer.nn import HybridBlock
+from explorer.gluon.zoo.resnet import DEPTHS, CIFARResNetV1, CIFARResNetV2, ResNetV1, ResNetV2
 
 __all__ = ["get_model", "get_model_list"]
 

@@ -12,7 +12,8 @@ from explorer.formats.floats import format_of
 from explorer.gluon.blocks.block import Block, HybridBlock
 from explorer.gluon.blocks.symbol_block import SymbolBlock
 from explorer.gluon.layers.basic import Embedding
-from explorer.gluon.parameters.loading import unwrapped
+from explorer.gluon.mxnet.reader import unwrapped
+from explorer.gluon.parameters.loading import all_names
 from explorer.gluon.symbols.tracing import graph_of, restoring, trace
 from explorer.graph.graph import Port
 from explorer.importers.checkpoints.reader import read_checkpoint
@@ -29,11 +30,12 @@ def open_block(
 ) -> tuple[Model, Sequence[Batch]]:
     saved = None
     if checkpoint is not None:
-        saved = unwrapped(read_checkpoint(checkpoint), block.collect_params())
+        saved = unwrapped(read_checkpoint(checkpoint), all_names(block.collect_params()))
     with restoring(block) if saved else contextlib.nullcontext():
         if saved:
             # Its notes go into the result, not into warnings.
-            block._load(replace(saved, notes=()), cast_dtype=True, dtype_source="saved")
+            quiet = replace(saved, notes=())
+            block.collect_params().load(quiet, cast_dtype=True, dtype_source="saved")
         given = given or [[_random_for_block(block)]]
         # Only the trace can tell the inputs' dtypes, so they are bound once before it too.
         batches = bind_batches(given, _provisional_ports(block, given[0]))
@@ -46,7 +48,7 @@ def open_block(
 
 
 def _provisional_ports(block: Block, batch: Given) -> list[Port]:
-    """A Block's inputs are named as an export names them, or as ``forward`` does."""
+    """Return ports for a batch, named as an export names them or as ``forward`` does."""
     count = len(batch)
     names = [f"data{position}" for position in range(count)] if count > 1 else ["data"]
     if isinstance(block, SymbolBlock):

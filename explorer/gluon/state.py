@@ -1,23 +1,53 @@
-"""What the running thread is in the middle of."""
+"""Each thread's autograd mode, current Block and tracer, and the shared random generator."""
 
+import contextlib
 import numbers
 import threading
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
 
 from explorer.errors import InputError
+from explorer.gluon.scope import GLOBAL_NAMES, BlockPlan, Named, Scope
 
-if TYPE_CHECKING:
-    from explorer.gluon.blocks.scope import Scope
-    from explorer.gluon.symbols.recording import Recording
+
+class TraceHooks(Protocol):
+    """What tensors and operators tell the Tracer, which describes each member."""
+
+    reads_shapes: bool
+    replayable: bool
+    unrepeatable: str
+
+    def add(self, op: str, attributes: Any, inputs: Any, outputs: Any) -> None: ...
+    def depends_on_inputs(self, x: Any) -> bool: ...
+    def read(self, x: Any) -> None: ...
+    def overwrite(self, x: Any) -> None: ...
 
 
 class _State(threading.local):
-    differentiating = False  # Inside autograd.record().
+    recording = False  # Inside autograd.record().
     training = False
-    scope: "Scope | None" = None  # The Block that is being called.
-    recording: "Recording | None" = None  # The symbol that is being traced.
+    names = GLOBAL_NAMES  # Of the Block whose name_scope is open.
+    scope: Scope | None = None  # The Block that is being called.
+    tracer: TraceHooks | None = None
+
+    @contextlib.contextmanager
+    def using(self, **values: Any) -> Iterator[None]:
+        """Set attributes for the length of a ``with`` block."""
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def calling(
+        self, block: Named, plan: BlockPlan | None, inner: str = ""
+    ) -> contextlib.AbstractContextManager[None]:
+        counts = self.scope.counts if self.scope else Counter()
+        return self.using(scope=Scope(block, plan, inner, counts))
 
 
 STATE = _State()

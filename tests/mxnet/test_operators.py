@@ -5,7 +5,7 @@ import pytest
 
 import explorer
 from explorer import nn
-from explorer.gluon.mxnet.operators import find_translation
+from explorer.gluon.mxnet.operators import TRANSLATIONS
 from explorer.gluon.mxnet.operators.registry import translation_names
 from tests.support import error_of, f32
 
@@ -290,5 +290,5 @@ def test_operator_matches_real_mxnet(
 
 
 def test_every_operator_is_compared():
-    compared = {find_translation(each.id).name for each in CASES}
+    compared = {TRANSLATIONS[each.id].name for each in CASES}
     assert sorted(compared, key=str.lower) == translation_names()

@@ -11,24 +11,20 @@ import numpy as np
 
 from explorer.errors import InputError, ModelError, OptionError, listing
 from explorer.formats.floats import parse_format
-from explorer.gluon.blocks.casting import apply_plan, cast_parameter, pin, plan_fits
-from explorer.gluon.blocks.scope import Pins, entering
-from explorer.gluon.blocks.sharing import share_by_path
-from explorer.gluon.calls.conversions import Entry
-from explorer.gluon.calls.functional import F
+from explorer.gluon.blocks.casting import cast_parameter, cast_to_plan, unknown_entries
 from explorer.gluon.mxnet.writer import block_destinations, write_export
-from explorer.gluon.parameters.loading import load_into
-from explorer.gluon.parameters.names import NameScope, current_scope
+from explorer.gluon.nd.namespace import F
+from explorer.gluon.nd.tensor import DISPATCHER, Tensor
 from explorer.gluon.parameters.parameter import Parameter
 from explorer.gluon.parameters.parameter_dict import OwnParameters, ParameterDict
+from explorer.gluon.scope import BlockPlan, NameScope
 from explorer.gluon.state import STATE
 from explorer.gluon.symbols.interpreter import interpret
-from explorer.gluon.symbols.recording import Recording, leaves, nested_like
+from explorer.gluon.symbols.tracer import Tracer, leaves, nested_like
 from explorer.gluon.symbols.tracing import built_in_axes, trace
+from explorer.gluon.tensors.base import InputCheck
 from explorer.gluon.tensors.context import ContextLike
-from explorer.gluon.tensors.tensor import Tensor, as_tensor
 from explorer.graph.naming import join
-from explorer.importers.checkpoints.reader import Checkpoint, read_checkpoint
 from explorer.plan.plan import Plan
 from explorer.storage.files import PathLike
 
@@ -53,14 +49,14 @@ class Block:
         self._children: dict[str, Block] = {}
         self._attributes: dict[str, Parameter] = {}
         self._has_own_scope = prefix != ""
-        scope = current_scope()
-        self._names = NameScope(scope.prefix_for(self._alias(), prefix))
-        if params is None and scope.params is not None:
-            self._params = scope.params.of_child(self.prefix.removeprefix(scope.prefix))
+        scope = STATE.names
+        prefix = scope.prefix_for(self._alias(), prefix)
+        if params is None and scope.child_params:
+            self._params: OwnParameters = scope.child_params(prefix.removeprefix(scope.prefix))
         else:
-            self._params = OwnParameters(self.prefix, params)
-        self._names.params = self._params
-        self._pins: Pins | None = None
+            self._params = OwnParameters(prefix, params)
+        self._names = NameScope(prefix, self._params.of_child)
+        self._block_plan: BlockPlan | None = None
         self._last_call: Any = None  # Its arguments, with blanks for the arrays.
 
     @property
@@ -77,7 +73,7 @@ class Block:
 
     def name_scope(self) -> contextlib.AbstractContextManager[None]:
         """Put this Block's prefix before the names of Blocks made inside, as Gluon does."""
-        return self._names.entered() if self._has_own_scope else contextlib.nullcontext()
+        return STATE.using(names=self._names) if self._has_own_scope else contextlib.nullcontext()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise ModelError(f"{type(self).__name__} defines neither forward nor hybrid_forward.")
@@ -87,7 +83,7 @@ class Block:
             raise ModelError(f"A child must be a Block, not {block!r}.")
         name = str(len(self._children)) if name is None else name
         self._children[name] = block
-        share_by_path(self, name)
+        self._share_with(name)
         Block._revision += 1
 
     def collect_params(self, select: str | None = None) -> ParameterDict:
@@ -101,7 +97,7 @@ class Block:
             raise InputError(
                 f"select takes a regular expression such as '.*weight', not {select!r}: {error}."
             ) from error
-        collected = ParameterDict(self._params.prefix, self)
+        collected = ParameterDict(self._params.prefix, self._follow_plan)
         for path, block in self._blocks():
             for key, parameter in block._own_parameters().items():
                 name = join(path, key)
@@ -126,18 +122,20 @@ class Block:
         BatchNorm's parameters stay float32 under a 16-bit dtype. A layer without parameters
         follows its input, unless a Plan says otherwise.
         """
+        self.collect_params()  # So that a warning can give the structural name.
         if isinstance(dtype, Plan | dict):
-            apply_plan(self, Plan(dtype) if isinstance(dtype, dict) else dtype)
-        else:
-            fmt = parse_format(dtype)
-            self.collect_params()  # So that a warning can give the structural name.
-            # Through each child's own method, which a subclass may override to keep its dtype.
-            for child in self._children.values():
-                child.cast(fmt.name)
-            for parameter in self._own_parameters().values():
-                cast_parameter(parameter, fmt)
-            self._pins = None
-            self._on_cast(fmt.dtype)
+            plan = Plan(dtype) if isinstance(dtype, dict) else dtype
+            cast_to_plan(self._all_layers(), plan)
+            self._follow_plan(plan)
+            return
+        fmt = parse_format(dtype)
+        # Through each child's own method, which a subclass may override to keep its dtype.
+        for child in self._children.values():
+            child.cast(fmt.name)
+        for parameter in self._own_parameters().values():
+            cast_parameter(parameter, fmt)
+        self._block_plan = None
+        self._on_cast(fmt.dtype)
         Block._revision += 1
 
     def hybridize(self, active: bool = True, **options: Any) -> None:
@@ -182,9 +180,8 @@ class Block:
         says which is kept: the Block's (``"current"``) or the file's (``"saved"``).
         A load that fails changes nothing.
         """
-        self._load(
-            read_checkpoint(filename), ctx, allow_missing, ignore_extra, cast_dtype, dtype_source
-        )
+        parameters = self.collect_params()
+        parameters.load(filename, ctx, allow_missing, ignore_extra, "", cast_dtype, dtype_source)
 
     def export(
         self,
@@ -200,8 +197,8 @@ class Block:
         """
         if self._last_call is None:
             raise ModelError("Call the Block on one batch before exporting it, to trace its graph.")
-        recording = trace(self, *self._last_call)
-        if axes := built_in_axes(self, recording, self._last_call):
+        tracer = trace(self, *self._last_call)
+        if axes := built_in_axes(self, tracer, self._last_call):
             shapes = listing(x.shape for x in leaves(self._last_call))
             warnings.warn(
                 f"The Block builds the size of its input along axis {listing(axes)} into its "
@@ -209,14 +206,14 @@ class Block:
                 "Use operators such as mean and reshape_like instead of reading shape.",
                 stacklevel=2,
             )
-        arrays = {name: tensor.asnumpy() for name, tensor in recording.variables.items()}
+        arrays = {name: tensor.asnumpy() for name, tensor in tracer.variables.items()}
         destinations = block_destinations(path, epoch, overwrite)
-        write_export(destinations, recording.symbol, arrays)
+        write_export(destinations, tracer.symbol, arrays)
         return str(destinations[0].path), str(destinations[1].path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._calling((args, kwargs)) as (tensors, named):
-            if STATE.recording is None:
+            if STATE.tracer is None:
                 call = tensors, named
                 blanks = (np.broadcast_to(np.zeros((), x.dtype), x._shape) for x in leaves(call))
                 self._last_call = nested_like(call, blanks)
@@ -261,20 +258,20 @@ class Block:
         return type(self).__name__.lower()
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if STATE.recording:
+        if STATE.tracer:
             # Only a HybridBlock promises to call the same operators each time.
-            STATE.recording.replayable = False
+            STATE.tracer.replayable = False
         return self.forward(*args, **kwargs)
 
     @contextlib.contextmanager
     def _calling(self, arguments: Any) -> Iterator[Any]:
         """Yield the arguments as Tensors. From outside any Block, their dtypes will be checked."""
-        tensors = [as_tensor(x) for x in leaves(arguments)]
+        tensors = [DISPATCHER.as_tensor(x) for x in leaves(arguments)]
         if STATE.scope is None:
             tensors = [x.copy() for x in tensors]
             for position, x in enumerate(tensors):
-                x._entries, x._weights = (Entry(position),), None
-        with entering(self, self._pins):
+                x._checks, x._weights = (InputCheck(position),), None
+        with STATE.calling(self, self._block_plan):
             yield nested_like(arguments, tensors)
 
     def _blocks(self, path: str = "") -> Iterator[tuple[str, "Block"]]:
@@ -291,35 +288,47 @@ class Block:
         return {"": list(self._own_parameters().values())}
 
     def _on_cast(self, dtype: np.dtype[Any] | None) -> None:
-        """Learn of a cast to ``dtype``, or with None of a cast to a Plan."""
+        """Called after a cast to ``dtype``, or with None after a cast to a Plan."""
 
-    def _load(
-        self,
-        checkpoint: Checkpoint,
-        ctx: ContextLike = None,
-        allow_missing: bool = False,
-        ignore_extra: bool = False,
-        cast_dtype: bool = False,
-        dtype_source: str = "current",
-    ) -> None:
-        load_into(
-            self.collect_params(),
-            checkpoint,
-            ctx=ctx,
-            allow_missing=allow_missing,
-            ignore_extra=ignore_extra,
-            cast_dtype=cast_dtype,
-            dtype_source=dtype_source,
-            block_prefix=self.prefix,
-        )
-        if cast_dtype and dtype_source == "saved":
-            self._take_plan_of(checkpoint)
+    def _all_layers(self) -> dict[str, list[Parameter]]:
+        return {
+            join(path, inner) if inner else path: parameters
+            for path, block in self._blocks()
+            for inner, parameters in block._layers().items()
+        }
 
-    def _take_plan_of(self, checkpoint: Checkpoint) -> None:
-        """An export also knows the dtypes of the layers that have no parameters."""
-        plan = checkpoint.plan
-        pin(self, plan if plan is not None and plan_fits(self, plan) else None)
+    def _follow_plan(self, plan: Plan | None) -> None:
+        """Make each operator compute in the plan's dtype. Without a plan that fits, stop that."""
+        plan = None if plan is None or unknown_entries(self._all_layers(), plan) else plan
+        for path, block in reversed(list(self._blocks())):
+            block._block_plan = None if plan is None else BlockPlan(plan, path, not block._children)
+            for parameter in block._own_parameters().values():
+                parameter._follows_plan = plan is not None
+            if plan is not None:
+                block._on_cast(None)
         Block._revision += 1
+
+    def _share_with(self, name: str) -> None:
+        """Give a new child the parameters that ``params=`` has under the child's path.
+
+        This serves children made outside a ``name_scope``, whose prefixed names cannot match.
+        """
+        child, start = self._children[name], f"{name}."
+        shared = self.params._by_path.items()
+        given = {path.removeprefix(start): p for path, p in shared if path.startswith(start)}
+        if not given or child.params._by_name:
+            return
+        child.params._by_path = given
+        for key, own in child._own_parameters().items():
+            # One that has been initialised belongs to a Block that was in use before.
+            if key in given and not own._has_data and not own._is_deferred:
+                if own.shape is not None:
+                    given[key].shape = own.shape
+                child.params.update({k: given[key] for k, p in child.params.items() if p is own})
+                for attribute in [k for k, p in child._attributes.items() if p is own]:
+                    setattr(child, attribute, given[key])
+        for inner in child._children:
+            child._share_with(inner)
 
 
 class HybridBlock(Block):
@@ -332,7 +341,7 @@ class HybridBlock(Block):
         self, prefix: str | None = None, params: ParameterDict | None = None, **unknown: Any
     ) -> None:
         super().__init__(prefix, params, **unknown)
-        self._graphs: dict[tuple[object, ...], Recording] | None = None
+        self._graphs: dict[tuple[object, ...], Tracer] | None = None
 
     def hybridize(self, active: bool = True, **options: Any) -> None:
         self._graphs = {} if active else None
@@ -354,28 +363,28 @@ class HybridBlock(Block):
             for parameter in self._attributes.values():
                 if parameter._shape_is_known:
                     parameter._finish()
-        if self._graphs is None or STATE.recording or kwargs:
+        if self._graphs is None or STATE.tracer or kwargs:
             return self.forward(*args, **kwargs)
 
         inputs: list[Tensor] = leaves(args)
-        kinds = ((x._shape, x.dtype.name, x.context, bool(x._entries), x._untyped) for x in inputs)
+        kinds = ((x._shape, x.dtype.name, x.context, bool(x._checks), x._untyped) for x in inputs)
         key = (
             Block._revision,
             STATE.training,
-            STATE.differentiating,
+            STATE.recording,
             repr(nested_like(args, kinds)),
             tuple((p.dtype, p._device.name) for p in self.collect_params().values()),
         )
-        recording = self._graphs.get(key)
-        if recording is None:
-            recording = Recording(self)
-            result = recording.run(self.forward, args)
+        tracer = self._graphs.get(key)
+        if tracer is None:
+            tracer = Tracer(self)
+            result = tracer.run(self.forward, args)
             kept = [(old, graph) for old, graph in self._graphs.items() if old[0] == key[0]]
-            self._graphs = dict([*kept, (key, recording)][-_CACHED_GRAPHS:])
+            self._graphs = dict([*kept, (key, tracer)][-_CACHED_GRAPHS:])
             return result
-        if not recording.replayable:
+        if not tracer.replayable:
             return self.forward(*args)
-        variables = recording.variables | dict(zip(recording.inputs, inputs, strict=True))
+        variables = tracer.variables | dict(zip(tracer.inputs, inputs, strict=True))
         # The graph has its Casts, so a plan has nothing to add.
-        with entering(self, None):
-            return nested_like(recording.structure, interpret(recording.symbol, variables))
+        with STATE.calling(self, None):
+            return nested_like(tracer.structure, interpret(tracer.symbol, variables))

@@ -35,25 +35,25 @@ def casts_under_plan(
     }
 
     def is_layer(cast: int) -> bool:
-        """As in the explorer, it is one if it loses bits that its readers would have kept."""
+        """Whether a Cast counts as a layer: it loses bits that its readers would have kept."""
         source, target = casts[cast]
         onward = (layers[reader][1] if reader in layers else None for reader in readers[cast])
         return not target.holds(source) and not all(fmt and target.holds(fmt) for fmt in onward)
 
     kinds = {index: kind for index, (kind, _) in layers.items()}
     kinds |= {index: "Cast" for index in casts if is_layer(index)}
-    pinned = {index: next_format(index, kinds[index]) for index in symbol.nodes if index in kinds}
+    planned = {index: next_format(index, kinds[index]) for index in symbol.nodes if index in kinds}
     changes: dict[int, FloatFormat | None] = {}
     for index, (_, target) in casts.items():
         if index in kinds:
-            if pinned[index]:
-                changes[index] = pinned[index]
+            if planned[index]:
+                changes[index] = planned[index]
         elif readers[index] == {_OUTPUT}:
             # It widened a result for the caller, and must not come to narrow one.
-            before = [pinned[layer] for layer in _layers_before(symbol, layers, index)]
+            before = [planned[layer] for layer in _layers_before(symbol, layers, index)]
             if any(fmt and not target.holds(fmt) for fmt in before):
                 changes[index] = None
-        elif all(pinned[reader] for reader in readers[index] - {_OUTPUT}):
+        elif all(planned[reader] for reader in readers[index] - {_OUTPUT}):
             changes[index] = None
     return changes
 

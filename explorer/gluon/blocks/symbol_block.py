@@ -11,21 +11,20 @@ from explorer.errors import InputError, listing
 from explorer.formats.floats import FloatFormat, format_of
 from explorer.gluon.blocks.block import HybridBlock
 from explorer.gluon.blocks.file_casts import casts_under_plan
-from explorer.gluon.blocks.scope import Pins, Scope, entering
 from explorer.gluon.calls.conversions import CASTS, accept
-from explorer.gluon.calls.functional import apply
 from explorer.gluon.mxnet.operators.registry import parse_dtype
-from explorer.gluon.mxnet.reader import input_dtype, without_prefixes
+from explorer.gluon.mxnet.places import places_of
+from explorer.gluon.mxnet.reader import input_dtype, unwrapped
 from explorer.gluon.mxnet.reader import input_names as check_checkpoint
-from explorer.gluon.mxnet.scopes import places_of
 from explorer.gluon.mxnet.symbol import Symbol, SymbolNode, read_symbol
+from explorer.gluon.nd.tensor import DISPATCHER, Tensor
 from explorer.gluon.parameters.parameter import Parameter
+from explorer.gluon.scope import BlockPlan, Scope
+from explorer.gluon.state import STATE
 from explorer.gluon.symbols.interpreter import interpret
-from explorer.gluon.symbols.recording import leaves
+from explorer.gluon.symbols.tracer import leaves
 from explorer.gluon.tensors.context import ContextLike
-from explorer.gluon.tensors.tensor import Tensor
 from explorer.graph.naming import join
-from explorer.importers.checkpoints.matching import without_wrappers
 from explorer.importers.checkpoints.mxnet import DTYPES
 from explorer.importers.checkpoints.reader import Checkpoint, read_checkpoint
 from explorer.plan.patterns import containers_of
@@ -33,7 +32,7 @@ from explorer.storage.files import PathLike, existing_file
 
 
 class SymbolBlock(HybridBlock):
-    """Make one with ``imports``. A cast overrules the file's own float-to-float Casts."""
+    """A Block that runs a symbol, made by ``imports``. ``cast`` overrules its float Casts."""
 
     def __init__(
         self, symbol: Symbol, input_names: Sequence[str], dtypes: Mapping[str, object] = {}
@@ -93,14 +92,13 @@ class SymbolBlock(HybridBlock):
         if param_file is None:
             block = cls(symbol, names)
         else:
-            saved = read_checkpoint(param_file)
-            arrays, notes = without_wrappers(without_prefixes(saved.arrays), symbol.variables)
+            saved = unwrapped(read_checkpoint(param_file), symbol.variables)
             if not allow_missing and not ignore_extra:
-                check_checkpoint(symbol, arrays, saved.path)
-            arrays = {name: array for name, array in arrays.items() if name not in symbol.unused}
+                check_checkpoint(symbol, saved.arrays, saved.path)
+            arrays = {name: x for name, x in saved.arrays.items() if name not in symbol.unused}
             block = cls(symbol, names, {name: array.dtype for name, array in arrays.items()})
-            saved = Checkpoint(saved.path, arrays, notes=(*saved.notes, *notes))
-            block._load(saved, ctx, allow_missing, ignore_extra)
+            saved = Checkpoint(saved.path, arrays, notes=saved.notes)
+            block.collect_params().load(saved, ctx, allow_missing, ignore_extra)
         block.reset_ctx(ctx)
         return block
 
@@ -121,24 +119,26 @@ class SymbolBlock(HybridBlock):
         is_filled = node.translation.name in ("_zeros", "_ones", "_full")
         if is_filled and gives_floats and self._dtype is not None:
             attributes["dtype"] = self._dtype.name
-        with entering(self, self._pins_at(index), self._paths[index]):
+        with STATE.calling(self, self._plan_at(index), self._paths[index]):
             if index not in self._casts or not gives_floats:
-                return apply(op, inputs, attributes)
+                return DISPATCHER.apply(op, inputs, attributes)
             if fmt := self._casts[index]:
                 return [x.astype(fmt) for x in inputs]
             if not all(format_of(x.dtype) for x in inputs):
-                return apply(op, inputs, attributes)
-            if self._pins:
+                return DISPATCHER.apply(op, inputs, attributes)
+            if self._block_plan:
                 # The file converted this input itself, and the layer that reads it now does.
                 accept(inputs)
             return inputs
 
-    def _pins_at(self, index: int) -> Pins | None:
-        if self._pins is None:
+    def _plan_at(self, index: int) -> BlockPlan | None:
+        if self._block_plan is None:
             return None
         inner = self._paths[index]
-        path = join(self._pins.path, inner) if inner else self._pins.path
-        return replace(self._pins, path=path, is_leaf=bool(inner) and inner not in self._containers)
+        path = join(self._block_plan.path, inner) if inner else self._block_plan.path
+        return replace(
+            self._block_plan, path=path, is_leaf=bool(inner) and inner not in self._containers
+        )
 
     def _parameters_of(self, index: int) -> list[Parameter]:
         names = (self._symbol.nodes[source].name for source, _ in self._symbol.nodes[index].inputs)
@@ -159,6 +159,6 @@ class SymbolBlock(HybridBlock):
         counts: Counter[tuple[int, str]] = Counter()
 
         def next_format(index: int, layer: str) -> FloatFormat | None:
-            return Scope(self, self._pins_at(index), counts=counts).next_format(layer)
+            return Scope(self, self._plan_at(index), counts=counts).next_format(layer)
 
         self._casts = self._casts | casts_under_plan(self._symbol, self._saved_dtypes, next_format)

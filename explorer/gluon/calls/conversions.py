@@ -1,7 +1,6 @@
-"""Deciding the dtype of each call: no implicit casting at the door, explicit Casts inside."""
+"""Choosing each call's dtype. The caller's inputs must match it, and other operands get a Cast."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from explorer.errors import DtypeError
@@ -9,35 +8,30 @@ from explorer.formats.floats import FLOAT32, FLOAT64, FloatFormat, format_of, wi
 from explorer.gluon.mxnet.operators import Translation
 from explorer.gluon.mxnet.usage import Usage, usage_of
 from explorer.gluon.state import STATE
-from explorer.gluon.tensors.tensor import Tensor
+from explorer.gluon.tensors.base import (
+    BaseTensor,
+    InputCheck,
+)
 
 CASTS = ("Cast", "amp_cast", "amp_multicast")
 
 
-@dataclass(eq=False)
-class Entry:
-    """One of the caller's inputs. The first layer that has a dtype of its own must share it."""
-
-    position: int
-    accepted: bool = False
-
-
 class InputDtypeError(DtypeError):
-    def __init__(self, message: str, entries: Sequence[Entry], expected: FloatFormat) -> None:
+    def __init__(self, message: str, checks: Sequence[InputCheck], expected: FloatFormat) -> None:
         super().__init__(message)
-        self.positions = [entry.position for entry in entries]
+        self.positions = [check.position for check in checks]
         self.expected = expected
 
 
 def formats_for(
-    translation: Translation, inputs: Sequence[Tensor], attributes: Mapping[str, Any]
+    translation: Translation, inputs: Sequence[BaseTensor], attributes: Mapping[str, Any]
 ) -> dict[int, FloatFormat]:
     """Return the format that each input must be cast to, if it is in another."""
     if translation.name in CASTS:
         return {}
     scope = STATE.scope
     formats = {slot: fmt for slot, x in enumerate(inputs) if (fmt := format_of(x.dtype))}
-    if len(set(formats.values())) < 2 and not (scope and scope.pins):
+    if len(set(formats.values())) < 2 and not (scope and scope.plan):
         if translation.name != "BatchNorm" and any(x._weights for x in inputs):
             accept(inputs)
         return {}
@@ -46,19 +40,19 @@ def formats_for(
     usage = usage_of(translation, attributes, dtypes, direct)
     if not usage.data:
         return {}
-    pinned = scope.next_format(usage.layer) if scope and usage.layer else None
-    fmt, is_its_own = _decide(usage, inputs, formats, pinned)
+    planned = scope.next_format(usage.layer) if scope and usage.layer else None
+    fmt, is_its_own = _decide(usage, inputs, formats, planned)
     changes = {slot: to for slot, to in usage.formats(fmt).items() if to is not formats[slot]}
     if is_its_own:
         for slot in changes:
-            check_entry(inputs[slot], fmt, translation.name)
+            check_input(inputs[slot], fmt, translation.name)
         accept([inputs[slot] for slot in usage.data])
     return changes
 
 
-def check_entry(x: Tensor, expected: FloatFormat, op: str) -> None:
+def check_input(x: BaseTensor, expected: FloatFormat, op: str) -> None:
     """Refuse to convert ``x`` for a layer, if it is still in the dtype that the caller gave it."""
-    if waiting := [entry for entry in x._entries if not entry.accepted]:
+    if waiting := [check for check in x._checks if not check.accepted]:
         layer = (STATE.scope.inner or STATE.scope.block.name) if STATE.scope else op
         other_way = f", or call net.cast('{x.dtype}')" if format_of(x.dtype) else ""
         raise InputDtypeError(
@@ -71,15 +65,15 @@ def check_entry(x: Tensor, expected: FloatFormat, op: str) -> None:
 
 def _decide(
     usage: Usage,
-    inputs: Sequence[Tensor],
+    inputs: Sequence[BaseTensor],
     formats: Mapping[int, FloatFormat],
-    pinned: FloatFormat | None,
+    planned: FloatFormat | None,
 ) -> tuple[FloatFormat, bool]:
     """Return a call's format, and whether that is its own rather than its data's."""
     owners = {slot: owner for slot in usage.data if (owner := inputs[slot]._weights)}
     # A parameter that was cast after the plan was applied overrules it.
-    if pinned and all(owner._follows_plan for owner in owners.values()):
-        return pinned, True
+    if planned and all(owner._follows_plan for owner in owners.values()):
+        return planned, True
     if weights := {
         formats[slot]: owner for slot, owner in owners.items() if slot not in usage.wide
     }:
@@ -99,7 +93,8 @@ def _decide(
     return arriving, False
 
 
-def accept(inputs: Sequence[Tensor]) -> None:
+def accept(inputs: Sequence[BaseTensor]) -> None:
+    """Mark the caller's inputs behind these tensors as checked, so later layers may cast them."""
     for x in inputs:
-        for entry in x._entries:
-            entry.accepted = True
+        for check in x._checks:
+            check.accepted = True

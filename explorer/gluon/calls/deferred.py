@@ -6,16 +6,16 @@ from typing import Any
 
 from explorer.errors import InputError
 from explorer.gluon.mxnet.operators.registry import as_list
-from explorer.gluon.tensors.tensor import Tensor
+from explorer.gluon.tensors.base import (
+    BaseTensor,
+)
 
 
-def finish_parameters(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> None:
+def finish_parameters(op: str, inputs: Sequence[BaseTensor], attributes: Mapping[str, Any]) -> None:
     for slot, x in enumerate(inputs):
         if x._values is None and (parameter := x._parameter):
             shapes = _parameter_shapes(op, inputs[0]._shape, attributes) if slot else []
-            if 0 < slot <= len(shapes) and parameter._is_deferred:
-                parameter.shape = shapes[slot - 1]
-            parameter._finish()
+            parameter._finish(shapes[slot - 1] if 0 < slot <= len(shapes) else None)
 
 
 def _parameter_shapes(

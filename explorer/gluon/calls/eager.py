@@ -1,5 +1,6 @@
 """Running ONNX operators on Tensors at once, by the same rules as the executor."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,22 +8,27 @@ import numpy as np
 from explorer.devices import CPU, is_on_gpu
 from explorer.formats.floats import FLOAT32, format_of, widest
 from explorer.gluon.state import STATE
+from explorer.gluon.tensors.base import (
+    BaseTensor,
+)
 from explorer.gluon.tensors.tape import record
-from explorer.gluon.tensors.tensor import Tensor, literal
 from explorer.graph.builder import checked_operator, native_dtype, native_format
 from explorer.ops import OPSET
 from explorer.ops.calling import OPERATOR_ERRORS, compute, failure
 
 
+@dataclass(frozen=True)
 class Eager:
-    """The Emitter that computes."""
+    """An Emitter that runs each operator as it is given."""
 
-    def emit(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+    tensor_type: type[BaseTensor]
+
+    def emit(self, op: str, *inputs: BaseTensor | None, **attributes: Any) -> BaseTensor:
         return self.emit_all(op, 1, *inputs, **attributes)[0]
 
     def emit_all(
-        self, op: str, count: int, *inputs: Tensor | None, **attributes: Any
-    ) -> list[Tensor]:
+        self, op: str, count: int, *inputs: BaseTensor | None, **attributes: Any
+    ) -> list[BaseTensor]:
         operator = checked_operator(op, OPSET, len(inputs), count, attributes)
         given = {slot: x for slot, x in enumerate(inputs) if x is not None}
         unread = (*operator.sizes, *operator.shapes)
@@ -49,16 +55,15 @@ class Eager:
             dtype = native_dtype(operator, index, dtypes, attributes, fmt)
             if (target_format := format_of(dtype)) and not operator.moves:
                 y = device.round(y, target_format, overwrite=not operator.converts)
-            outputs.append(Tensor(y, dtype))
-        if STATE.differentiating:
+            outputs.append(self.tensor_type(y, dtype))
+        if STATE.recording:
             record(operator, attributes, inputs, arrays, outputs)
         return outputs
 
-    def constant(self, value: np.ndarray) -> Tensor:
-        return literal(value)
+    def constant(self, value: np.ndarray) -> BaseTensor:
+        tensor = self.tensor_type(CPU.upload(value), value.dtype)
+        tensor._literal = True
+        return tensor
 
-    def dtype(self, value: Tensor) -> np.dtype[Any]:
+    def dtype(self, value: BaseTensor) -> np.dtype[Any]:
         return value.dtype
-
-
-EAGER = Eager()

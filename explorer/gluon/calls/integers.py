@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from explorer.formats.floats import FLOAT32, format_of, widest
-from explorer.gluon.calls.conversions import CASTS, check_entry
+from explorer.gluon.calls.conversions import CASTS, check_input
 from explorer.gluon.mxnet.operators import Translation
 from explorer.gluon.mxnet.usage import usage_of
-from explorer.gluon.tensors.tensor import Tensor
+from explorer.gluon.tensors.base import (
+    BaseTensor,
+)
 
 # Their results are fractions, whatever their operands are.
 _FRACTIONAL = frozenset(
@@ -24,7 +26,7 @@ _OPERANDS = ("scalar", "a_min", "a_max", "constant_value", "value")
 
 
 def integer_casts(
-    translation: Translation, inputs: Sequence[Tensor], attributes: Mapping[str, Any]
+    translation: Translation, inputs: Sequence[BaseTensor], attributes: Mapping[str, Any]
 ) -> dict[int, np.dtype[Any]]:
     """Return the dtype that each integer or boolean operand must be cast to. Indices never are."""
     if translation.name in CASTS or all(format_of(x.dtype) for x in inputs):
@@ -38,7 +40,7 @@ def integer_casts(
     floats = {slot: fmt for slot in usage.data if (fmt := format_of(inputs[slot].dtype))}
     if weights := [fmt for slot, fmt in floats.items() if inputs[slot]._weights]:
         for x in integers.values():
-            check_entry(x, widest(weights), translation.name)
+            check_input(x, widest(weights), translation.name)
     if floats:
         return dict.fromkeys(integers, widest(weights or floats.values()).dtype)
     common = np.result_type(*(x.dtype for x in integers.values()))

@@ -1,4 +1,4 @@
-"""Calls that MXNet's own operator would refuse or misread, in terms of those that it runs."""
+"""Rewriting calls that MXNet would refuse or misread into calls that it runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,19 +6,22 @@ from typing import Any
 import numpy as np
 
 from explorer.errors import InputError
-from explorer.gluon.mxnet.operators.registry import as_list
+from explorer.gluon.mxnet.operators.registry import as_list, parse_dtype
 from explorer.gluon.state import STATE
-from explorer.gluon.tensors.tensor import Tensor, array
-from explorer.gluon.tensors.tensor import call_operator as call
+from explorer.gluon.tensors.base import (
+    BaseTensor,
+)
+
+Call = Callable[..., Any]  # Calls an operator by name, as Dispatcher.call does.
 
 
-def _broadcast_to(data: Tensor, *, shape: Any) -> Tensor | None:
+def _broadcast_to(call: Call, data: BaseTensor, *, shape: Any) -> Any:
     if len(as_list(shape)) <= data.ndim:
         return None
     return call("broadcast_to", call("expand_dims", data, 0), shape=shape)
 
 
-def _pad(data: Tensor, *, pad_width: Any, **rest: Any) -> Tensor | None:
+def _pad(call: Call, data: BaseTensor, *, pad_width: Any, **rest: Any) -> Any:
     if len(pad_width) != 2 * data.ndim:
         raise InputError(f"pad_width needs two numbers for each axis of {data._shape}.")
     # MXNet pads the last two of four axes, or the last three of five.
@@ -28,7 +31,7 @@ def _pad(data: Tensor, *, pad_width: Any, **rest: Any) -> Tensor | None:
     return call("squeeze", y, 0)
 
 
-def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
+def _where(call: Call, condition: BaseTensor, x: BaseTensor, y: BaseTensor) -> Any:
     if x._shape == y._shape:
         if condition._shape in (x._shape, x._shape[:1]):
             return None
@@ -41,22 +44,22 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
     )
 
 
-def _softmax(op: str) -> Callable[..., Tensor | None]:
-    def rewrite(data: Tensor, *, dtype: object = None, **rest: Any) -> Tensor | None:
-        return None if dtype is None else call(op, data.astype(dtype), **rest)
+def _softmax(op: str) -> Callable[..., Any]:
+    def rewrite(call: Call, data: BaseTensor, *, dtype: object = None, **rest: Any) -> Any:
+        return None if dtype is None else call(op, call("Cast", data, dtype=dtype), **rest)
 
     return rewrite
 
 
-def _filled(*, shape: Any, dtype: object = "float32", **_: Any) -> Tensor | None:
-    """A size of 0 stands for the batch only in a graph."""
+def _filled(call: Call, *, shape: Any, dtype: object = "float32", **_: Any) -> Any:
+    """Outside a Block, a size of 0 gives an empty array. Inside, it stands for the batch."""
     if STATE.scope or 0 not in as_list(shape):
         return None
-    return array(np.empty(as_list(shape)), dtype=dtype)
+    return np.empty(as_list(shape), parse_dtype(dtype))
 
 
 # Each returns None to leave the call as it is.
-REWRITES: dict[str, Callable[..., Tensor | None]] = {
+REWRITES: dict[str, Callable[..., Any]] = {
     "broadcast_to": _broadcast_to,
     "Pad": _pad,
     "where": _where,

@@ -4,10 +4,10 @@ from typing import Any
 
 from explorer.errors import InputError
 from explorer.gluon.blocks.block import HybridBlock
-from explorer.gluon.calls.functional import F
 from explorer.gluon.mxnet.operators.layers import ACTIVATIONS
+from explorer.gluon.nd.namespace import F
+from explorer.gluon.nd.tensor import Tensor
 from explorer.gluon.parameters.initializers import Constant
-from explorer.gluon.tensors.tensor import Tensor
 
 
 def checked_activation(name: str | None) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 from explorer.errors import InputError
 from explorer.gluon.blocks.block import HybridBlock
 from explorer.gluon.layers.activations import activated, checked_activation
-from explorer.gluon.tensors.tensor import Tensor
+from explorer.gluon.nd.tensor import Tensor
 
 
 class Dense(HybridBlock):

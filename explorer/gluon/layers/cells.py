@@ -7,11 +7,11 @@ import numpy as np
 
 from explorer.errors import InputError
 from explorer.gluon.blocks.block import HybridBlock
-from explorer.gluon.calls.functional import F
 from explorer.gluon.layers.activations import activated, checked_activation
 from explorer.gluon.layers.basic import check_positive
+from explorer.gluon.nd.namespace import F
+from explorer.gluon.nd.tensor import Tensor
 from explorer.gluon.parameters.parameter import Parameter
-from explorer.gluon.tensors.tensor import Tensor
 
 
 class Recurrent(HybridBlock):

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from explorer.gluon.blocks.block import Block, HybridBlock
-from explorer.gluon.calls.functional import F
-from explorer.gluon.tensors.subscripts import SubscriptError
+from explorer.gluon.calls.subscripts import SubscriptError
+from explorer.gluon.nd.namespace import F
 
 
 class Sequential(Block):

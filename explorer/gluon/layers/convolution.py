@@ -6,7 +6,7 @@ from explorer.errors import InputError, UnsupportedError
 from explorer.gluon.blocks.block import HybridBlock
 from explorer.gluon.layers.activations import activated, checked_activation
 from explorer.gluon.layers.basic import check_positive
-from explorer.gluon.tensors.tensor import Tensor
+from explorer.gluon.nd.tensor import Tensor
 
 Sizes = int | tuple[int, ...] | list[int]
 _LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from explorer.errors import InputError
-from explorer.gluon.calls.functional import F
 from explorer.gluon.layers.basic import check_positive
 from explorer.gluon.layers.cells import Recurrent
+from explorer.gluon.nd.namespace import F
+from explorer.gluon.nd.tensor import Tensor
 from explorer.gluon.state import STATE
-from explorer.gluon.tensors.tensor import Tensor
 
 
 class _Fused(Recurrent):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from explorer.gluon.blocks.block import HybridBlock
+from explorer.gluon.nd.tensor import Tensor
 from explorer.gluon.parameters.parameter import Parameter
-from explorer.gluon.tensors.tensor import Tensor
 
 
 class _Normalization(HybridBlock):

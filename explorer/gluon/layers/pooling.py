@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from explorer.gluon.blocks.block import HybridBlock
 from explorer.gluon.layers.basic import check_positive
 from explorer.gluon.layers.convolution import Sizes, check_layout, per_axis
-from explorer.gluon.tensors.tensor import Tensor
+from explorer.gluon.nd.tensor import Tensor
 
 
 class _Pooling(HybridBlock):

@@ -1,1 +1,1 @@
-"""MXNet's ``.params`` and ``-symbol.json`` files, and its operators in terms of ONNX's."""
+"""MXNet's ``-symbol.json`` files, and its operators in terms of ONNX's."""

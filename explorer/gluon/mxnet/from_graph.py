@@ -5,18 +5,17 @@ from typing import Any
 import numpy as np
 
 from explorer.formats.floats import FloatFormat, format_of, widest
-from explorer.gluon.mxnet.operators import find_translation
+from explorer.gluon.mxnet.operators import TRANSLATIONS
 from explorer.gluon.mxnet.symbol import INPUT_KEY, PATH_KEY, Edge, Symbol, SymbolNode
 from explorer.gluon.mxnet.usage import usage_of
 from explorer.graph.graph import Graph, MxnetCall
 from explorer.graph.recast import stored_as
-from explorer.plan.plan import Plan
 from explorer.runtime.compile import compile
 
 
 def symbol_from_graph(graph: Graph) -> tuple[Symbol, dict[str, np.ndarray]]:
     """Return the symbol and its parameters, for a graph that came from MXNet or from a Block."""
-    writer = _Writer(graph, graph.plan)
+    writer = _Writer(graph)
     for call in graph.calls:
         writer.add(call)
     heads = tuple(writer.edge(port.tensor, None) for port in graph.outputs)
@@ -24,10 +23,10 @@ def symbol_from_graph(graph: Graph) -> tuple[Symbol, dict[str, np.ndarray]]:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, plan: Plan) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.nodes: dict[int, SymbolNode] = {}
         self.arrays: dict[str, np.ndarray] = {}
-        self._graph, self._steps = graph, compile(graph, plan).steps
+        self._graph, self._steps = graph, compile(graph, graph.plan).steps
         self._producers = graph.producers
         self._dtypes = {name: array.dtype for name, array in graph.stored.items()}
         self._edges: dict[tuple[str, np.dtype[Any]], Edge] = {}
@@ -39,8 +38,7 @@ class _Writer:
             self._edges[port.tensor, dtype] = self._append(variable), 0
 
     def add(self, call: MxnetCall) -> None:
-        translation = find_translation(call.op)
-        assert translation is not None
+        translation = TRANSLATIONS[call.op]
         layer, fmt = self._layer_of(call)
         attributes = dict(call.attributes)
         dtypes = [self._dtypes[name] for name in call.inputs]
@@ -87,10 +85,8 @@ class _Writer:
             name = pending.pop()
             if name not in seen and name in self._producers:
                 seen.add(name)
-                node, step = (
-                    self._graph.nodes[self._producers[name]],
-                    self._steps[self._producers[name]],
-                )
+                index = self._producers[name]
+                node, step = self._graph.nodes[index], self._steps[index]
                 if node.layer is not None:
                     return node.layer, step.writes[0] or next(filter(None, step.reads))
                 pending += node.inputs

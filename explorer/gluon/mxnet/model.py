@@ -4,12 +4,9 @@ import re
 from pathlib import Path
 
 from explorer.errors import InputError, MissingFileError, listing
-from explorer.gluon.mxnet.reader import graph_from_symbol, without_prefixes
+from explorer.gluon.mxnet.reader import graph_from_symbol, unwrapped
 from explorer.gluon.mxnet.symbol import read_symbol
-from explorer.importers.checkpoints.matching import without_wrappers
-from explorer.importers.checkpoints.reader import (
-    read_checkpoint,
-)
+from explorer.importers.checkpoints.reader import read_checkpoint
 from explorer.importers.models import Model, with_export
 from explorer.storage.files import PathLike
 
@@ -17,14 +14,10 @@ from explorer.storage.files import PathLike
 def read_symbol_model(path: Path, checkpoint: PathLike | None) -> Model:
     symbol = read_symbol(path)
     saved = read_checkpoint(checkpoint_beside(path) if checkpoint is None else checkpoint)
-    arrays, notes = without_wrappers(without_prefixes(saved.arrays), symbol.variables)
-    opened = Model(
-        graph_from_symbol(symbol, arrays, saved.path),
-        path.stem.removesuffix("-symbol"),
-        (path.resolve(), *saved.sources),
-        notes=(*saved.notes, *notes),
-    )
-    return with_export(opened, saved)
+    plain = unwrapped(saved, symbol.variables)
+    graph = graph_from_symbol(symbol, plain.arrays, saved.path)
+    name, sources = path.stem.removesuffix("-symbol"), (path.resolve(), *saved.sources)
+    return with_export(Model(graph, name, sources, notes=plain.notes), saved)
 
 
 def checkpoint_beside(symbol: Path) -> Path:

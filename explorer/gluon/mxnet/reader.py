@@ -1,19 +1,21 @@
 """Turning a symbol and its parameters into a Graph."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from explorer.errors import ExplorerError, ModelError, UnsupportedError
 from explorer.formats.floats import FLOAT32, format_of
-from explorer.gluon.mxnet.operators.registry import as_list, parse_dtype
-from explorer.gluon.mxnet.scopes import places_of
+from explorer.gluon.mxnet.operators.registry import Builder, as_list, parse_dtype
+from explorer.gluon.mxnet.places import places_of
 from explorer.gluon.mxnet.symbol import CONSTANT_PREFIX, INPUT_KEY, Symbol, SymbolNode
 from explorer.graph.builder import GraphBuilder, unsupported
 from explorer.graph.graph import Graph, MxnetCall
-from explorer.importers.checkpoints.matching import describe_mismatch
+from explorer.importers.checkpoints.matching import describe_mismatch, without_wrappers
+from explorer.importers.checkpoints.reader import Checkpoint
 from explorer.ops.calling import OPERATOR_ERRORS
 
 _PARAMETER_NAME = re.compile(r"(^|[_.])(weight|bias|gamma|beta|alpha|(moving|running)_(mean|var))$")
@@ -23,6 +25,12 @@ _CONVERTING = ("Cast", "amp_cast", "Embedding", "take", "one_hot")
 def without_prefixes(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Drop the ``arg:`` and ``aux:`` that an export puts before each name."""
     return {re.sub("^(arg|aux):", "", name): array for name, array in arrays.items()}
+
+
+def unwrapped(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    """Strip ``arg:``, and with a note a prefix such as ``module.`` that ``names`` lack."""
+    arrays, notes = without_wrappers(without_prefixes(checkpoint.arrays), names)
+    return replace(checkpoint, arrays=arrays, notes=(*checkpoint.notes, *notes))
 
 
 def input_names(symbol: Symbol, arrays: Mapping[str, np.ndarray], source: object) -> list[str]:
@@ -69,7 +77,7 @@ def graph_from_symbol(
         builder.enter(place)
         inputs = [_output(symbol, values, *edge) for edge in node.inputs]
         try:
-            values[index] = node.translation(builder, inputs, node.attributes)
+            values[index] = node.translation(Builder(builder), inputs, node.attributes)
         except UnsupportedError as error:
             # A stand-in lets the rest be read, so that all that is unsupported is listed at once.
             refused.append(str(error))
@@ -138,7 +146,7 @@ def _fits(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
 
 
 def input_dtype(symbol: Symbol, name: str, arrays: Mapping[str, np.ndarray]) -> np.dtype[Any]:
-    """MXNet converts nothing implicitly, so an input has the dtype of the weights that it meets."""
+    """Return an input's dtype: that of the weights it meets, as MXNet converts nothing itself."""
     if stated := symbol.variables[name].attributes.get(INPUT_KEY):
         return parse_dtype(stated)
     reached = {index for index, node in symbol.nodes.items() if node.name == name}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from explorer.errors import CorruptFileError
-from explorer.gluon.mxnet.operators import Translation, find_translation
+from explorer.gluon.mxnet.operators import TRANSLATIONS, Translation
 from explorer.graph.builder import unsupported
 from explorer.storage.files import read_bytes
 
@@ -34,9 +34,7 @@ class SymbolNode:
 
     @property
     def translation(self) -> Translation:
-        translation = find_translation(self.op)
-        assert translation is not None, "reading refuses unknown operators"
-        return translation
+        return TRANSLATIONS[self.op]
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def read_symbol(path: Path) -> Symbol:
 
 
 def parse_attribute(text: str) -> Any:
-    """MXNet writes every attribute as text: ``"(3, 3)"``, ``"True"``, ``"None"``, ``"relu"``."""
+    """Parse an attribute's text, such as ``"(3, 3)"``, ``"True"``, ``"None"``, ``"relu"``."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
@@ -98,7 +96,7 @@ def _nodes(entries: list[Any]) -> dict[int, SymbolNode]:
         texts: Any = next((entry[key] for key in ("param", "attrs", "attr") if key in entry), {})
         op, name = str(entry["op"]), str(entry["name"])
         inputs = tuple(_edge(edge, index) for edge in entry["inputs"])
-        known = find_translation(op)
+        known = TRANSLATIONS.get(op)
         if known and known.name in LABELLED:
             inputs = inputs[:1]
         if known and known.name == "BatchNorm" and len(inputs) == 3:
@@ -130,5 +128,5 @@ def _edge(edge: list[Any], limit: int) -> Edge:
 def _objection(node: SymbolNode) -> str | None:
     if node.op == "null":
         return None
-    translation = find_translation(node.op)
+    translation = TRANSLATIONS.get(node.op)
     return translation.objection(len(node.inputs), node.attributes) if translation else node.op

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from explorer.formats.floats import FLOAT32, FloatFormat, widest
-from explorer.gluon.mxnet.operators import Translation
+from explorer.gluon.mxnet.operators import Builder, Translation
 from explorer.graph.builder import GraphBuilder
 from explorer.graph.roles import roles_of
 
@@ -49,7 +49,7 @@ def _usage(
         else builder.input(str(slot), dtype)
         for slot, dtype in enumerate(dtypes)
     ]
-    outputs = translation(builder, inputs, dict(attributes))
+    outputs = translation(Builder(builder), inputs, dict(attributes))
     graph = builder.build({name: name for name in outputs})
     floats = roles_of(graph).floats
     data, wide = floats.intersection(port.tensor for port in graph.outputs), set()

@@ -29,14 +29,14 @@ _OPTIONAL_BIAS = ("FullyConnected", "Convolution", "Deconvolution")
 def block_destinations(
     prefix: PathLike, epoch: int, overwrite: bool
 ) -> tuple[Destination, Destination]:
-    """Return those of ``Block.export``, which as in Gluon replaces any symbol and parameters."""
+    """Return the files of ``Block.export``, which replaces any symbol and parameters."""
     symbol, params = _paths(prefix, epoch)
     any_symbol = Kind("an MXNet symbol", lambda path: {"nodes", "heads"} <= _parsed(path).keys())
     return Destination(symbol, any_symbol, overwrite), Destination(params, PARAMS, overwrite)
 
 
 def symbol_destinations(path: Path) -> tuple[Destination, Destination]:
-    """Return those of ``Explorer.export``, for a path that ends in ``-symbol.json``."""
+    """Return the files of ``Explorer.export``, for a path that ends in ``-symbol.json``."""
     params = _paths(str(path)[: -len(SUFFIX)], 0)[1]
     its_params = Kind(
         "the weights of an earlier export",
@@ -70,7 +70,7 @@ def write_export(
     with writing(*destinations) as (symbol_file, params_file):
         symbol_file.write_text(text)
         write_params(params_file, saved)
-        if not _holds(symbol_file, text, params_file, saved):
+        if not _reads_back(symbol_file, text, params_file, saved):
             raise FileAccessError(
                 f"{destinations[0].path} did not read back as written. Nothing was changed."
             )
@@ -113,7 +113,7 @@ def _are_params_of(params: Path, symbol: Path) -> bool:
     return declared == {name.partition(":")[2]: (x.shape, CODES[x.dtype]) for name, x in found}
 
 
-def _holds(symbol: Path, text: str, params: Path, arrays: Mapping[str, np.ndarray]) -> bool:
+def _reads_back(symbol: Path, text: str, params: Path, arrays: Mapping[str, np.ndarray]) -> bool:
     try:
         read_symbol(symbol)
         found = read_params(params, may_map=False)

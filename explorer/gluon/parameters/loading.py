@@ -1,28 +1,23 @@
 """Putting a checkpoint's arrays into Parameters: all of them, or on any error none."""
 
-import re
 import warnings
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 
 import numpy as np
 
 from explorer.devices import CPU
 from explorer.errors import DtypeError, InputError, ModelError, listing
 from explorer.formats.floats import FloatFormat, format_of, parse_format, widest
-from explorer.gluon.mxnet.reader import without_prefixes
+from explorer.gluon.mxnet.reader import unwrapped
 from explorer.gluon.mxnet.symbol import CONSTANT_PREFIX
-from explorer.gluon.parameters.names import is_counted_globally, without_counts
+from explorer.gluon.nd.tensor import Tensor
+from explorer.gluon.parameters.matching import match_names
 from explorer.gluon.parameters.parameter import Parameter, saturating_cast
 from explorer.gluon.tensors.context import ContextLike, device_for
-from explorer.gluon.tensors.tensor import Tensor
-from explorer.importers.checkpoints.matching import describe_mismatch, same_values, without_wrappers
+from explorer.importers.checkpoints.matching import describe_mismatch, same_values
 from explorer.importers.checkpoints.reader import Checkpoint
 from explorer.runtime.compile import compile
 from explorer.storage.mapping import detached
-
-# Gluon saves a fused recurrent layer under the names of the cells that it could be unfused into.
-_UNFUSED = re.compile(r"_unfused\.(\d+)\.(?:([lr])_cell\.)?")
 
 
 def load_into(
@@ -34,19 +29,19 @@ def load_into(
     ignore_extra: bool,
     cast_dtype: bool,
     dtype_source: str,
-    block_prefix: str = "",
-    restore_prefix: str = "",
+    block_prefix: str,
+    restore_prefix: str,
 ) -> None:
     if dtype_source not in ("current", "saved"):
         raise InputError(f"dtype_source must be 'current' or 'saved', not {dtype_source!r}.")
     device_for(ctx)
-    checkpoint = unwrapped(checkpoint, parameters)
+    checkpoint = unwrapped(checkpoint, all_names(parameters))
     arrays = {
         restore_prefix + name: array
         for name, array in checkpoint.arrays.items()
         if name in parameters or not name.startswith(CONSTANT_PREFIX)
     }
-    targets = _match(parameters, arrays.keys(), block_prefix)
+    targets = match_names(parameters, arrays.keys(), block_prefix)
     loaded = {id(parameters[name]): key for key, name in targets.items()}
     problems = describe_mismatch(
         [name for name, p in parameters.items() if id(p) not in loaded and not allow_missing],
@@ -86,71 +81,9 @@ def load_into(
         warnings.warn(note, stacklevel=4)
 
 
-def unwrapped(checkpoint: Checkpoint, parameters: Mapping[str, Parameter]) -> Checkpoint:
-    """Return the checkpoint without a prefix such as ``module.``, and with a note if it had one."""
-    names = {*parameters, *(parameter.name for parameter in parameters.values())}
-    arrays, notes = without_wrappers(without_prefixes(checkpoint.arrays), names)
-    return replace(checkpoint, arrays=arrays, notes=(*checkpoint.notes, *notes))
-
-
-def _match(
-    parameters: Mapping[str, Parameter], keys: Collection[str], prefix: str
-) -> dict[str, str]:
-    """Return the parameter for each key that has one, by whichever naming fits the most."""
-    prefixed = {parameter.name: name for name, parameter in parameters.items()}
-    namings = [
-        {key: key for key in keys if key in parameters},
-        {key: name for key in keys if (name := _fused_name(key, keys)) in parameters},
-        {key: prefixed[key] for key in keys if key in prefixed},
-        {key: prefixed[prefix + key] for key in keys if prefix + key in prefixed},
-    ]
-    # The same model under another count: `resnetv10_` in the file, and `resnetv11_` here.
-    if kind := re.fullmatch(r"(.*\D)\d+_", prefix):
-        root = re.compile(rf"^{re.escape(kind[1])}\d+_")
-        renamed = {key: root.sub(lambda _: prefix, key) for key in keys}
-        if len(set(renamed.values())) == len(renamed):
-            namings.append({key: prefixed[new] for key, new in renamed.items() if new in prefixed})
-    # Ranks can be trusted only if nothing is missing on either side.
-    theirs, ours = without_counts(keys), {k: name for name, k in without_counts(prefixed).items()}
-    if len(theirs) == len(prefixed) and set(theirs.values()) == ours.keys():
-        namings.append({key: prefixed[ours[ranks]] for key, ranks in theirs.items()})
-    best = max(namings, key=len)
-    _refuse_shifted_counts(best, parameters, keys)
-    return best
-
-
-def _refuse_shifted_counts(
-    matched: Mapping[str, str], parameters: Mapping[str, Parameter], keys: Collection[str]
-) -> None:
-    """A file's `dense1` is another layer than ours, if only the file has a `dense0` before it."""
-    ours = {parameter.name for parameter in parameters.values()}
-    for key, name in matched.items():
-        counted = re.match(r"(\D+)(\d+)_", key)
-        if (
-            counted
-            and key != name
-            and key == parameters[name].name
-            and is_counted_globally(counted[1])
-        ):
-            kind = re.compile(rf"{re.escape(counted[1])}(\d+)_")
-            theirs, mine = (min(int(m[1]) for m in map(kind.match, n) if m) for n in (keys, ours))
-            if theirs < mine:
-                raise ModelError(
-                    f"The file counts its layers from {counted[1]}{theirs}, and this Block from "
-                    f"{counted[1]}{mine}, so part of it cannot be matched safely. Load it into a "
-                    "Block with just its layers, and call save_parameters on that."
-                )
-
-
-def _fused_name(key: str, keys: Collection[str]) -> str:
-    """Dropout cells take up positions among the unfused cells, so layers are counted."""
-    found = _UNFUSED.search(key)
-    if not found:
-        return key
-    owner = key[: found.start()]
-    siblings = (_UNFUSED.match(other, len(owner)) for other in keys if other.startswith(owner))
-    layer = sorted({int(other[1]) for other in siblings if other}).index(int(found[1]))
-    return f"{owner}{found[2] or 'l'}{layer}_{key[found.end() :]}"
+def all_names(parameters: Mapping[str, Parameter]) -> set[str]:
+    """Return their structural and their prefixed names."""
+    return {*parameters, *(parameter.name for parameter in parameters.values())}
 
 
 def _check_dtypes(
@@ -180,7 +113,7 @@ def _check_dtypes(
 
 
 def _dtypes_of_packed(checkpoint: Checkpoint) -> dict[str, np.dtype]:
-    """A weight in a narrow format takes the dtype in which its layers read it."""
+    """Return, for each quantised weight, the dtype in which its layers read it."""
     graph, packed = checkpoint.exported, checkpoint.packed
     if graph is None or not packed:
         return {}

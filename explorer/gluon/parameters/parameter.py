@@ -11,13 +11,14 @@ from explorer.devices.statistics import Statistics
 from explorer.errors import DtypeError, ModelError, OptionError, UnsupportedError, listing
 from explorer.formats.floats import FloatFormat, format_of, parse_format
 from explorer.gluon.mxnet.operators.registry import as_list, parse_dtype
+from explorer.gluon.nd.tensor import Tensor, array
 from explorer.gluon.parameters.initializers import Initializer, default_for, parse_initializer
+from explorer.gluon.tensors.base import on_device
 from explorer.gluon.tensors.context import Context, ContextLike, device_for
-from explorer.gluon.tensors.tensor import Tensor, array, held, zeros_like
 
 
 class Parameter:
-    """A size of 0 in ``shape`` is unknown, and is taken from the first input or checkpoint."""
+    """A Block's array. A size of 0 in ``shape`` is taken from the first input or checkpoint."""
 
     _at_least_float32 = False  # BatchNorm's, when their Block is cast.
     _path = ""  # Its structural name, as last seen.
@@ -130,7 +131,7 @@ class Parameter:
                 f"cast('{values.dtype}') on it first, or pass data.astype('{self.dtype}')."
             )
         self.shape = values._shape
-        self._tensor._values = held(values._values, self.dtype, self._device)
+        self._tensor._values = on_device(values._values, self.dtype, self._device)
 
     def cast(self, dtype: object) -> None:
         """Convert its data and its gradient. A value beyond the range saturates, with a warning."""
@@ -148,12 +149,12 @@ class Parameter:
 
     def zero_grad(self) -> None:
         if self._tensor._grad is not None:
-            self._tensor._grad._values = zeros_like(self._tensor)._values
+            self._tensor._grad._values = self._tensor._zeros()._values
 
     def reset_ctx(self, ctx: ContextLike) -> None:
         self._device = device_for(ctx, self._device)
         for tensor in self._tensors:
-            tensor._values = held(tensor._values, self.dtype, self._device)
+            tensor._values = on_device(tensor._values, self.dtype, self._device)
 
     def list_ctx(self) -> list[Context]:
         return [Context(self._device.name)]
@@ -190,15 +191,15 @@ class Parameter:
         return [tensor for tensor in both if tensor is not None and tensor._values is not None]
 
     def _accepts(self, shape: tuple[int, ...]) -> bool:
-        return self._shape is None or (
-            len(shape) == len(self._shape)
-            and all(
-                not old or not new or old == new
-                for old, new in zip(self._shape, shape, strict=True)
-            )
-        )
+        """Whether it can take a shape, where 0 on either side stands for any size."""
+        own = shape if self._shape is None else self._shape
+        sizes = zip(own, shape, strict=False)
+        return len(own) == len(shape) and all(a == b or 0 in (a, b) for a, b in sizes)
 
-    def _finish(self) -> None:
+    def _finish(self, shape: tuple[int, ...] | None = None) -> None:
+        """Draw values that were deferred, now that data has shown ``shape``. Raise without any."""
+        if self._is_deferred and shape is not None:
+            self.shape = shape
         if self._is_deferred and self._shape_is_known:
             self._draw()
         if not self._has_data:
@@ -226,6 +227,7 @@ class Parameter:
 
 
 def saturating_cast(tensor: Tensor, fmt: FloatFormat, label: str) -> Tensor:
+    """Convert a tensor, and warn under the name ``label`` if any value saturates."""
     source, device = parse_format(tensor.dtype), tensor._device
     row = device.statistics_table(1)[0]
     values = device.convert(tensor._values, source, fmt, saturate=True, probe=StatsRequest(row))

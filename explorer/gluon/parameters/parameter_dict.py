@@ -1,33 +1,33 @@
 """A Block's Parameters by name."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from explorer.errors import ModelError
+from explorer.gluon.nd.tensor import array
 from explorer.gluon.parameters.initializers import Constant
 from explorer.gluon.parameters.loading import load_into
 from explorer.gluon.parameters.parameter import Parameter
 from explorer.gluon.tensors.context import ContextLike
-from explorer.gluon.tensors.tensor import array
 from explorer.importers.checkpoints.mxnet import save_params
-from explorer.importers.checkpoints.reader import read_checkpoint
+from explorer.importers.checkpoints.reader import Checkpoint, read_checkpoint
+from explorer.plan.plan import Plan
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
 from explorer.storage.safetensors import WEIGHTS, write_tensors
 
-if TYPE_CHECKING:
-    from explorer.gluon.blocks.block import Block
-
 
 class ParameterDict(dict[str, Parameter]):
-    """Keys are structural names, such as ``features.0.weight``."""
+    """Parameters by their structural names, such as ``features.0.weight``."""
 
-    def __init__(self, prefix: str = "", block: "Block | None" = None) -> None:
+    def __init__(
+        self, prefix: str = "", take_plan: Callable[[Plan | None], None] | None = None
+    ) -> None:
         super().__init__()
         self.prefix = prefix
-        self._block = block  # The one that they were collected from.
+        self._take_plan = take_plan  # Gives a checkpoint's plan to the Block that holds them.
 
     def initialize(
         self,
@@ -36,7 +36,7 @@ class ParameterDict(dict[str, Parameter]):
         verbose: bool = False,
         force_reinit: bool = False,
     ) -> None:
-        """``init`` is for the weights that were not given an initializer of their own."""
+        """Initialize each Parameter, with ``init`` for weights that have no initializer."""
         for parameter in self.values():
             parameter.initialize(None, ctx, init, force_reinit)
 
@@ -73,7 +73,7 @@ class ParameterDict(dict[str, Parameter]):
 
     def load(
         self,
-        filename: PathLike,
+        filename: PathLike | Checkpoint,
         ctx: ContextLike = None,
         allow_missing: bool = False,
         ignore_extra: bool = False,
@@ -82,7 +82,7 @@ class ParameterDict(dict[str, Parameter]):
         dtype_source: str = "current",
     ) -> None:
         """As ``Block.load_parameters``, with ``restore_prefix`` put before the file's names."""
-        checkpoint = read_checkpoint(filename)
+        checkpoint = filename if isinstance(filename, Checkpoint) else read_checkpoint(filename)
         load_into(
             self,
             checkpoint,
@@ -94,8 +94,8 @@ class ParameterDict(dict[str, Parameter]):
             block_prefix=self.prefix,
             restore_prefix=restore_prefix,
         )
-        if self._block is not None and cast_dtype and dtype_source == "saved":
-            self._block._take_plan_of(checkpoint)
+        if self._take_plan and cast_dtype and dtype_source == "saved":
+            self._take_plan(checkpoint.plan)
 
 
 class OwnParameters(ParameterDict):

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from explorer.gluon.calls.functional import apply
 from explorer.gluon.mxnet.symbol import Symbol, SymbolNode
-from explorer.gluon.tensors.tensor import Tensor
+from explorer.gluon.nd.tensor import DISPATCHER, Tensor
 from explorer.graph.builder import unsupported
 
 RunNode = Callable[[int, SymbolNode, list[Tensor]], list[Tensor]]
@@ -14,8 +13,9 @@ RunNode = Callable[[int, SymbolNode, list[Tensor]], list[Tensor]]
 def interpret(
     symbol: Symbol,
     variables: Mapping[str, Tensor],
-    run_node: RunNode = lambda _, node, inputs: apply(node.op, inputs, node.attributes),
+    run_node: RunNode = lambda _, node, xs: DISPATCHER.apply(node.op, xs, node.attributes),
 ) -> list[Tensor]:
+    """Run each node in turn, and free each value after its last reader."""
     readers = Counter(source for node in symbol.nodes.values() for source, _ in node.inputs)
     readers.update(source for source, _ in symbol.heads)
     values: dict[int, list[Tensor]] = {}

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,34 +12,25 @@ from explorer.errors import ExplorerError, InputError, UnsupportedError
 from explorer.gluon.calls.conversions import InputDtypeError
 from explorer.gluon.mxnet.reader import graph_from_symbol
 from explorer.gluon.mxnet.symbol import Symbol
+from explorer.gluon.nd.tensor import Tensor, array
 from explorer.gluon.state import STATE
-from explorer.gluon.symbols.recording import Recording, leaves, nested_like
-from explorer.gluon.tensors.tensor import Tensor, array
+from explorer.gluon.symbols.tracer import Traceable, Tracer, leaves, nested_like
 from explorer.graph.graph import Graph, Shape
 
-if TYPE_CHECKING:
-    from explorer.gluon.blocks.block import Block
 
-
-def trace(block: "Block", arguments: Sequence[Any], keywords: Mapping[str, Any] = {}) -> Recording:
+def trace(block: Traceable, arguments: Sequence[Any], keywords: Mapping[str, Any] = {}) -> Tracer:
     """Record a Block in inference mode, giving each input the dtype of its first layer."""
     call = arguments, dict(keywords)
     inputs: list[Tensor] = [array(x) for x in leaves(call)]
-    outer = STATE.differentiating, STATE.training, STATE.scope, STATE.recording
-    STATE.differentiating, STATE.training, STATE.scope, STATE.recording = False, False, None, None
-    try:
-        # Integers may go to float32 for a BatchNorm, and then on to the dtype of the next layer.
-        converted: set[tuple[int, str]] = set()
+    # Integers may go to float32 for a BatchNorm, and then on to the dtype of the next layer.
+    converted: set[tuple[int, str]] = set()
+    with STATE.using(recording=False, training=False, scope=None, tracer=None):
         while True:
-            recording = Recording(block)
+            tracer = Tracer(block)
             try:
                 with block._calling(nested_like(call, inputs)) as tensors:
-                    recording.run(lambda given, named: block._run(*given, **named), tensors)
-                if recording.unrepeatable:
-                    raise UnsupportedError(
-                        f"The Block {recording.unrepeatable}, which a graph cannot hold."
-                    )
-                return recording
+                    tracer.run(lambda given, named: block._run(*given, **named), tensors)
+                break
             except InputDtypeError as error:
                 wanted = {(position, error.expected.name) for position in error.positions}
                 if wanted <= converted:
@@ -47,25 +38,26 @@ def trace(block: "Block", arguments: Sequence[Any], keywords: Mapping[str, Any] 
                 converted |= wanted
                 for position in error.positions:
                     inputs[position] = array(inputs[position], dtype=error.expected)
-    finally:
-        STATE.differentiating, STATE.training, STATE.scope, STATE.recording = outer
+    if tracer.unrepeatable:
+        raise UnsupportedError(f"The Block {tracer.unrepeatable}, which a graph cannot hold.")
+    return tracer
 
 
-def graph_of(block: "Block", batches: Sequence[Mapping[str, np.ndarray]]) -> Graph:
+def graph_of(block: Traceable, batches: Sequence[Mapping[str, np.ndarray]]) -> Graph:
     """Return a Block's graph. Each batch has the Block's arguments in order, under their names."""
     parameters = block.collect_params()
     has_float64 = any(parameter.dtype == np.float64 for parameter in parameters.values())
 
-    def record(batch: Mapping[str, np.ndarray]) -> Recording:
+    def record(batch: Mapping[str, np.ndarray]) -> Tracer:
         narrow = [x.astype(np.float32) if x.dtype == np.float64 else x for x in batch.values()]
         return trace(block, list(batch.values()) if has_float64 else narrow)
 
-    recording = record(batches[0])
-    shapes: list[Shape | None] = [None] * len(recording.inputs)
-    if recording.reads_shapes:
-        shapes = list(_free_shapes(recording, batches, record))
+    tracer = record(batches[0])
+    shapes: list[Shape | None] = [None] * len(tracer.inputs)
+    if tracer.reads_shapes:
+        shapes = list(_free_shapes(tracer, batches, record))
 
-    arrays = {name: _host(tensor) for name, tensor in recording.variables.items()}
+    arrays = {name: _host(tensor) for name, tensor in tracer.variables.items()}
     firsts = {id(parameter): name for name, parameter in reversed(parameters.items())}
     # Parameters that no operator reads are kept, so that an export loads back into the Block.
     unread = {
@@ -73,14 +65,14 @@ def graph_of(block: "Block", batches: Sequence[Mapping[str, np.ndarray]]) -> Gra
         for name in reversed(firsts.values())
         if name not in arrays and parameters[name]._has_data
     }
-    symbol = Symbol(recording.symbol.nodes, recording.symbol.heads, frozenset(unread))
-    graph = graph_from_symbol(symbol, arrays | unread, "The Block", _output_names(recording))
+    symbol = Symbol(tracer.symbol.nodes, tracer.symbol.heads, frozenset(unread))
+    graph = graph_from_symbol(symbol, arrays | unread, "The Block", _output_names(tracer))
     ports = zip(graph.inputs, batches[0], shapes, strict=True)
     return replace(graph, inputs=tuple(replace(p, name=n, shape=s) for p, n, s in ports))
 
 
 @contextlib.contextmanager
-def restoring(block: "Block") -> Iterator[None]:
+def restoring(block: Traceable) -> Iterator[None]:
     """Put a Block back as it was afterwards. Arrays never change, so references will do."""
     parameters = list(block.collect_params().values())
     owners = [*(each for _, each in block._blocks()), *parameters, *(p._tensor for p in parameters)]
@@ -93,7 +85,7 @@ def restoring(block: "Block") -> Iterator[None]:
             vars(owner).update(attributes)
 
 
-def built_in_axes(block: "Block", first: Recording, call: tuple[Any, Any]) -> list[int]:
+def built_in_axes(block: Traceable, first: Tracer, call: tuple[Any, Any]) -> list[int]:
     """Return the axes of the inputs along which another size gives the Block another graph."""
     blanks = leaves(call) if first.reads_shapes else []
     found = set()
@@ -107,7 +99,7 @@ def built_in_axes(block: "Block", first: Recording, call: tuple[Any, Any]) -> li
     return sorted(found)
 
 
-def _same(first: Recording, other: Recording) -> bool:
+def _same(first: Tracer, other: Tracer) -> bool:
     return other.symbol == first.symbol and all(
         np.array_equal(x.asnumpy(), other.variables[name].asnumpy())
         for name, x in first.variables.items()
@@ -120,17 +112,17 @@ def _host(tensor: Tensor) -> np.ndarray:
     return np.asarray(tensor._values, order="C") if is_as_stored else tensor.asnumpy()
 
 
-def _output_names(recording: Recording) -> list[str]:
-    count, structure = len(recording.symbol.heads), recording.structure
+def _output_names(tracer: Tracer) -> list[str]:
+    count, structure = len(tracer.symbol.heads), tracer.structure
     if isinstance(structure, dict) and len(structure) == count:
         return list(map(str, structure))
     return [f"output{position}" for position in range(count)] if count > 1 else ["output"]
 
 
 def _free_shapes(
-    first: Recording, batches: Sequence[Mapping[str, np.ndarray]], record: Any
+    first: Tracer, batches: Sequence[Mapping[str, np.ndarray]], record: Any
 ) -> list[Shape]:
-    """The Block read sizes in Python, so only those seen to leave its graph alone are free."""
+    """Return the inputs' shapes, with None for each size seen to leave the Block's graph alone."""
     tried = {tuple(x.shape for x in batch.values()): batch for batch in reversed(batches)}
     for shapes, batch in tried.items():
         if batch is not batches[0] and not _same(first, record(batch)):

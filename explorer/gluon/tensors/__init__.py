@@ -1,1 +1,1 @@
-"""The Tensor, where it lives, its indexing, and the tape that gives it gradients."""
+"""A tensor's storage and device, assignment to it, and the tape that gives it gradients."""

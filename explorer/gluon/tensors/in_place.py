@@ -1,7 +1,6 @@
 """``x[key] = value`` and ``x += y``, which reach the tensor that ``x`` is a slice of."""
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,34 +9,35 @@ import numpy as np
 from explorer.errors import DtypeError, InputError, ModelError
 from explorer.formats.floats import format_of
 from explorer.gluon.state import STATE
-from explorer.gluon.tensors.tensor import Tensor, array, held
+from explorer.gluon.tensors.base import (
+    BaseTensor,
+    on_device,
+)
 
-# The tensor, and each subscript with the shape that it gave. Weak, so that a slice of an
-# activation does not keep all of it alive.
-View = tuple[weakref.ref[Tensor], tuple[tuple[Any, tuple[int, ...]], ...]]
 
-
-def assign(x: Tensor, key: Any, value: Any) -> None:
-    value = value if isinstance(value, Tensor) else array(value, dtype=x.dtype)
+def assign(x: BaseTensor, key: Any, value: Any) -> None:
+    value = value if isinstance(value, BaseTensor) else x._from_array(value, dtype=x.dtype)
     has_gradient = x._origin or value._origin or value._grad_req != "null"
-    if STATE.recording or (STATE.differentiating and has_gradient):
+    if STATE.tracer or (STATE.recording and has_gradient):
         raise ModelError("Assigning to part of a tensor cannot be recorded. Use F.where.")
     key = tuple(map(_as_index, key)) if isinstance(key, tuple) else _as_index(key)
     shared = _refresh(x)
     values = x.asnumpy()
     try:
-        values[key] = array(value, dtype=x.dtype).asnumpy()
+        values[key] = x._from_array(value, dtype=x.dtype).asnumpy()
     except (ValueError, IndexError, TypeError) as error:
         raise InputError(f"Cannot assign to a tensor of shape {x._shape}: {error}") from error
-    x._values = held(values, x.dtype, x._device)
+    x._values = on_device(values, x.dtype, x._device)
     if shared:
         _write_back(x, *shared)
 
 
-def update(x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+def update(
+    x: BaseTensor, compute: Callable[[], BaseTensor], cast: Callable[..., BaseTensor]
+) -> BaseTensor:
     """Make an augmented assignment, which keeps the dtype, the shape and the device."""
     # Neither a graph nor the tape could follow a change to the tensor behind a slice.
-    if STATE.scope or STATE.differentiating:
+    if STATE.scope or STATE.recording:
         x._view = None
     shared = _refresh(x)
     result = compute()
@@ -55,25 +55,25 @@ def update(x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
             "x = x + y, or make the update inside autograd.pause()."
         )
     if result.dtype != x.dtype:
-        result = result.astype(x.dtype)
-    if STATE.recording:
-        STATE.recording.overwrite(x)
-    x._values = held(result._values, x.dtype, x._device)
+        result = cast(result, x.dtype)
+    if STATE.tracer:
+        STATE.tracer.overwrite(x)
+    x._values = on_device(result._values, x.dtype, x._device)
     x._origin, x._edge, x._untyped = result._origin, result._edge, result._untyped
     if x._parameter is None:
-        x._weights, x._entries = result._weights, result._entries
+        x._weights, x._checks = result._weights, result._checks
     if shared:
         _write_back(x, *shared)
     return x
 
 
 def _as_index(part: Any) -> Any:
-    if not isinstance(part, Tensor):
+    if not isinstance(part, BaseTensor):
         return part
     return part.asnumpy() if part.dtype == bool else part.asnumpy().astype(np.int64)
 
 
-def _refresh(x: Tensor) -> tuple[Tensor, slice] | None:
+def _refresh(x: BaseTensor) -> tuple[BaseTensor, slice] | None:
     """If ``x`` would be a view in MXNet, give it the current values and say where they are."""
     root = x._view[0]() if x._view else None
     if x._view is None or root is None or root.dtype != x.dtype:
@@ -84,11 +84,11 @@ def _refresh(x: Tensor) -> tuple[Tensor, slice] | None:
         if not places.size or (np.diff(places.ravel()) != 1).any():
             return None
     span = slice(places.min(), places.max() + 1)
-    x._values = held(root.asnumpy().ravel()[span].reshape(x._shape), x.dtype, x._device)
+    x._values = on_device(root.asnumpy().ravel()[span].reshape(x._shape), x.dtype, x._device)
     return root, span
 
 
-def _write_back(x: Tensor, root: Tensor, span: slice) -> None:
+def _write_back(x: BaseTensor, root: BaseTensor, span: slice) -> None:
     values = root.asnumpy()
     values.reshape(-1)[span] = x.asnumpy().ravel()
-    root._values = held(values, root.dtype, root._device)
+    root._values = on_device(values, root.dtype, root._device)

@@ -1,44 +1,35 @@
-"""The record of operators that ran under ``autograd.record``, and the walk back through it."""
+"""The tape of operators that ran under ``autograd.record``, and the backward pass over it."""
 
 import heapq
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from explorer.devices import Array, device_of
 from explorer.errors import InputError, ModelError, UnsupportedError
-from explorer.formats.floats import FloatFormat, format_of, parse_format
-from explorer.gluon.tensors.tensor import Tensor, array, held
+from explorer.formats.floats import format_of, parse_format
+from explorer.gluon.tensors.base import (
+    BaseTensor,
+    Record,
+    Source,
+    on_device,
+)
 from explorer.ops import Operator
 from explorer.ops.calling import gradients_of
 
 _CLOCK = itertools.count()
 
 
-@dataclass(frozen=True, eq=False)
-class Record:
-    time: int
-    operator: Operator
-    attributes: Mapping[str, Any]
-    inputs: Sequence[Array]
-    outputs: Sequence[Array]
-    formats: Sequence[FloatFormat | None]  # Of the outputs.
-    sources: Mapping[int, "Source"]  # Where each input's gradient goes.
-
-
-Source = tuple[Record, int] | Tensor  # An output of a record, or a tensor with `attach_grad`.
-
-
 def record(
     operator: Operator,
     attributes: Mapping[str, Any],
-    inputs: Sequence[Tensor | None],
+    inputs: Sequence[BaseTensor | None],
     arrays: Sequence[Array],
-    outputs: Sequence[Tensor],
+    outputs: Sequence[BaseTensor],
 ) -> None:
+    """Put an operator's call on the tape, if any of its inputs needs a gradient."""
     sources = {
         slot: source
         for slot, x in enumerate(inputs)
@@ -52,7 +43,7 @@ def record(
             y._origin = (made, index) if formats[index] else None
 
 
-def backward(heads: Sequence[Tensor], head_gradients: Sequence[Any]) -> None:
+def backward(heads: Sequence[BaseTensor], head_gradients: Sequence[Any]) -> None:
     """Give each attached tensor that the heads depend on its gradient, in its own dtype."""
     for leaf, gradient in _leaf_gradients(heads, head_gradients):
         device, fmt = leaf._device, format_of(leaf.dtype)
@@ -64,8 +55,8 @@ def backward(heads: Sequence[Tensor], head_gradients: Sequence[Any]) -> None:
 
 
 def gradients(
-    heads: Sequence[Tensor], head_gradients: Sequence[Any], variables: Sequence[Tensor]
-) -> list[Tensor]:
+    heads: Sequence[BaseTensor], head_gradients: Sequence[Any], variables: Sequence[BaseTensor]
+) -> list[BaseTensor]:
     """Return the gradients of attached tensors, and leave their ``grad`` alone."""
     found = {id(leaf): gradient for leaf, gradient in _leaf_gradients(heads, head_gradients)}
     if not all(id(x) in found for x in variables):
@@ -74,42 +65,43 @@ def gradients(
             "from it inside `with autograd.record():`."
         )
     return [
-        Tensor(x._device.round(found[id(x)], parse_format(x.dtype)), x.dtype) for x in variables
+        type(x)(x._device.round(found[id(x)], parse_format(x.dtype)), x.dtype) for x in variables
     ]
 
 
 def _leaf_gradients(
-    heads: Sequence[Tensor], head_gradients: Sequence[Any]
-) -> list[tuple[Tensor, Array]]:
-    walk = _Walk()
+    heads: Sequence[BaseTensor], head_gradients: Sequence[Any]
+) -> list[tuple[BaseTensor, Array]]:
+    walk = _BackwardPass()
     for head, given in zip(heads, head_gradients, strict=True):
-        source = _source(head) if isinstance(head, Tensor) else None
+        source = _source(head) if isinstance(head, BaseTensor) else None
         if source is None:
             raise ModelError(
                 "There is nothing to differentiate. Compute the result inside `with "
                 "autograd.record():`, from a parameter or a tensor with attach_grad()."
             )
-        gradient = array(np.ones(head._shape) if given is None else given, head.context, head.dtype)
+        given = np.ones(head._shape) if given is None else given
+        gradient = BaseTensor._from_array(given, head.context, head.dtype)
         if gradient._shape != head._shape:
             raise InputError(f"The head gradient has shape {gradient._shape}, not {head._shape}.")
         walk.send(source, gradient._device.widen(gradient._values))
-    return [(leaf, held(dx, dx.dtype, leaf._device)) for leaf, dx in walk.run()]
+    return [(leaf, on_device(dx, dx.dtype, leaf._device)) for leaf, dx in walk.run()]
 
 
-def _source(x: Tensor) -> Source | None:
+def _source(x: BaseTensor) -> Source | None:
     return x._origin or (None if x._grad_req == "null" else x)
 
 
-class _Walk:
+class _BackwardPass:
     """Visits records latest first, so each has all of its gradients by its turn."""
 
     def __init__(self) -> None:
         self._queue: list[tuple[int, Record]] = []
         self._pending: dict[Record, dict[int, Array]] = {}
-        self._leaves: dict[int, tuple[Tensor, Array]] = {}
+        self._leaves: dict[int, tuple[BaseTensor, Array]] = {}
 
     def send(self, source: Source, gradient: Array) -> None:
-        if isinstance(source, Tensor):
+        if isinstance(source, BaseTensor):
             _, total = self._leaves.get(id(source), (source, None))
             self._leaves[id(source)] = source, _sum(total, gradient)
             return
@@ -119,7 +111,7 @@ class _Walk:
         sums = self._pending.setdefault(made, {})
         sums[index] = _sum(sums.get(index), gradient)
 
-    def run(self) -> list[tuple[Tensor, Array]]:
+    def run(self) -> list[tuple[BaseTensor, Array]]:
         while self._queue:
             _, made = heapq.heappop(self._queue)
             if made.operator.backward is None:
@@ -127,7 +119,7 @@ class _Walk:
             device, sums = device_of(made.outputs[0]), self._pending.pop(made)
             # A gradient has the dtype of its tensor, as it would on hardware.
             rounded = [
-                device.round(held(sums[i], sums[i].dtype, device), fmt)
+                device.round(on_device(sums[i], sums[i].dtype, device), fmt)
                 if fmt and i in sums
                 else None
                 for i, fmt in enumerate(made.formats)
@@ -143,4 +135,4 @@ class _Walk:
 def _sum(total: Array | None, gradient: Array) -> Array:
     if total is None:
         return gradient
-    return total + held(gradient, gradient.dtype, device_of(total))
+    return total + on_device(gradient, gradient.dtype, device_of(total))

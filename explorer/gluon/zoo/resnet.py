@@ -1,10 +1,15 @@
-"""ResNets for ImageNet."""
+"""Gluon's ResNets for ImageNet, and GluonCV's for CIFAR's 32x32 images."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-from explorer import nn
+from explorer.gluon.blocks.block import Block, HybridBlock
+from explorer.gluon.layers.activations import Activation
+from explorer.gluon.layers.basic import Dense, Flatten
+from explorer.gluon.layers.normalization import BatchNorm
+from explorer.gluon.layers.pooling import GlobalAvgPool2D, MaxPool2D
+from explorer.gluon.nd.tensor import Tensor
 from explorer.gluon.zoo.units import Unit, UnitV1, UnitV2, convolution, sequence, stage
 
 # The number of units in each stage.
@@ -15,14 +20,15 @@ DEPTHS = {
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
 }
+_CIFAR_WIDTHS = (16, 16, 32, 64)
 
 
-class Classifier(nn.HybridBlock):
+class Classifier(HybridBlock):
     """``output(features(x))``, where the features are a stem, residual stages and pooling."""
 
     def _build(
         self,
-        stem: Sequence[nn.Block],
+        stem: Sequence[Block],
         unit: Unit,
         units: Sequence[int],
         widths: Sequence[int],
@@ -35,16 +41,16 @@ class Classifier(nn.HybridBlock):
         ]
         self.features = sequence(*stem, *stages)
         if v2:
-            self.features.add(nn.BatchNorm(in_channels=widths[-1]), nn.Activation("relu"))
-        self.features.add(nn.GlobalAvgPool2D(), *[nn.Flatten()] * v2)
-        self.output = nn.Dense(classes, in_units=widths[-1])
+            self.features.add(BatchNorm(in_channels=widths[-1]), Activation("relu"))
+        self.features.add(GlobalAvgPool2D(), *[Flatten()] * v2)
+        self.output = Dense(classes, in_units=widths[-1])
 
-    def hybrid_forward(self, F: Any, x: nn.Tensor) -> Any:
+    def hybrid_forward(self, F: Any, x: Tensor) -> Any:
         return self.output(self.features(x))
 
 
 class ResNetV1(Classifier):
-    """With ``thumbnail``, the stem keeps the image's size, for small images."""
+    """A ResNet for ImageNet. With ``thumbnail``, its stem keeps the size of small images."""
 
     _v2 = False
 
@@ -55,15 +61,32 @@ class ResNetV1(Classifier):
         bottleneck = depth >= 50
         widths = [64, *(width * (4 if bottleneck else 1) for width in (64, 128, 256, 512))]
         with self.name_scope():
-            stem: list[nn.Block] = [nn.BatchNorm(scale=False, center=False)] if self._v2 else []
+            stem: list[Block] = [BatchNorm(scale=False, center=False)] if self._v2 else []
             if thumbnail:
                 stem += [convolution(0, 64, 3)]
             else:
-                stem += [convolution(0, 64, 7, 2), nn.BatchNorm(in_channels=64)]
-                stem += [nn.Activation("relu"), nn.MaxPool2D(3, 2, 1)]
+                stem += [convolution(0, 64, 7, 2), BatchNorm(in_channels=64)]
+                stem += [Activation("relu"), MaxPool2D(3, 2, 1)]
             unit = functools.partial(UnitV2 if self._v2 else UnitV1, bottleneck=bottleneck)
             self._build(stem, unit, DEPTHS[depth], widths, classes, v2=self._v2)
 
 
 class ResNetV2(ResNetV1):
     _v2 = True
+
+
+class CIFARResNetV1(Classifier):
+    def __init__(self, depth: int, classes: int = 10, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        with self.name_scope():
+            stem = [convolution(0, 16, 3), BatchNorm(in_channels=16)]
+            self._build(stem, UnitV1, [(depth - 2) // 6] * 3, _CIFAR_WIDTHS, classes, v2=False)
+
+
+class CIFARResNetV2(Classifier):
+    def __init__(self, depth: int, classes: int = 10, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        with self.name_scope():
+            stem = [BatchNorm(scale=False, center=False), convolution(0, 16, 3)]
+            unit = functools.partial(UnitV2, projects_raw_input=True)
+            self._build(stem, unit, [(depth - 2) // 6] * 3, _CIFAR_WIDTHS, classes, v2=True)

@@ -1,6 +1,6 @@
 """MXNet's operators in terms of ONNX's.
 
-Each is a function of an Emitter, then MXNet's inputs, then its attributes with its defaults. The
+Each is a function of a Builder, then MXNet's inputs, then its attributes with its defaults. The
 symbol reader and a Block's ``F`` both call them, so a Block and its export cannot disagree.
 """
 
@@ -15,6 +15,6 @@ from explorer.gluon.mxnet.operators import (  # noqa: F401
     reductions,
     resampling,
 )
-from explorer.gluon.mxnet.operators.registry import Translation, find_translation
+from explorer.gluon.mxnet.operators.registry import TRANSLATIONS, Builder, Translation
 
-__all__ = ["Translation", "find_translation"]
+__all__ = ["TRANSLATIONS", "Builder", "Translation"]

@@ -5,25 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from explorer.formats.floats import format_of, widest
-from explorer.gluon.mxnet.operators.layers import swapped
 from explorer.gluon.mxnet.operators.registry import (
+    Builder,
     Value,
-    converted,
-    ones_for_axes,
     refuse,
-    shape_from,
     translates,
-    with_an_axis,
 )
-from explorer.gluon.mxnet.operators.registry import scalar as literal
-from explorer.graph.builder import Emitter
 
-Binary = Callable[[Emitter, Value, Value], Value]
+Binary = Callable[[Builder, Value, Value], Value]
 
 
 def _unary(name: str, *ops: str) -> None:
     @translates(name)
-    def translate(g: Emitter, data: Value) -> Value:
+    def translate(g: Builder, data: Value) -> Value:
         for op in ops:
             data = g.emit(op, data)
         return data
@@ -42,83 +36,81 @@ for _name in ("_copy", "identity", "BlockGrad", "stop_gradient", "make_loss"):
 
 
 @translates("square")
-def square(g: Emitter, data: Value) -> Value:
+def square(g: Builder, data: Value) -> Value:
     return g.emit("Mul", data, data)
 
 
 @translates("log2")
-def log2(g: Emitter, data: Value) -> Value:
-    return g.emit("Div", g.emit("Log", data), literal(g, math.log(2), data))
+def log2(g: Builder, data: Value) -> Value:
+    return g.emit("Div", g.emit("Log", data), g.scalar(math.log(2), data))
 
 
 @translates("log10")
-def log10(g: Emitter, data: Value) -> Value:
-    return g.emit("Div", g.emit("Log", data), literal(g, math.log(10), data))
+def log10(g: Builder, data: Value) -> Value:
+    return g.emit("Div", g.emit("Log", data), g.scalar(math.log(10), data))
 
 
 @translates("log1p")
-def log1p(g: Emitter, data: Value) -> Value:
+def log1p(g: Builder, data: Value) -> Value:
     # Near 0, where 1 + x would round x away, it is 2 atanh(x / (2 + x)).
-    half, one, two = (literal(g, value, data) for value in (0.5, 1, 2))
-    small = g.emit("Clip", data, literal(g, -0.5, data), half)
+    half, one, two = (g.scalar(value, data) for value in (0.5, 1, 2))
+    small = g.emit("Clip", data, g.scalar(-0.5, data), half)
     near = g.emit("Mul", g.emit("Atanh", g.emit("Div", small, g.emit("Add", small, two))), two)
     far = g.emit("Log", g.emit("Add", data, one))
     return g.emit("Where", g.emit("Less", g.emit("Abs", data), half), near, far)
 
 
 @translates("expm1")
-def expm1(g: Emitter, data: Value) -> Value:
+def expm1(g: Builder, data: Value) -> Value:
     # tanh(x / 2) (exp(x) + 1) is the same, and cancels nothing near 0.
-    ratio = g.emit("Tanh", g.emit("Mul", data, literal(g, 0.5, data)))
-    return g.emit("Mul", ratio, g.emit("Add", g.emit("Exp", data), literal(g, 1, data)))
+    ratio = g.emit("Tanh", g.emit("Mul", data, g.scalar(0.5, data)))
+    return g.emit("Mul", ratio, g.emit("Add", g.emit("Exp", data), g.scalar(1, data)))
 
 
 @translates("smooth_l1")
-def smooth_l1(g: Emitter, data: Value, *, scalar: float = 1) -> Value:
+def smooth_l1(g: Builder, data: Value, *, scalar: float = 1) -> Value:
     bound = scalar**-2
-    inner = g.emit("Clip", data, literal(g, -bound, data), literal(g, bound, data))
-    rest = g.emit("Sub", data, g.emit("Mul", inner, literal(g, 0.5, data)))
-    return g.emit("Mul", g.emit("Div", inner, literal(g, bound, data)), rest)
+    inner = g.emit("Clip", data, g.scalar(-bound, data), g.scalar(bound, data))
+    rest = g.emit("Sub", data, g.emit("Mul", inner, g.scalar(0.5, data)))
+    return g.emit("Mul", g.emit("Div", inner, g.scalar(bound, data)), rest)
 
 
 @translates("round")
-def round_away_from_zero(g: Emitter, data: Value) -> Value:
+def round_away_from_zero(g: Builder, data: Value) -> Value:
     size = g.emit("Abs", data)
     whole = g.emit("Floor", size)
-    up = g.emit("GreaterOrEqual", g.emit("Sub", size, whole), literal(g, 0.5, data))
-    return g.emit(
-        "Mul", g.emit("Sign", data), g.emit("Add", whole, converted(g, up, g.dtype(data)))
-    )
+    up = g.emit("GreaterOrEqual", g.emit("Sub", size, whole), g.scalar(0.5, data))
+    return g.emit("Mul", g.emit("Sign", data), g.emit("Add", whole, g.converted(up, g.dtype(data))))
 
 
 @translates("clip")
-def clip(g: Emitter, data: Value, *, a_min: float, a_max: float) -> Value:
-    return g.emit("Clip", data, literal(g, a_min, data), literal(g, a_max, data))
+def clip(g: Builder, data: Value, *, a_min: float, a_max: float) -> Value:
+    return g.emit("Clip", data, g.scalar(a_min, data), g.scalar(a_max, data))
 
 
 @translates("hard_sigmoid")
-def hard_sigmoid(g: Emitter, data: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+def hard_sigmoid(g: Builder, data: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return g.emit("HardSigmoid", data, alpha=alpha, beta=beta)
 
 
 @translates("_contrib_div_sqrt_dim")
-def divide_by_root_of_width(g: Emitter, data: Value) -> Value:
+def divide_by_root_of_width(g: Builder, data: Value) -> Value:
     width = g.emit("Squeeze", g.emit("Shape", data, start=-1))
-    root = g.emit("Sqrt", converted(g, width, "float64"))
-    return g.emit("Div", data, converted(g, root, g.dtype(data)))
+    root = g.emit("Sqrt", g.converted(width, "float64"))
+    return g.emit("Div", data, g.converted(root, g.dtype(data)))
 
 
 def _binary(function: Binary, tensors: str, scalars: str, reversed_scalars: str = "") -> None:
     """Register an operation under the names that it has for each kind of operand."""
 
-    def on_tensors(g: Emitter, lhs: Value, rhs: Value) -> Value:
+    def on_tensors(g: Builder, lhs: Value, rhs: Value) -> Value:
         return function(g, lhs, rhs)
 
-    def on_scalar(g: Emitter, data: Value, *, scalar: float = 1, is_int: bool = False) -> Value:
-        return function(g, data, literal(g, scalar, data))
+    def on_scalar(g: Builder, data: Value, *, scalar: float = 1, is_int: bool = False) -> Value:
+        return function(g, data, g.scalar(scalar, data))
 
-    def from_scalar(g: Emitter, data: Value, *, scalar: float = 1, is_int: bool = False) -> Value:
-        return function(g, literal(g, scalar, data), data)
+    def from_scalar(g: Builder, data: Value, *, scalar: float = 1, is_int: bool = False) -> Value:
+        return function(g, g.scalar(scalar, data), data)
 
     translates(*tensors.split())(on_tensors)
     translates(*scalars.split())(on_scalar)
@@ -131,18 +123,18 @@ def _operation(op: str) -> Binary:
 
 
 def _comparison(op: str, *, negate: bool = False) -> Binary:
-    """MXNet gives 0 and 1 in the operands' dtype."""
+    """Return a comparison that gives 0 and 1 in the operands' dtype, as MXNet's do."""
 
-    def compare(g: Emitter, a: Value, b: Value) -> Value:
+    def compare(g: Builder, a: Value, b: Value) -> Value:
         truth = g.emit(op, a, b)
-        return converted(g, g.emit("Not", truth) if negate else truth, g.dtype(a))
+        return g.converted(g.emit("Not", truth) if negate else truth, g.dtype(a))
 
     return compare
 
 
 def _connective(op: str) -> Binary:
-    return lambda g, a, b: converted(
-        g, g.emit(op, converted(g, a, bool), converted(g, b, bool)), g.dtype(a)
+    return lambda g, a, b: g.converted(
+        g.emit(op, g.converted(a, bool), g.converted(b, bool)), g.dtype(a)
     )
 
 
@@ -189,28 +181,28 @@ for _name, _function in {
 
 
 @translates("logical_not")
-def logical_not(g: Emitter, data: Value) -> Value:
-    return converted(g, g.emit("Not", converted(g, data, bool)), g.dtype(data))
+def logical_not(g: Builder, data: Value) -> Value:
+    return g.converted(g.emit("Not", g.converted(data, bool)), g.dtype(data))
 
 
 @translates("add_n", "ElementWiseSum")
-def add_n(g: Emitter, *args: Value) -> Value:
+def add_n(g: Builder, *args: Value) -> Value:
     return g.emit("Sum", *args)
 
 
 @translates("where")
-def where(g: Emitter, condition: Value, x: Value, y: Value) -> Value:
-    """A condition with one axis chooses rows, so it is aligned with the first axis."""
+def where(g: Builder, condition: Value, x: Value, y: Value) -> Value:
+    """Choose from ``x`` or ``y``. A condition with one axis chooses rows."""
     shape = g.emit("Shape", condition)
-    ones = ones_for_axes(g, g.emit("Shape", x))
+    ones = g.ones_for_axes(g.emit("Shape", x))
     missing = g.emit("Slice", ones, g.emit("Shape", shape), g.emit("Shape", ones))
-    rows = g.emit("Reshape", converted(g, condition, bool), shape_from(g, shape, missing))
+    rows = g.emit("Reshape", g.converted(condition, bool), g.shape_from(shape, missing))
     return g.emit("Where", rows, x, y)
 
 
 @translates("dot")
 def dot(
-    g: Emitter, lhs: Value, rhs: Value, *, transpose_a: bool = False, transpose_b: bool = False
+    g: Builder, lhs: Value, rhs: Value, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Value:
     """Sums over the last axis of ``lhs`` and the first of ``rhs``, or when transposed the other."""
     a = g.emit("Flatten", lhs, axis=1 if transpose_a else -1)
@@ -219,20 +211,20 @@ def dot(
     first, last = {"start": 1}, {"end": -1}
     rows = g.emit("Shape", lhs, **(first if transpose_a else last))
     columns = g.emit("Shape", rhs, **(last if transpose_b else first))
-    return with_an_axis(g, g.emit("Reshape", y, shape_from(g, rows, columns)))
+    return g.with_an_axis(g.emit("Reshape", y, g.shape_from(rows, columns)))
 
 
 @translates("batch_dot")
 def batch_dot(
-    g: Emitter, lhs: Value, rhs: Value, *, transpose_a: bool = False, transpose_b: bool = False
+    g: Builder, lhs: Value, rhs: Value, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Value:
-    a = swapped(g, lhs, -1, -2) if transpose_a else lhs
-    return g.emit("MatMul", a, swapped(g, rhs, -1, -2) if transpose_b else rhs)
+    a = g.swapped(lhs, -1, -2) if transpose_a else lhs
+    return g.emit("MatMul", a, g.swapped(rhs, -1, -2) if transpose_b else rhs)
 
 
 @translates("_linalg_gemm2", "linalg_gemm2")
 def gemm2(
-    g: Emitter,
+    g: Builder,
     A: Value,
     B: Value,
     *,
@@ -244,28 +236,28 @@ def gemm2(
     if axis != -2:
         raise refuse("linalg_gemm2", axis=axis)
     y = batch_dot(g, A, B, transpose_a=transpose_a, transpose_b=transpose_b)
-    return y if alpha == 1 else g.emit("Mul", y, literal(g, alpha, y))
+    return y if alpha == 1 else g.emit("Mul", y, g.scalar(alpha, y))
 
 
 @translates("_linalg_gelqf", "linalg_gelqf")
-def gelqf(g: Emitter, A: Value) -> Any:
+def gelqf(g: Builder, A: Value) -> Any:
     return g.emit_all("Gelqf", 2, A)
 
 
 @translates("Cast", "cast")
-def cast(g: Emitter, data: Value, *, dtype: object) -> Value:
-    return converted(g, data, dtype)
+def cast(g: Builder, data: Value, *, dtype: object) -> Value:
+    return g.converted(data, dtype)
 
 
 @translates("amp_cast")
-def amp_cast(g: Emitter, data: Value, *, dtype: object) -> Value:
-    return converted(g, data, dtype) if format_of(g.dtype(data)) else g.emit("Identity", data)
+def amp_cast(g: Builder, data: Value, *, dtype: object) -> Value:
+    return g.converted(data, dtype) if format_of(g.dtype(data)) else g.emit("Identity", data)
 
 
 @translates("amp_multicast")
-def amp_multicast(g: Emitter, *data: Value, num_outputs: int, cast_narrow: bool = False) -> Any:
+def amp_multicast(g: Builder, *data: Value, num_outputs: int, cast_narrow: bool = False) -> Any:
     formats = [fmt for x in data if (fmt := format_of(g.dtype(x)))]
     if len(formats) < len(data):
         raise refuse("amp_multicast", inputs="integers")
     target = min(formats, key=lambda fmt: fmt.bits) if cast_narrow else widest(formats)
-    return [converted(g, x, target.dtype) for x in data]
+    return [g.converted(x, target.dtype) for x in data]

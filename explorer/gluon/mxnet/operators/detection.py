@@ -6,22 +6,19 @@ from typing import Any
 import numpy as np
 
 from explorer.gluon.mxnet.operators.registry import (
+    Builder,
     Value,
     as_list,
-    converted,
-    integers,
     refuse,
-    scalar,
     translates,
 )
-from explorer.graph.builder import Emitter
 
 _FORMATS = ("corner", "center")
 
 
 @translates("_contrib_box_nms", "_contrib_box_non_maximum_suppression")
 def box_nms(
-    g: Emitter,
+    g: Builder,
     data: Value,
     *,
     overlap_thresh: float = 0.5,
@@ -56,7 +53,7 @@ def box_nms(
 
 @translates("_contrib_box_decode")
 def box_decode(
-    g: Emitter,
+    g: Builder,
     data: Value,
     anchors: Value,
     *,
@@ -74,7 +71,7 @@ def box_decode(
 
 @translates("_contrib_MultiBoxPrior", "MultiBoxPrior")
 def multibox_prior(
-    g: Emitter,
+    g: Builder,
     data: Value,
     *,
     sizes: Any = (1,),
@@ -87,12 +84,12 @@ def multibox_prior(
     lists = {name: list(map(float, as_list(value))) for name, value in given.items()}
     anchors = g.emit("MultiBoxPrior", g.emit("Shape", data, start=2), clip=int(clip), **lists)
     # A call that ended in a Cast would be absorbed into the plan with it.
-    return g.emit("Reshape", converted(g, anchors, g.dtype(data)), integers(g, 1, -1, 4))
+    return g.emit("Reshape", g.converted(anchors, g.dtype(data)), g.integers(1, -1, 4))
 
 
 @translates("_contrib_MultiBoxDetection", "MultiBoxDetection")
 def multibox_detection(
-    g: Emitter,
+    g: Builder,
     cls_prob: Value,
     loc_pred: Value,
     anchor: Value,
@@ -107,10 +104,10 @@ def multibox_detection(
 ) -> Value:
     if background_id:
         raise refuse("MultiBoxDetection", background_id=background_id)
-    offsets = g.emit("Reshape", loc_pred, integers(g, 0, -1, 4))
+    offsets = g.emit("Reshape", loc_pred, g.integers(0, -1, 4))
     boxes = _decoded(g, offsets, anchor, variances, "corner")
     if clip:
-        boxes = g.emit("Clip", boxes, scalar(g, 0, boxes), scalar(g, 1, boxes))
+        boxes = g.emit("Clip", boxes, g.scalar(0, boxes), g.scalar(1, boxes))
     return g.emit(
         "MultiBoxDetection",
         cls_prob,
@@ -124,13 +121,13 @@ def multibox_detection(
 
 @translates("ROIPooling")
 def roi_pooling(
-    g: Emitter, data: Value, rois: Value, *, pooled_size: Any, spatial_scale: float
+    g: Builder, data: Value, rois: Value, *, pooled_size: Any, spatial_scale: float
 ) -> Value:
     return g.emit("RoiPool", data, rois, size=as_list(pooled_size), scale=spatial_scale)
 
 
 def _decoded(
-    g: Emitter,
+    g: Builder,
     offsets: Value,
     anchors: Value,
     scales: Sequence[float],
@@ -141,11 +138,11 @@ def _decoded(
     scaled = g.emit("Mul", offsets, g.constant(np.array(scales, np.float64)))
     shift, growth = g.emit_all("Split", 2, scaled, axis=-1)
     center, size = g.emit_all("Split", 2, anchors, axis=-1)
-    half = scalar(g, 0.5, offsets)
+    half = g.scalar(0.5, offsets)
     if anchor_format == "corner":
         center, size = g.emit("Mul", g.emit("Add", center, size), half), g.emit("Sub", size, center)
     if largest_growth > 0:
-        growth = g.emit("Min", growth, scalar(g, largest_growth, offsets))
+        growth = g.emit("Min", growth, g.scalar(largest_growth, offsets))
     center = g.emit("Add", g.emit("Mul", shift, size), center)
     reach = g.emit("Mul", g.emit("Exp", growth), g.emit("Mul", size, half))
     return g.emit("Concat", g.emit("Sub", center, reach), g.emit("Add", center, reach), axis=-1)

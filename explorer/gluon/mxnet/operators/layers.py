@@ -3,16 +3,12 @@
 from typing import Any
 
 from explorer.gluon.mxnet.operators.registry import (
+    Builder,
     Value,
     as_list,
-    integers,
-    ones_for_axes,
     refuse,
-    scalar,
-    shape_from,
     translates,
 )
-from explorer.graph.builder import Emitter
 
 _CHANNELS_FIRST = (None, "NCW", "NCHW", "NCDHW")
 ACTIVATIONS = {
@@ -39,7 +35,7 @@ def window_geometry(
 
 @translates("FullyConnected")
 def fully_connected(
-    g: Emitter,
+    g: Builder,
     data: Value,
     weight: Value,
     bias: Value = None,
@@ -54,7 +50,7 @@ def fully_connected(
 
 @translates("Convolution", "Convolution_v1")
 def convolution(
-    g: Emitter,
+    g: Builder,
     data: Value,
     weight: Value,
     bias: Value = None,
@@ -75,7 +71,7 @@ def convolution(
 
 @translates("Deconvolution")
 def deconvolution(
-    g: Emitter,
+    g: Builder,
     data: Value,
     weight: Value,
     bias: Value = None,
@@ -101,13 +97,9 @@ def deconvolution(
     return g.emit("ConvTranspose", data, weight, bias, group=num_group, **geometry)
 
 
-def swapped(g: Emitter, x: Value, first: int, second: int) -> Value:
-    return x if first == second else g.emit("SwapAxes", x, axes=[first, second])
-
-
 @translates("BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm", "_contrib_SyncBatchNorm")
 def batch_norm(
-    g: Emitter,
+    g: Builder,
     data: Value,
     gamma: Value,
     beta: Value,
@@ -123,14 +115,14 @@ def batch_norm(
 ) -> Value:
     if output_mean_var:
         raise refuse("BatchNorm", output_mean_var=True)
-    inputs = swapped(g, data, 1, axis), gamma, beta, moving_mean, moving_var
+    inputs = g.swapped(data, 1, axis), gamma, beta, moving_mean, moving_var
     fixed = {"unit_scale": 1} if fix_gamma else {}
-    return swapped(g, g.emit("BatchNormalization", *inputs, epsilon=eps, **fixed), 1, axis)
+    return g.swapped(g.emit("BatchNormalization", *inputs, epsilon=eps, **fixed), 1, axis)
 
 
 @translates("LayerNorm")
 def layer_norm(
-    g: Emitter,
+    g: Builder,
     data: Value,
     gamma: Value,
     beta: Value,
@@ -141,43 +133,43 @@ def layer_norm(
 ) -> Value:
     if output_mean_var:
         raise refuse("LayerNorm", output_mean_var=True)
-    y = g.emit("LayerNormalization", swapped(g, data, -1, axis), gamma, beta, epsilon=eps)
-    return swapped(g, y, -1, axis)
+    y = g.emit("LayerNormalization", g.swapped(data, -1, axis), gamma, beta, epsilon=eps)
+    return g.swapped(y, -1, axis)
 
 
 @translates("InstanceNorm")
 def instance_norm(
-    g: Emitter, data: Value, gamma: Value, beta: Value, *, eps: float = 1e-3
+    g: Builder, data: Value, gamma: Value, beta: Value, *, eps: float = 1e-3
 ) -> Value:
     return g.emit("InstanceNormalization", data, gamma, beta, epsilon=eps)
 
 
 @translates("GroupNorm")
 def group_norm(
-    g: Emitter, data: Value, gamma: Value, beta: Value, *, num_groups: int = 1, eps: float = 1e-5
+    g: Builder, data: Value, gamma: Value, beta: Value, *, num_groups: int = 1, eps: float = 1e-5
 ) -> Value:
-    """MXNet 1.x has one scale for each group, which makes it an instance norm of the groups."""
-    groups = g.emit("Reshape", data, integers(g, 0, num_groups, -1))
+    """Normalise the groups as instances, since MXNet 1.x has one scale for each group."""
+    groups = g.emit("Reshape", data, g.integers(0, num_groups, -1))
     y = g.emit("InstanceNormalization", groups, gamma, beta, epsilon=eps)
     return g.emit("Reshape", y, g.emit("Shape", data))
 
 
 @translates("L2Normalization")
 def l2_normalization(
-    g: Emitter, data: Value, *, eps: float = 1e-10, mode: str = "instance"
+    g: Builder, data: Value, *, eps: float = 1e-10, mode: str = "instance"
 ) -> Value:
     views = {"instance": ((0, -1), 1), "channel": ((0, 0, -1), 1), "spatial": ((0, 0, -1), 2)}
     if mode not in views:
         raise refuse("L2Normalization", mode=mode)
     shape, axis = views[mode]
-    x = g.emit("Reshape", data, integers(g, *shape))
-    squares = g.emit("Add", g.emit("ReduceSumSquare", x, integers(g, axis)), scalar(g, eps, x))
+    x = g.emit("Reshape", data, g.integers(*shape))
+    squares = g.emit("Add", g.emit("ReduceSumSquare", x, g.integers(axis)), g.scalar(eps, x))
     return g.emit("Reshape", g.emit("Div", x, g.emit("Sqrt", squares)), g.emit("Shape", data))
 
 
 @translates("LRN")
 def local_response_norm(
-    g: Emitter,
+    g: Builder,
     data: Value,
     *,
     nsize: int,
@@ -189,7 +181,7 @@ def local_response_norm(
 
 
 @translates("Activation")
-def activation(g: Emitter, data: Value, *, act_type: str) -> Value:
+def activation(g: Builder, data: Value, *, act_type: str) -> Value:
     if act_type not in ACTIVATIONS:
         raise refuse("Activation", act_type=act_type)
     return g.emit(ACTIVATIONS[act_type], data)
@@ -197,7 +189,7 @@ def activation(g: Emitter, data: Value, *, act_type: str) -> Value:
 
 @translates("LeakyReLU")
 def leaky_relu(
-    g: Emitter,
+    g: Builder,
     data: Value,
     gamma: Value = None,
     *,
@@ -218,17 +210,17 @@ def leaky_relu(
         case "prelu" if gamma is not None:
             # A vector lies along the channels, so it gets an axis of 1 for each one after them.
             spatial = g.emit("Shape", data, start=2)
-            is_vector = g.emit("Equal", g.emit("Shape", g.emit("Shape", gamma)), integers(g, 1))
-            count = g.emit("Where", is_vector, g.emit("Shape", spatial), integers(g, 0))
-            ones = g.emit("Slice", ones_for_axes(g, spatial), integers(g, 0), count)
-            shape = shape_from(g, g.emit("Shape", gamma), ones)
+            is_vector = g.emit("Equal", g.emit("Shape", g.emit("Shape", gamma)), g.integers(1))
+            count = g.emit("Where", is_vector, g.emit("Shape", spatial), g.integers(0))
+            ones = g.emit("Slice", g.ones_for_axes(spatial), g.integers(0), count)
+            shape = g.shape_from(g.emit("Shape", gamma), ones)
             return g.emit("PRelu", data, g.emit("Reshape", gamma, shape))
     raise refuse("LeakyReLU", act_type=act_type)
 
 
 @translates("Dropout")
 def dropout(
-    g: Emitter, data: Value, *, p: float = 0.5, mode: str = "training", axes: Any = ()
+    g: Builder, data: Value, *, p: float = 0.5, mode: str = "training", axes: Any = ()
 ) -> Value:
     if mode != "training":
         raise refuse("Dropout", mode=mode)
@@ -238,7 +230,7 @@ def dropout(
 def _softmax_family(name: str, op: str) -> None:
     @translates(name)
     def translate(
-        g: Emitter,
+        g: Builder,
         data: Value,
         *,
         axis: int = -1,
@@ -249,7 +241,7 @@ def _softmax_family(name: str, op: str) -> None:
         if dtype or use_length:
             raise refuse(name, dtype=dtype, use_length=use_length)
         if temperature not in (None, 1):
-            data = g.emit("Div", data, scalar(g, temperature, data))
+            data = g.emit("Div", data, g.scalar(temperature, data))
         return g.emit(op, data, axis=axis)
 
 
@@ -258,13 +250,13 @@ _softmax_family("log_softmax", "LogSoftmax")
 
 
 @translates("SoftmaxActivation")
-def softmax_activation(g: Emitter, data: Value, *, mode: str = "instance") -> Value:
+def softmax_activation(g: Builder, data: Value, *, mode: str = "instance") -> Value:
     return g.emit("Softmax", data, axis=1 if mode == "channel" else -1)
 
 
 @translates("SoftmaxOutput", "Softmax")
 def softmax_output(
-    g: Emitter,
+    g: Builder,
     data: Value,
     label: Value = None,
     *,
@@ -277,18 +269,18 @@ def softmax_output(
 
 
 @translates("LinearRegressionOutput", "MAERegressionOutput")
-def regression_output(g: Emitter, data: Value, label: Value = None) -> Value:
+def regression_output(g: Builder, data: Value, label: Value = None) -> Value:
     return g.emit("Identity", data)
 
 
 @translates("LogisticRegressionOutput")
-def logistic_output(g: Emitter, data: Value, label: Value = None) -> Value:
+def logistic_output(g: Builder, data: Value, label: Value = None) -> Value:
     return g.emit("Sigmoid", data)
 
 
 @translates("SVMOutput")
 def svm_output(
-    g: Emitter,
+    g: Builder,
     data: Value,
     label: Value = None,
     *,
@@ -301,6 +293,6 @@ def svm_output(
 
 @translates("MakeLoss")
 def make_loss(
-    g: Emitter, data: Value, *, grad_scale: float = 1, normalization: str = "null"
+    g: Builder, data: Value, *, grad_scale: float = 1, normalization: str = "null"
 ) -> Value:
     return g.emit("Identity", data)

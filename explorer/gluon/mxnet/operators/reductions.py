@@ -6,42 +6,35 @@ import numpy as np
 
 from explorer.formats.floats import FLOAT32, format_of
 from explorer.gluon.mxnet.operators.registry import (
+    Builder,
     Value,
     as_list,
-    converted,
-    integers,
-    ones_for_axes,
     refuse,
-    size_of,
     translates,
-    with_an_axis,
 )
-from explorer.graph.builder import Emitter
 
 
-def _reduce(g: Emitter, op: str, data: Value, axis: Any, keepdims: bool, exclude: bool) -> Value:
+def _reduce(g: Builder, op: str, data: Value, axis: Any, keepdims: bool, exclude: bool) -> Value:
     axes = as_list(axis)
     if not axes:
         # MXNet has no scalars: what is left of a whole tensor is a vector of one.
         y = g.emit(op, data, keepdims=int(keepdims))
-        return y if keepdims else g.emit("Reshape", y, integers(g, 1))
-    listed = integers(g, *axes)
+        return y if keepdims else g.emit("Reshape", y, g.integers(1))
+    listed = g.integers(*axes)
     if exclude:
-        ones = g.emit("ConstantOfShape", g.emit("Shape", g.emit("Shape", data)), value=_TRUE)
+        rank = g.emit("Shape", g.emit("Shape", data))
+        ones = g.emit("ConstantOfShape", rank, value=np.ones(1, bool))
         zeros = g.constant(np.zeros(len(axes), bool))
         others = g.emit("NonZero", g.emit("ScatterElements", ones, listed, zeros))
-        listed = g.emit("Reshape", others, integers(g, -1))
+        listed = g.emit("Reshape", others, g.integers(-1))
     y = g.emit(op, data, listed, keepdims=int(keepdims), noop_with_empty_axes=1)
-    return y if keepdims else with_an_axis(g, y)
-
-
-_TRUE = np.ones(1, bool)
+    return y if keepdims else g.with_an_axis(y)
 
 
 def _reduction(op: str, *names: str) -> None:
     @translates(*names)
     def translate(
-        g: Emitter, data: Value, *, axis: Any = None, keepdims: bool = False, exclude: bool = False
+        g: Builder, data: Value, *, axis: Any = None, keepdims: bool = False, exclude: bool = False
     ) -> Value:
         return _reduce(g, op, data, axis, keepdims, exclude)
 
@@ -55,7 +48,7 @@ _reduction("ReduceMin", "min", "min_axis")
 
 @translates("norm")
 def norm(
-    g: Emitter,
+    g: Builder,
     data: Value,
     *,
     ord: int = 2,
@@ -68,24 +61,24 @@ def norm(
     return _reduce(g, f"ReduceL{ord}", data, axis, keepdims, False)
 
 
-def _as_floats(g: Emitter, positions: Value, like: Value) -> Value:
-    """MXNet gives positions in the data's dtype, but 16 bits would round them."""
+def _as_floats(g: Builder, positions: Value, like: Value) -> Value:
+    """Convert positions to the data's dtype, or to float32 where 16 bits would round them."""
     fmt = format_of(g.dtype(like))
-    return converted(g, positions, FLOAT32.dtype if fmt and fmt.bits < 32 else g.dtype(like))
+    return g.converted(positions, FLOAT32.dtype if fmt and fmt.bits < 32 else g.dtype(like))
 
 
 def _position_of(name: str, op: str) -> None:
     @translates(name)
     def translate(
-        g: Emitter, data: Value, *, axis: int | None = None, keepdims: bool = False
+        g: Builder, data: Value, *, axis: int | None = None, keepdims: bool = False
     ) -> Value:
         if axis is not None:
             positions = g.emit(op, data, axis=axis, keepdims=int(keepdims))
         else:
-            positions = g.emit(op, g.emit("Reshape", data, integers(g, -1)), axis=0)
+            positions = g.emit(op, g.emit("Reshape", data, g.integers(-1)), axis=0)
             if keepdims:
-                positions = g.emit("Reshape", positions, ones_for_axes(g, g.emit("Shape", data)))
-        return _as_floats(g, with_an_axis(g, positions), data)
+                positions = g.emit("Reshape", positions, g.ones_for_axes(g.emit("Shape", data)))
+        return _as_floats(g, g.with_an_axis(positions), data)
 
 
 _position_of("argmax", "ArgMax")
@@ -93,13 +86,13 @@ _position_of("argmin", "ArgMin")
 
 
 @translates("argmax_channel")
-def argmax_channel(g: Emitter, data: Value) -> Value:
+def argmax_channel(g: Builder, data: Value) -> Value:
     return _as_floats(g, g.emit("ArgMax", data, axis=1, keepdims=0), data)
 
 
 @translates("topk")
 def top_k(
-    g: Emitter,
+    g: Builder,
     data: Value,
     *,
     axis: int = -1,
@@ -110,21 +103,21 @@ def top_k(
 ) -> Any:
     if axis is None or ret_typ not in ("value", "indices", "both"):
         raise refuse("topk", axis=axis, ret_typ=ret_typ)
-    count = integers(g, k) if k > 0 else size_of(g, data, axis)
+    count = g.integers(k) if k > 0 else g.size_of(data, axis)
     values, positions = g.emit_all("TopK", 2, data, count, axis=axis, largest=int(not is_ascend))
     if ret_typ == "value":
         return values
-    positions = converted(g, positions, dtype)
+    positions = g.converted(positions, dtype)
     return (values, positions) if ret_typ == "both" else positions
 
 
 @translates("sort")
-def sort(g: Emitter, data: Value, *, axis: int = -1, is_ascend: bool = True) -> Value:
+def sort(g: Builder, data: Value, *, axis: int = -1, is_ascend: bool = True) -> Value:
     return top_k(g, data, axis=axis, k=0, ret_typ="value", is_ascend=is_ascend)
 
 
 @translates("argsort")
 def argsort(
-    g: Emitter, data: Value, *, axis: int = -1, is_ascend: bool = True, dtype: object = "float32"
+    g: Builder, data: Value, *, axis: int = -1, is_ascend: bool = True, dtype: object = "float32"
 ) -> Value:
     return top_k(g, data, axis=axis, k=0, is_ascend=is_ascend, dtype=dtype)

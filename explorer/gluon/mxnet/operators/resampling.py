@@ -6,24 +6,21 @@ import numpy as np
 
 from explorer.gluon.mxnet.operators.layers import deconvolution
 from explorer.gluon.mxnet.operators.registry import (
+    Builder,
     Value,
-    as_indices,
     as_list,
-    converted,
-    integers,
     refuse,
     translates,
 )
-from explorer.graph.builder import Emitter
 
 
-def _resized(g: Emitter, data: Value, size: Value, **method: Any) -> Value:
+def _resized(g: Builder, data: Value, size: Value, **method: Any) -> Value:
     return g.emit("Resize", data, None, None, size, axes=[2, 3], **method)
 
 
 @translates("UpSampling")
 def upsampling(
-    g: Emitter,
+    g: Builder,
     *data: Value,
     scale: int,
     sample_type: str,
@@ -40,7 +37,7 @@ def upsampling(
             num_filter=num_filter,
             num_group=num_filter,
         )
-    size = g.emit("Mul", g.emit("Shape", data[0], start=2), integers(g, scale))
+    size = g.emit("Mul", g.emit("Shape", data[0], start=2), g.integers(scale))
     method = {"coordinate_transformation_mode": "half_pixel", "mode": "nearest"}
     parts = [_resized(g, x, size, **method) for x in data]
     if len(parts) == 1:
@@ -50,7 +47,7 @@ def upsampling(
 
 @translates("_contrib_BilinearResize2D")
 def bilinear_resize(
-    g: Emitter,
+    g: Builder,
     data: Value,
     like: Value = None,
     *,
@@ -66,17 +63,17 @@ def bilinear_resize(
     elif mode != "size":
         raise refuse("BilinearResize2D", mode=mode)
     elif scale_height is None:
-        size = integers(g, height, width)
+        size = g.integers(height, width)
     else:
         scales = g.constant(np.array([scale_height, scale_width or scale_height], np.float32))
-        lengths = converted(g, g.emit("Shape", data, start=2), np.float32)
-        size = as_indices(g, g.emit("Mul", lengths, scales))
+        lengths = g.converted(g.emit("Shape", data, start=2), np.float32)
+        size = g.as_indices(g.emit("Mul", lengths, scales))
     transform = "align_corners" if align_corners else "pytorch_half_pixel"
     return _resized(g, data, size, mode="linear", coordinate_transformation_mode=transform)
 
 
 @translates("_contrib_AdaptiveAvgPooling2D")
-def adaptive_average_pooling(g: Emitter, data: Value, *, output_size: Any = ()) -> Value:
+def adaptive_average_pooling(g: Builder, data: Value, *, output_size: Any = ()) -> Value:
     size = (2 * (as_list(output_size) or [1]))[:2]
     if size == [1, 1]:
         return g.emit("GlobalAveragePool", data)

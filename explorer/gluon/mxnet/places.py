@@ -43,6 +43,6 @@ def _blocks(name: str) -> list[str]:
 
 
 def _root(blocks: Mapping[int, list[str]]) -> list[str]:
-    """The model's own prefix, whose count depends on how many models were made before it."""
+    """Return the model's own prefix, whose count depends on how many models were made before it."""
     firsts = {path[0] for path in blocks.values() if path}
     return list(firsts) if len(firsts) == 1 and any(len(p) > 1 for p in blocks.values()) else []

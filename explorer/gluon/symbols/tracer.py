@@ -1,7 +1,8 @@
 """Tracing: a Block runs as usual, and each operator that it calls is added to a symbol."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from explorer.errors import ModelError
 from explorer.gluon.mxnet.symbol import (
@@ -12,16 +13,26 @@ from explorer.gluon.mxnet.symbol import (
     Symbol,
     SymbolNode,
 )
+from explorer.gluon.nd.tensor import Tensor
+from explorer.gluon.parameters.parameter import Parameter
 from explorer.gluon.state import STATE
-from explorer.gluon.tensors.tensor import Tensor, is_array
+from explorer.gluon.tensors.base import is_array
 from explorer.graph.naming import join
 
-if TYPE_CHECKING:
-    from explorer.gluon.blocks.block import Block
+
+class Traceable(Protocol):
+    """What tracing needs of a Block."""
+
+    def collect_params(self) -> dict[str, Parameter]: ...
+    def _blocks(self) -> Iterable[tuple[str, object]]: ...
+    def _calling(self, arguments: Any) -> contextlib.AbstractContextManager[Any]: ...
+    def _run(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-class Recording:
-    def __init__(self, root: "Block") -> None:
+class Tracer:
+    """Builds the symbol of one call of a Block."""
+
+    def __init__(self, root: Traceable) -> None:
         self.variables: dict[str, Tensor] = {}  # Parameters and constants, by name.
         self.inputs: list[str] = []
         self.reads_shapes = False  # If so, sizes of these inputs may be built into the symbol.
@@ -30,19 +41,17 @@ class Recording:
         self.unrepeatable = ""  # Set if that changes even its outputs for these parameters.
         self.structure: Any = None  # How the outputs were nested.
         self.symbol = Symbol({}, ())
-        self._mode = STATE.differentiating, STATE.training
+        self._mode = STATE.recording, STATE.training
         self._nodes: dict[int, SymbolNode] = {}
         self._from_inputs: set[int] = set()
         self._variable_nodes: dict[int, int] = {}  # By the id of the tensor.
-        self._paths: dict[int, str] = {}
-        for path, block in root._blocks():
-            self._paths.setdefault(id(block), path)
+        self._paths = {id(block): path for path, block in reversed(list(root._blocks()))}
         self._names = {id(p): name for name, p in reversed(root.collect_params().items())}
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Call ``function``, whose arguments are Tensors, perhaps nested, and return its result."""
         given = leaves(arguments)
-        # Copies, so that the same tensor may be passed twice, or be in another recording.
+        # Copies, so that the same tensor may be passed twice, or be in another trace.
         inputs = [x.copy() for x in given]
         for position, x in enumerate(inputs):
             name = f"data{position}" if len(inputs) > 1 else "data"
@@ -51,12 +60,9 @@ class Recording:
             self._from_inputs.add(index)
             self.inputs.append(name)
         edges = [x._edge for x in inputs]
-        outer, STATE.recording = STATE.recording, self
-        try:
+        with STATE.using(tracer=self):
             result = function(*nested_like(arguments, inputs))
             heads = tuple(map(self._edge_of, leaves(result)))
-        finally:
-            STATE.recording = outer
         for original, x, edge in zip(given, inputs, edges, strict=True):
             if x._edge is not edge and original._parameter is None:
                 # The Block changed its argument in place, which its caller may see.
@@ -75,7 +81,8 @@ class Recording:
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
-        if self._mode != (STATE.differentiating, STATE.training):
+        """Append an operator that has just run."""
+        if self._mode != (STATE.recording, STATE.training):
             self.replayable = False
             if STATE.training and op in ("BatchNorm", "Dropout"):
                 self.unrepeatable = f"runs {op} in training mode"
@@ -93,7 +100,7 @@ class Recording:
         return x._edge is not None and x._edge[0] is self and x._edge[1][0] in self._from_inputs
 
     def read(self, x: Tensor) -> None:
-        """Learn that Python is given the values of ``x``."""
+        """Note that Python reads the values of ``x``."""
         if self.depends_on_inputs(x):
             raise ModelError(
                 "The Block reads a tensor's values in Python, which a graph cannot hold. "
@@ -102,13 +109,13 @@ class Recording:
         self.replayable = False
 
     def overwrite(self, x: Tensor) -> None:
-        """Learn that ``x`` is about to change in place. A constant keeps the values it had."""
+        """Note that ``x`` is about to change in place. A constant keeps the values it had."""
         if x._parameter is not None:
             raise ModelError(
                 f"The Block changes {x._parameter.name} in place, which a graph cannot hold."
             )
         if (index := self._variable_nodes.pop(id(x), None)) is not None:
-            self.variables[self._nodes[index].name] = Tensor(x._values, x.dtype)
+            self.variables[self._nodes[index].name] = x._detached()
             self.replayable = False
 
     def _edge_of(self, x: Any) -> Edge:

@@ -1,4 +1,4 @@
-"""The operators that do something else in training, or to gradients."""
+"""Operators that differ from their translation in training, or in their gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,33 +7,35 @@ import numpy as np
 
 from explorer.devices import namespace
 from explorer.errors import InputError, UnsupportedError
-from explorer.gluon.calls.eager import EAGER
-from explorer.gluon.mxnet.operators import find_translation
-from explorer.gluon.mxnet.operators.layers import swapped
-from explorer.gluon.mxnet.operators.registry import as_list
+from explorer.gluon.mxnet.operators import TRANSLATIONS
+from explorer.gluon.mxnet.operators.registry import Builder, as_list
 from explorer.gluon.mxnet.symbol import LABELLED
 from explorer.gluon.state import RANDOM, STATE
+from explorer.gluon.tensors.base import (
+    BaseTensor,
+    on_device,
+)
 from explorer.gluon.tensors.tape import record
-from explorer.gluon.tensors.tensor import Tensor, held, literal
 from explorer.ops import Operator
 
 
 def _batch_norm(
-    data: Tensor,
-    *parameters: Tensor,
+    g: Builder,
+    data: BaseTensor,
+    *parameters: BaseTensor,
     eps: float = 1e-3,
     momentum: float = 0.9,
     fix_gamma: bool = True,
     use_global_stats: bool = False,
     axis: int = 1,
     **_: Any,
-) -> Tensor | None:
+) -> BaseTensor | None:
     if use_global_stats or not STATE.training:
         return None
-    y, *updated = EAGER.emit_all(
+    y, *updated = g.emit_all(
         "BatchNormalization",
         3,
-        swapped(EAGER, data, 1, axis),
+        g.swapped(data, 1, axis),
         *parameters,
         epsilon=eps,
         momentum=momentum,
@@ -41,13 +43,13 @@ def _batch_norm(
         unit_scale=int(fix_gamma),
     )
     for running, new in zip(parameters[2:], updated, strict=True):
-        running._values = held(new._values, running.dtype, running._device)
-    return swapped(EAGER, y, 1, axis)
+        running._values = on_device(new._values, running.dtype, running._device)
+    return g.swapped(y, 1, axis)
 
 
 def _dropout(
-    data: Tensor, *, p: float = 0.5, mode: str = "training", axes: Any = ()
-) -> Tensor | None:
+    g: Builder, data: BaseTensor, *, p: float = 0.5, mode: str = "training", axes: Any = ()
+) -> BaseTensor | None:
     if not 0 <= p < 1:
         raise InputError(f"Dropout's rate must be at least 0 and below 1, not {p}.")
     if mode != "always" and not STATE.training:
@@ -55,33 +57,33 @@ def _dropout(
     shared = [axis % data.ndim for axis in as_list(axes)]
     shape = [1 if axis in shared else size for axis, size in enumerate(data._shape)]
     kept = np.asarray((RANDOM.random(shape, np.float32) >= p) / (1 - p))
-    return EAGER.emit("Mul", data, literal(kept))
+    return g.emit("Mul", data, g.constant(kept))
 
 
-def _block_gradient(data: Tensor) -> Tensor:
-    return Tensor(data._values, data.dtype)
+def _block_gradient(g: Builder, data: BaseTensor) -> BaseTensor:
+    return data._detached()
 
 
-def _loss(data: Tensor, *, grad_scale: float = 1, normalization: str = "null") -> Tensor:
-    """Its gradient is a constant, whatever arrives from above."""
+def _loss(
+    g: Builder, data: BaseTensor, *, grad_scale: float = 1, normalization: str = "null"
+) -> BaseTensor:
+    """Return ``data`` with a constant gradient, whatever arrives from above."""
     if normalization not in ("null", "batch"):
-        return _refusing(f"MakeLoss with normalization={normalization!r}", data)
+        return _without_gradient(f"MakeLoss with normalization={normalization!r}", data)
     scale = grad_scale / (data._shape[0] if normalization == "batch" else 1)
     return _with_gradient("MakeLoss", data, lambda dy, y, x: (namespace(x).full_like(x, scale),))
 
 
-def _loss_head(name: str) -> Callable[..., Tensor]:
-    """MXNet gives these the gradient of a loss on the label, and not that of their output."""
+def _loss_head(name: str) -> Callable[..., BaseTensor]:
+    """Return an operator that refuses ``backward``: MXNet's has the gradient of a hidden loss."""
 
-    def head(*inputs: Tensor, **attributes: Any) -> Tensor:
-        translation = find_translation(name)
-        assert translation is not None
-        return _refusing(name, translation(EAGER, inputs, attributes)[0])
+    def head(g: Builder, *inputs: BaseTensor, **attributes: Any) -> BaseTensor:
+        return _without_gradient(name, TRANSLATIONS[name](g, inputs, attributes)[0])
 
     return head
 
 
-def _refusing(name: str, y: Tensor) -> Tensor:
+def _without_gradient(name: str, y: BaseTensor) -> BaseTensor:
     def refuse(*_: Any) -> None:
         raise UnsupportedError(
             f"{name} has no gradient here: in MXNet it has that of a loss of its own. Compute "
@@ -91,16 +93,16 @@ def _refusing(name: str, y: Tensor) -> Tensor:
     return _with_gradient(name, y, refuse)
 
 
-def _with_gradient(name: str, x: Tensor, backward: Callable[..., Any]) -> Tensor:
-    y = Tensor(x._values, x.dtype)
-    if STATE.differentiating:
+def _with_gradient(name: str, x: BaseTensor, backward: Callable[..., Any]) -> BaseTensor:
+    y = x._detached()
+    if STATE.recording:
         operator = Operator(name=name, forward=lambda values: values, backward=backward)
         record(operator, {}, [x], [x._values], [y])
     return y
 
 
 # Each returns None to leave the call to the usual translation.
-OVERRIDES: dict[str, Callable[..., Tensor | None]] = {
+OVERRIDES: dict[str, Callable[..., BaseTensor | None]] = {
     "BatchNorm": _batch_norm,
     "Dropout": _dropout,
     "BlockGrad": _block_gradient,

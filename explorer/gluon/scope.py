@@ -1,23 +1,41 @@
-"""Which Block is being called, and the dtypes that a Plan has fixed for its operators."""
+"""The Block that is being built or called: its names, and the dtypes that a Plan gives it."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from explorer.formats.floats import FloatFormat, format_of
-from explorer.gluon.state import STATE
 from explorer.graph.naming import join
 from explorer.plan.patterns import covers
 from explorer.plan.plan import Plan
 
-if TYPE_CHECKING:
-    from explorer.gluon.blocks.block import Block
+
+@dataclass(eq=False)
+class NameScope:
+    """Gives Gluon's prefixes, such as ``resnetv10_conv0_``, to the Blocks made inside a Block."""
+
+    prefix: str = ""
+    child_params: Callable[[str], Any] | None = None  # Makes the `params` of such a Block.
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def prefix_for(self, alias: str, given: str | None) -> str:
+        if given is None:
+            given = f"{alias}{self.counts[alias]}_"
+            self.counts[alias] += 1
+        return self.prefix + given
+
+
+GLOBAL_NAMES = NameScope()
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
 
 @dataclass(frozen=True)
-class Pins:
+class BlockPlan:
     """A plan as one Block sees it. Without one, a layer follows its parameters or its input."""
 
     plan: Plan
@@ -34,28 +52,20 @@ class Pins:
 
 @dataclass(frozen=True)
 class Scope:
-    block: "Block"
-    pins: Pins | None
+    """One call of a Block."""
+
+    block: Named
+    plan: BlockPlan | None
     inner: str = ""  # Within a SymbolBlock, the path of the Block that it was exported from.
     counts: Counter[tuple[int, str]] = field(default_factory=Counter)  # Shared by a whole call.
 
     def next_format(self, op: str) -> FloatFormat | None:
         """Return the plan's format for the next operator of a type, named as the graph names it."""
-        pins = self.pins
-        if pins is None:
+        own = self.plan
+        if own is None:
             return None
-        if pins.path and (pins.is_leaf or pins.path in pins.plan):
-            return pins.format_at(pins.path)
-        key = id(pins.plan), join(pins.path, op)
+        if own.path and (own.is_leaf or own.path in own.plan):
+            return own.format_at(own.path)
+        key = id(own.plan), join(own.path, op)
         self.counts[key] += 1
-        return pins.format_at(key[1] + (f"_{self.counts[key] - 1}" if self.counts[key] > 1 else ""))
-
-
-@contextlib.contextmanager
-def entering(block: "Block", pins: Pins | None, inner: str = "") -> Iterator[None]:
-    outer = STATE.scope
-    STATE.scope = Scope(block, pins, inner, outer.counts if outer else Counter())
-    try:
-        yield
-    finally:
-        STATE.scope = outer
+        return own.format_at(key[1] + (f"_{self.counts[key] - 1}" if self.counts[key] > 1 else ""))

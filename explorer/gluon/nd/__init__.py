@@ -1,0 +1,1 @@
+"""The Tensor and ``explorer.nd``, which give users the operators of ``calls``."""
