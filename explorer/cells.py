@@ -30,13 +30,13 @@ def kernel_shell() -> Any:
 
 
 def shows_only_text() -> bool:
-    """IPython in a terminal asks for a widget and a picture too, and throws them away."""
+    """Whether this is IPython in a terminal, which asks for a widget too and throws it away."""
     shell = _shell()
     return shell is not None and shell.display_formatter.active_types == ["text/plain"]
 
 
 def current_run() -> Run | None:
-    """Editors name the cell that they run. nbconvert and the like, where no one clicks, do not."""
+    """Return the cell and the request that are running. nbconvert and the like name no cell."""
     parent = getattr(kernel_shell(), "parent_header", None) or {}
     cell = parent.get("metadata", {}).get("cellId")
     return Run(cell, parent["header"]["msg_id"]) if cell else None
@@ -51,7 +51,7 @@ def hold(run: Run, shown: object, hide: Callable[[], None]) -> None:
 
 
 def forget(shown: object) -> None:
-    """Leave it to the user's variables whether it lives on."""
+    """Drop our references to it and IPython's, so that only the user's variables hold it."""
     _showings[:] = [each for each in _showings if each.shown is not shown]
     if shell := kernel_shell():
         _drop_from_history(shell, shown)
@@ -76,7 +76,7 @@ def _hide_earlier(run: Run) -> bool:
 
 
 def _drop_from_history(shell: Any, value: object) -> None:
-    """IPython keeps each cell's result for good: in ``Out``, as ``_7``, and at first as ``_``."""
+    """Remove a cell's result from ``Out``, ``_7`` and ``_``, where IPython keeps it."""
     results, names, hidden = shell.history_manager.output_hist, shell.user_ns, shell.user_ns_hidden
     for number in [number for number, result in results.items() if result is value]:
         del results[number]

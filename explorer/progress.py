@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from explorer.cells import kernel_shell
 
-_PATIENCE = 2.0  # Seconds before anything is shown.
+_DELAY = 2.0  # Seconds before anything is shown.
 _LISTENER = contextvars.ContextVar[Callable[[str], None] | None]("listener", default=None)
 
 
@@ -20,7 +20,7 @@ _LISTENER = contextvars.ContextVar[Callable[[str], None] | None]("listener", def
 def progress(subject: str) -> Iterator[Callable[[str], None]]:
     """Yield a function that names the current step. A clock runs beside it."""
     layout = "{desc} [{elapsed}]"
-    bar = tqdm(desc=subject, bar_format=layout, delay=_PATIENCE, leave=False, file=_stream())
+    bar = tqdm(desc=subject, bar_format=layout, delay=_DELAY, leave=False, file=_stream())
     done = threading.Event()
 
     def tick() -> None:

@@ -7,8 +7,8 @@ from types import MappingProxyType
 from typing import Any
 
 from explorer import cells
-from explorer.analysis.changes import Change
-from explorer.analysis.detail import Detail
+from explorer.analysis.changes import Change, changes_of
+from explorer.analysis.detail import Detail, detail_of
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
@@ -25,8 +25,10 @@ from explorer.app.searching import MoreData
 from explorer.app.session import Session
 from explorer.importers.models import Model
 from explorer.plan.calibration import Calibration
+from explorer.plan.editor import PlanEditor
 from explorer.plan.plan import Plan, describe, with_calibration
 from explorer.progress import progress
+from explorer.runtime.worker import never
 from explorer.storage.files import PathLike
 
 
@@ -56,7 +58,7 @@ class Explorer:
     @property
     def plan(self) -> Plan:
         """Each layer's Precision. In a plan that is assigned, layers left out are as loaded."""
-        return self._evaluator.engine.calibrator.deferred(self._session.plan)
+        return self._evaluator.engine.calibrator.deferred(self._editor.plan)
 
     @plan.setter
     def plan(self, plan: Mapping[str, object]) -> None:
@@ -66,19 +68,19 @@ class Explorer:
     @property
     def pinned(self) -> list[str]:
         """The layers that keep their Precision through every change of plan, until unpinned."""
-        return list(filter(self._session.pinned.__contains__, self.layers))
+        return list(filter(self._editor.pinned.__contains__, self.layers))
 
     @pinned.setter
     def pinned(self, patterns: str | Iterable[str]) -> None:
-        self._session.pin_only(self._selected(patterns))
+        self._editor.pin_only(self._selected(patterns))
 
     def pin(self, patterns: str | Iterable[str]) -> None:
         """Add layers, containers or globs' matches to ``pinned``."""
-        self._session.pin(self._selected(patterns), True)
+        self._editor.pin(self._selected(patterns), True)
 
     def unpin(self, patterns: str | Iterable[str]) -> None:
         """Take layers, containers or globs' matches out of ``pinned``."""
-        self._session.pin(self._selected(patterns), False)
+        self._editor.pin(self._selected(patterns), False)
 
     def set(
         self,
@@ -96,20 +98,20 @@ class Explorer:
         """
         given = {"weights": weights, "inputs": inputs, "group_size": group_size}
         change = methodcaller("set", pattern, dtype, **given)
-        self._session.change(change, self._session.plan.select(pattern))
+        self._editor.change(change, self._editor.plan.select(pattern))
 
     def calibrate(self, percentile: float = 100) -> None:
         """Measure anew the ranges of int8 and float8 inputs: a percentile of their magnitudes."""
         calibration = Calibration(percentile)
-        self._session.change(lambda plan: with_calibration(plan, calibration))
+        self._editor.change(lambda plan: with_calibration(plan, calibration))
 
     def undo(self) -> None:
         """Take back the latest change of plan or of pins, if there is one."""
-        self._session.undo()
+        self._editor.undo()
 
     def reset(self) -> None:
         """Return to the dtypes that the model was loaded with, but for pinned layers."""
-        self._session.reset()
+        self._editor.reset()
 
     def run(self, *, client: Any = None) -> Result:
         """Return the figures of the current plan, recomputing only what has changed.
@@ -117,7 +119,7 @@ class Explorer:
         With a Dask ``client``, its workers share the batches.
         """
         with self._clusters.using(client):
-            return self._session.run(self._session.plan)
+            return self._session.run(self._editor.plan)
 
     def fix(self, headroom: float = 2) -> Result:
         """Widen just the unpinned layers whose values do not fit, and run the new plan.
@@ -196,11 +198,11 @@ class Explorer:
 
     def detail(self, layer: str) -> Detail:
         """Return histograms of a layer's weights and activations, and its worst channels."""
-        return self._session.detail(self._session.plan, layer)
+        return detail_of(self._evaluator, self._editor.plan, layer, never)
 
     def changes(self, count: int = 8) -> list[Change]:
         """Return the samples whose output changed most, with their answers before and after."""
-        return self._session.changes(self._session.plan, count)
+        return changes_of(self._evaluator, self._editor.plan, self._model.vocabulary, count, never)
 
     def plot(self, kind: str, layer: str | None = None) -> Any:
         """Return one of the widget's plots as a matplotlib Figure.
@@ -214,7 +216,7 @@ class Explorer:
 
     def keep(self, name: str) -> None:
         """Remember the current plan's Result in ``kept``."""
-        self._session.keep(self._session.plan, name)
+        self._session.keep(self._editor.plan, name)
 
     def rename_kept(self, name: str, new_name: str) -> None:
         """Give a kept plan a name that no other has."""
@@ -231,7 +233,7 @@ class Explorer:
 
     def code(self) -> str:
         """Return the few calls that rebuild the current plan and its pins."""
-        return self._session.code(self._session.plan)
+        return self._editor.code(self._editor.plan)
 
     def export(self, path: PathLike, *, overwrite: bool = False) -> Export:
         """Write the model in the plan's formats: ``.safetensors``, ``.onnx`` or ``-symbol.json``.
@@ -239,14 +241,14 @@ class Explorer:
         It replaces an earlier export, once the new one has been read back and checked. Replacing
         any other file, or one that the model was loaded from, needs ``overwrite``.
         """
-        return self._session.export(self._session.plan, path, overwrite)
+        return self._session.export(self._editor.plan, path, overwrite)
 
     def report(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the current plan's figures, findings, plots and layers as one HTML file.
 
         Replacing a file that is not an earlier report needs ``overwrite``.
         """
-        self._session.report(self._session.plan, path, overwrite)
+        self._session.report(self._editor.plan, path, overwrite)
 
     def wait(self) -> None:
         """Wait until the widget shows the current plan, and raise the error if its run failed."""
@@ -260,20 +262,20 @@ class Explorer:
         self._session.free_caches()
 
     def __repr__(self) -> str:
-        return f"<Explorer of {self._session.name}: {describe(self._session.plan)}>"
+        return f"<Explorer of {self._session.name}: {describe(self._editor.plan)}>"
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         if cells.shows_only_text():
             return {"text/plain": repr(self)}
-        self._display.is_beyond_cells = True
-        return {**self._live(), "image/png": self._display.still(), "text/plain": repr(self)}
+        self._display.is_outside_cells = True
+        return {**self._live(), "image/png": self._display.snapshot_png(), "text/plain": repr(self)}
 
     def _ipython_display_(self) -> None:
         if run := cells.current_run():
             self._display.show(self._live())
             cells.hold(run, self, self._leave_cells)
         elif cells.kernel_shell():
-            self._display.is_beyond_cells = True
+            self._display.is_outside_cells = True
             self._display.show_once(self._live(), repr(self))
         else:
             raise NotImplementedError  # IPython then takes the bundle.
@@ -281,11 +283,11 @@ class Explorer:
     def _selected(self, patterns: str | Iterable[str] | None) -> list[str]:
         if isinstance(patterns, str) or not isinstance(patterns, Iterable):
             patterns = [] if patterns is None else [patterns]
-        plan = self._session.plan
+        plan = self._editor.plan
         return [path for pattern in patterns for path in plan.select(pattern)]
 
     def _leave_cells(self) -> None:
-        if not self._display.is_beyond_cells:
+        if not self._display.is_outside_cells:
             self._hide()
 
     def _live(self) -> dict[str, Any]:
@@ -293,6 +295,10 @@ class Explorer:
 
     def _hide(self) -> None:
         self._display.close()
+
+    @property
+    def _editor(self) -> PlanEditor:
+        return self._session.editor
 
     @property
     def _model(self) -> Model:

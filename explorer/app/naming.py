@@ -4,7 +4,7 @@ from explorer.importers.models import Model
 
 
 def name_of(model: Model) -> str:
-    """A file such as ``model_fp16.onnx`` is named after its repository, if it lies in one."""
+    """Return the model's name, or its repository's for a file such as ``model_fp16.onnx``."""
     if model.name.partition("_")[0] != "model" or not model.sources:
         return model.name
     variant = model.name.removeprefix("model")

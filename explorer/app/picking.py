@@ -23,6 +23,8 @@ _MOST_FILES = 200
 
 
 class PickedExplorer(Explorer):
+    """An Explorer whose widget has fields for loading another model or other inputs."""
+
     def __init__(
         self, load: Callable[[dict[str, str]], Explorer], variables: Mapping[str, object]
     ) -> None:
@@ -63,7 +65,7 @@ class PickedExplorer(Explorer):
         if earlier.has_work and is_same:
             # A file may have been rewritten, and a module may take another path on other inputs.
             if (chosen.layers, chosen._model.graph.plan) == (self.layers, self._model.graph.plan):
-                chosen._session.take_over(earlier)
+                chosen._session.resume(earlier)
             else:
                 confirm(f"The model now has other layers or dtypes. {loss}")
         widget = self._display.switch(chosen._session)
@@ -73,6 +75,7 @@ class PickedExplorer(Explorer):
         return widget
 
     def _offers(self, field: str) -> list[str]:
+        """Return the variables and the nearby files that may suit a field."""
         variables = [
             name
             for name, value in self._variables.items()
@@ -80,5 +83,5 @@ class PickedExplorer(Explorer):
             and name != "In"
             and any(kind.__name__ in _TYPES.get(field, ()) for kind in type(value).__mro__)
         ]
-        files = (path for path in (*glob.glob("*"), *glob.glob(os.path.join("*", "*"))))
+        files = (*glob.glob("*"), *glob.glob(os.path.join("*", "*")))
         return [*variables, *sorted(f for f in files if f.endswith(_ENDINGS[field]))[:_MOST_FILES]]

@@ -44,7 +44,7 @@ _LOOKS = {
     "int8": Look("#cc79a7", _star(4)),
     "int4": Look("#8a5fdc", _star(3, 180)),
     "mxfp8": Look("#2ab7b0", _star(5)),
-    "mxfp6": Look("#d9604c", _star(6, 30, 0.55)),
+    "mxfp6": Look("#1b7f96", _star(6, 0, 0.3)),
     "mxfp4": Look("#b8306f", _star(10, 0, 0.5)),
     "nvfp4": Look("#8fb821", _star(12, 0, 0.55)),
 }
@@ -52,7 +52,7 @@ CUSTOM = Look("#a09a55", _star(8, 45, 0.45))
 
 
 def look_of(fmt: Format) -> Look:
-    """int4 looks the same in groups of any size, and all custom formats look alike."""
+    """Return a format's colour and marker. All int4 look alike, and so do all custom floats."""
     name = preset_of(fmt).name if isinstance(fmt, QuantFormat) else fmt.name
     return _LOOKS.get(name, CUSTOM)
 

@@ -10,7 +10,7 @@ from explorer.ui.backend import Backend
 
 class Edits:
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._paths = backend, list(backend.plan)
+        self._backend, self._paths = backend, list(backend.editor.plan)
 
     def set(self, layers: Sequence[int], field: str, value: str | None) -> None:
         """Change one field of each layer's Precision, and keep the other two."""
@@ -21,10 +21,10 @@ class Edits:
             # As with `ex.set`, only choosing a dtype ends an upcast.
             return plan.updated(Plan(changes, upcasts=() if field == "dtype" else plan.upcasts))
 
-        self._backend.change(change, paths)
+        self._backend.editor.change(change, paths)
 
     def pin(self, layers: Sequence[int], pinned: bool) -> None:
-        self._backend.pin([self._paths[place] for place in layers], pinned)
+        self._backend.editor.pin([self._paths[place] for place in layers], pinned)
 
     def apply(self, key: str) -> state.State:
         """Take the plan of a point on the frontier's plot."""
@@ -34,12 +34,6 @@ class Edits:
 
     def restore(self, name: str) -> state.State:
         return {"remark": self._backend.apply(self._backend.history.kept_as(name).plan)}
-
-    def undo(self) -> None:
-        self._backend.undo()
-
-    def reset(self) -> None:
-        self._backend.reset()
 
 
 def _with_field(precision: Precision, field: str, value: str | None) -> Precision:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from explorer.errors import InputError
-from explorer.plan.plan import Plan, same_formats
+from explorer.plan.editor import PlanEditor
+from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Cancelled
-from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
 from explorer.ui.state import State
 from explorer.ui.view import View
@@ -37,12 +37,14 @@ class Outcome:
 
     @property
     def line(self) -> str:
-        """Each file that was written has one, and each kind of job has one for all else."""
+        """The key of its line: the file that it wrote, or else the name of its job."""
         return str(self.files[0].path) if self.files else self.job
 
 
 @dataclass(frozen=True)
 class Job:
+    """What a running job is given."""
+
     plan: Plan  # In force at the click.
     report: Callable[[str], None]
     cancelled: Callable[[], bool]
@@ -62,10 +64,10 @@ class _Unconfirmed(Exception):
 
 
 class Jobs:
-    """One runs at a time."""
+    """Runs one job at a time, and keeps the lines that say how the latest ones ended."""
 
-    def __init__(self, backend: Backend, view: View) -> None:
-        self._backend, self._view = backend, view
+    def __init__(self, editor: PlanEditor, view: View) -> None:
+        self._editor, self._view = editor, view
         self.worker, self._cancelled = LatestOnly(), threading.Event()
         self._outcomes: dict[str, Outcome] = {}  # By line.
         self._showing = threading.RLock()
@@ -77,7 +79,7 @@ class Jobs:
         if self._view.task:
             raise InputError("Another job is at work. Wait for it to end, or cancel it.")
         self._cancelled.clear()
-        job = Job(self._backend.plan, self._report, self._cancelled.is_set, confirmed)
+        job = Job(self._editor.plan, self._report, self._cancelled.is_set, confirmed)
 
         def run() -> None:
             outcome = None
@@ -136,7 +138,7 @@ class Jobs:
                     "files": [file.path.name for file in each.files],
                     "applied": each.plan is not None,
                     "earlier": each.plan is not None
-                    and not same_formats(each.plan, self._backend.plan),
+                    and not self._editor.are_equal(each.plan, self._editor.plan),
                 }
                 for line, each in self._outcomes.items()
             }

@@ -31,7 +31,7 @@ def spans_for(precision: Precision, field: str, largest: float) -> list[Span]:
 
 
 def _span(fmt: Format, largest: float) -> Span:
-    """A scaled format is shown with the scale that the largest value would give it."""
+    """Return a format's range. A scaled one has the scale that ``largest`` would give it."""
     if isinstance(fmt, FloatFormat) or not fmt.is_scaled:
         values = fmt if isinstance(fmt, FloatFormat) else TF32_VALUES
         return Span(fmt, values.smallest_subnormal, values.smallest_normal, values.max)

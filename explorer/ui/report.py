@@ -1,4 +1,4 @@
-"""One HTML file that tells a Result whole. It has no script, and loads nothing from elsewhere."""
+"""A Result as one HTML file, which has no script and loads nothing from elsewhere."""
 
 import base64
 import os
@@ -31,7 +31,7 @@ REPORT = Kind(
 
 
 def report_of(name: str, samples: int, result: Result, sources: Collection[Path] = ()) -> str:
-    """``sources`` are the files of the model and its data, whose folders the page must not name."""
+    """Return the page, without the folders of ``sources``: the files of the model and its data."""
     folders = {str(folder) for source in sources for folder in source.parents}
     name, *notes = (_without_folders(text, folders) for text in (name, *result.notes))
     pictures = "".join(
@@ -86,7 +86,7 @@ def _without_folders(text: str, known: Collection[str]) -> str:
 
 
 def _cards(result: Result) -> str:
-    """The time of one rerun says nothing to a reader."""
+    """Return the headline figures, without the time of the rerun."""
     return "".join(
         f'<div class="{"bad" * card.bad}"><span>{escape(card.title)}</span>'
         f"<b>{escape(card.value)}</b><span>{escape(card.detail)}</span></div>"

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from explorer.analysis.diagnostics.near_overflow import near_overflow
@@ -15,7 +15,7 @@ from explorer.formats.presets import PRESETS
 from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
 from explorer.plan.patterns import containers_of
-from explorer.plan.plan import Plan, describe, same_formats
+from explorer.plan.plan import Plan, describe
 from explorer.plan.repeated_modules import repeated_blocks, role_of
 from explorer.targets.registry import TARGETS
 from explorer.ui import summary, tree
@@ -32,7 +32,7 @@ _FIXABLE = ("overflow", "underflow", "saturated", "nan")  # Kinds of finding.
 
 
 def number(value: float) -> float | str:
-    """JSON has no infinity or NaN, but JavaScript's ``Number`` reads their names."""
+    """Return a float for JSON: infinity and NaN as the names that JavaScript's ``Number`` reads."""
     if math.isfinite(value):
         return value
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
@@ -74,7 +74,7 @@ def structure(backend: Backend, reference: Result) -> State:
 
 
 def _is_block(row: tree.Row, blocks: set[str]) -> bool:
-    """A row may stand for several containers, of which each has only the next in it."""
+    """Whether a row is a repeated block. It may stand for a chain of containers."""
     own = containers_of(f"{row.path}.")[-1 - row.label.count(".") :]
     return row.is_group and not blocks.isdisjoint(own)
 
@@ -121,20 +121,20 @@ def figures(result: Result) -> State:
     layers = result.layers.values()
     return {
         **{name: [number(getattr(layer, name)) for layer in layers] for name in _COLUMNS},
-        "run": str(id(result)),  # By which the close-ups of this run are known.
+        "run": str(id(result)),  # By which the detail panels of this run are known.
         "format": [leading_format(layer.effective).name for layer in layers],
         "stored": [(layer.effective.weights or layer.dtype).name for layer in layers],
         "dtype": [layer.dtype.name for layer in layers],
     }
 
 
-def kept(results: Mapping[str, Result], current: Plan) -> State:
+def kept(results: Mapping[str, Result], is_current: Callable[[Plan], bool]) -> State:
     return {
         name: {
             "place": place,  # A browser would put names that are numbers first.
             "cards": [card._asdict() for card in summary.cards_of(result)],
             "plan": summary.formats_of(result),
-            "current": same_formats(result.plan, current),
+            "current": is_current(result.plan),
         }
         for place, (name, result) in enumerate(results.items())
     }
@@ -146,23 +146,22 @@ def sensitivity(drifts: Mapping[tuple[str, str], float], paths: list[str]) -> St
 
 
 class Frontier:
-    """Describes each point once, since that takes a pass over its plan."""
+    """The frontier's points as JSON. Each is described once, which takes a pass over its plan."""
 
     def __init__(self, graph: Graph) -> None:
         self._operands = operands_of(graph)
         self._known: dict[str, tuple[Point, State]] = {}  # Holding a point keeps its key unique.
 
-    def of(self, points: Mapping[str, Sequence[Point]], current: Plan) -> State:
+    def of(
+        self, points: Mapping[str, Sequence[Point]], is_current: Callable[[Plan], bool]
+    ) -> State:
         self._known = known = {
             key_of(point): self._known.get(key_of(point)) or (point, self._described(point))
             for found in points.values()
             for point in found
         }
         return {
-            source: [
-                {**known[key_of(each)][1], "current": same_formats(each.plan, current)}
-                for each in found
-            ]
+            source: [{**known[key_of(each)][1], "current": is_current(each.plan)} for each in found]
             for source, found in points.items()
         }
 

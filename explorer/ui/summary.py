@@ -84,7 +84,7 @@ def _saving(ours: int, theirs: int) -> str:
 
 
 def _percent(share: float) -> str:
-    """Only a whole is shown as 100%."""
+    """Format a share, rounding nothing up to 100%."""
     if math.isnan(share):
         return UNMEASURED
     return "100%" if share == 1 else f"{min(share, 0.999):.1%}"

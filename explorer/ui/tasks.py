@@ -8,7 +8,6 @@ from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.sensitivity.forecast import parts_of
 from explorer.analysis.sensitivity.sensitivity import USUAL_FORMATS, named_formats
-from explorer.plan.plan import same_formats
 from explorer.storage.files import as_path
 from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
@@ -47,7 +46,7 @@ class Tasks:
             request = {"formats": formats, "budget": Budget(**budget), "target": target}
             found = self._backend.search(job.report, job.cancelled, **request)
             message = reworded(repr(found))
-            if not (found.met and self._backend.propose(found.plan, job.plan)):
+            if not (found.met and self._backend.editor.propose(found.plan, job.plan)):
                 return Outcome(f"{message} It was not applied.", "calm" if found.met else "bad")
             return _judged(
                 Outcome(f"{message} It was applied.", "good", plan=found.plan), found.result
@@ -58,7 +57,7 @@ class Tasks:
     def keep(self, name: str) -> None:
         def work(job: Job) -> None:
             kept = self._backend.history.kept.get(name)
-            if kept and not same_formats(kept.plan, job.plan):
+            if kept and not self._backend.editor.are_equal(kept.plan, job.plan):
                 job.confirm(f"Another plan is kept as “{name}”. Replace it?")
             self._backend.keep(job.plan, name)
 
@@ -109,7 +108,7 @@ class Tasks:
 
 
 def _judged(outcome: Outcome, result: Result) -> Outcome:
-    """A job that went well is no success if its plan harms the model."""
+    """Turn a success into a warning if its plan harms the model."""
     if not (alarms := alarms_of(result)):
         return outcome
     subject = "The exported plan" if outcome.files else "The plan that was found"

@@ -13,7 +13,7 @@ _WEB = Path(__file__).with_name("web")
 
 
 def _joined(pattern: str) -> str:
-    """anywidget takes one module, so ours share a scope and their imports are left out."""
+    """Join our files into the one module that anywidget takes, without their imports."""
     text = "\n".join(file.read_text(encoding="utf-8") for file in sorted(_WEB.glob(pattern)))
     return re.sub(r'(?m)^import \{[^}]*\} from "\./\w+\.js";$', "", text)
 
@@ -48,7 +48,7 @@ class View(anywidget.AnyWidget):
     sensitivity = _state()
     frontier = _state()
     kept = _state()
-    # These follow the figures, from closeups.py.
+    # These follow the figures, from detail_panels.py.
     own, detail, changes, code = _state(), _state(), _state(), _state()
     rerun = _state()  # Empty when the figures are the plan's. Else an estimate, or an error.
     task = _state()  # The long job that is at work, if one is.
@@ -57,7 +57,7 @@ class View(anywidget.AnyWidget):
     search = _state()  # The latest search's target.
     size = _state()  # A size budget that a search can meet.
     picker = _state()  # Its offers and what was loaded. Empty where there is no picker.
-    picture = _state()  # The output that a saved notebook keeps.
+    snapshot = _state()  # The output that a saved notebook keeps.
     own_id = traitlets.Unicode().tag(sync=True)  # anywidget does not tell our module.
 
     def __init__(self, **state: object) -> None:
@@ -66,7 +66,7 @@ class View(anywidget.AnyWidget):
         super().__init__(model_id=name, own_id=name, **state)
 
     def send_state(self, key: object = None) -> None:
-        """One thread at a time reads and sends, so that an older value never arrives last."""
+        """Send from one thread at a time, so that an older value never arrives last."""
         with self._sending:
             super().send_state(key)
 

@@ -12,10 +12,10 @@ from explorer.runtime.batch_pass import Cancelled
 from explorer.runtime.worker import Cancel
 from explorer.ui import state
 from explorer.ui.backend import Backend
-from explorer.ui.closeups import Closeups
+from explorer.ui.detail_panels import DetailPanels
 from explorer.ui.edits import Edits
 from explorer.ui.jobs import Jobs
-from explorer.ui.picture import Picture
+from explorer.ui.snapshot import Snapshot
 from explorer.ui.tasks import Tasks
 from explorer.ui.view import View
 from explorer.ui.wording import explain
@@ -26,46 +26,56 @@ _GAP = 0.02  # Seconds between refreshes, so that a loop of calls does not send 
 
 class ExplorerWidget:
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._wanted = backend, backend.plan
+        self._backend, self._wanted = backend, backend.editor.plan
         self._reference = backend.run(backend.evaluator.reference_plan)
         self._shown = backend.run(self._wanted)
         self._writing = threading.RLock()  # Between a new plan and the figures of the one before.
-        self._refreshes, self._runs, self._picture = LatestOnly(), LatestOnly(), Picture()
+        self._refreshes, self._runs, self._snapshot = LatestOnly(), LatestOnly(), Snapshot()
         self._frontier, self._is_closed = state.Frontier(backend.model.graph), False
         self.view = view = View(
             structure=state.structure(backend, self._reference),
             figures=state.figures(self._shown),
             **self._current_state(),
         )
-        self.jobs, self._closeups = jobs, closeups = Jobs(backend, view), Closeups(backend, view)
+        self.jobs, self._panels = jobs, panels = (
+            Jobs(backend.editor, view),
+            DetailPanels(backend, view),
+        )
         edits, tasks = Edits(backend), Tasks(backend, jobs)
         actions: list[Callable[..., state.State | None]] = [
-            *(edits.set, edits.pin, edits.apply, edits.restore, edits.undo, edits.reset),
+            *(
+                edits.set,
+                edits.pin,
+                edits.apply,
+                edits.restore,
+                backend.editor.undo,
+                backend.editor.reset,
+            ),
             *(tasks.fix, tasks.sensitivity, tasks.search, tasks.export),
             *(tasks.keep, tasks.rename_kept, tasks.delete_kept),
             *(jobs.cancel, jobs.confirm, jobs.dismiss, jobs.download),
-            *(closeups.watch, closeups.suggest_size, self.sync),
+            *(panels.watch, panels.suggest_size, self.sync),
         ]
         self.actions = {action.__name__: action for action in actions}
         view.on_msg(self._on_click)
-        closeups.follow(self._shown)
+        panels.follow(self._shown)
 
     def refresh(self) -> None:
         """Show the plan at once, and its figures when they are ready. Any thread may call it."""
         with self._writing:
             if self._is_closed:
                 return
-            if self._backend.plan is not self._wanted:
-                self._wanted = plan = self._backend.plan
+            if self._backend.editor.plan is not self._wanted:
+                self._wanted = plan = self._backend.editor.plan
                 self.view.rerun = {"estimate": self._estimate(plan)}
-                self._closeups.follow(None)
-                self._picture.follow(self._backend.name, None)
+                self._panels.follow(None)
+                self._snapshot.follow(self._backend.name, None)
                 self._runs.submit(functools.partial(self._rerun, plan))
             pinned = self.view.pinned
             for name, value in self._current_state().items():
                 setattr(self.view, name, value)
             if self.view.pinned != pinned and not self.view.rerun:
-                self._closeups.follow(self._shown)
+                self._panels.follow(self._shown)
             self.jobs.follow_plan()
 
     def refresh_soon(self) -> None:
@@ -79,20 +89,23 @@ class ExplorerWidget:
 
     def sync(self) -> None:
         """Answer a browser that has just connected, or has waited long for something."""
-        self._picture.watch()
+        self._snapshot.watch()
         self.view.send_all()
 
-    def keep_current(self, picture: Picture) -> None:
-        """Have the notebook's picture follow the figures."""
-        self._picture, picture.on_update = picture, functools.partial(setattr, self.view, "picture")
-        picture.follow(self._backend.name, self._shown)
+    def keep_current(self, snapshot: Snapshot) -> None:
+        """Have the notebook's snapshot follow the figures."""
+        self._snapshot, snapshot.on_update = (
+            snapshot,
+            functools.partial(setattr, self.view, "snapshot"),
+        )
+        snapshot.follow(self._backend.name, self._shown)
 
     def wait(self) -> None:
         self.jobs.worker.join()
         self.refresh()
         self._runs.wait()
         self._refreshes.wait()
-        self._closeups.worker.wait()
+        self._panels.worker.wait()
 
     def close(self) -> None:
         self.jobs.cancel()
@@ -101,23 +114,24 @@ class ExplorerWidget:
         with self._writing:
             self._is_closed = True
         self._runs.submit(lambda _: None)
-        self._closeups.follow(None)
-        for worker in (self._refreshes, self._runs, self._closeups.worker):
+        self._panels.follow(None)
+        for worker in (self._refreshes, self._runs, self._panels.worker):
             worker.join()
         self.view.on_msg(self._on_click, remove=True)
         self.view.layout.close()
         self.view.close()
 
     def _current_state(self) -> dict[str, object]:
-        backend, plan, history = self._backend, self._wanted, self._backend.history
+        editor, plan, history = self._backend.editor, self._wanted, self._backend.history
+        is_current = functools.partial(editor.are_equal, plan)
         return {
-            "plan": state.plan(plan, can_undo=backend.can_undo, can_reset=backend.can_reset),
-            "pinned": state.positions(backend.pinned, plan),
-            "changed": state.positions(backend.automatic, plan),
-            "verdict": state.verdict(self._shown, backend),
+            "plan": state.plan(plan, can_undo=editor.can_undo, can_reset=editor.can_reset),
+            "pinned": state.positions(editor.pinned, plan),
+            "changed": state.positions(editor.automatic, plan),
+            "verdict": state.verdict(self._shown, self._backend),
             "sensitivity": state.sensitivity(history.sensitivities, list(plan)),
-            "kept": state.kept(history.kept, plan),
-            "frontier": self._frontier.of(history.points(), plan),
+            "kept": state.kept(history.kept, is_current),
+            "frontier": self._frontier.of(history.points(), is_current),
             "search": {"target": history.target},
         }
 
@@ -139,8 +153,8 @@ class ExplorerWidget:
                 self.view.figures = state.figures(result)
                 self.view.verdict = state.verdict(result, self._backend)
                 self.view.rerun = {}
-                self._closeups.follow(result)
-                self._picture.follow(self._backend.name, result)
+                self._panels.follow(result)
+                self._snapshot.follow(self._backend.name, result)
         except Cancelled:
             pass
         except Exception as error:

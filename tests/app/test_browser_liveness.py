@@ -1,4 +1,4 @@
-"""In Chromium: the widget and its saved picture never show a state that the kernel has left."""
+"""In Chromium: the widget and its saved snapshot never show a state that the kernel has left."""
 
 from importlib.resources import files
 
@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 CELLS = [
     "import explorer, os, time\nex = explorer.demo(device='cpu')\nex",
     "while not os.path.exists('go'): time.sleep(0.05)",
-    "ex.wait(); print(ex._display.still())",
+    "ex.wait(); print(ex._display.snapshot_png())",
     "handle = ex._display.open()._on_click\nview = ex._display.open().view\n"
     "view.on_msg(handle, remove=True)\n"
     "def drop(*_): view.on_msg(drop, remove=True); view.on_msg(handle)\n"
@@ -42,27 +42,27 @@ TIME_NOTICE = """(button) => new Promise((resolve) => {
 })"""
 
 
-def saved_picture(nb):
+def saved_snapshot(nb):
     nb.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
     outputs = nbformat.read(nb.folder / "explore.ipynb", 4).cells[0].outputs
-    (picture,) = (each for each in outputs if "explorer_picture" in each.get("metadata", {}))
-    return picture.data.get("image/png")
+    (snapshot,) = (each for each in outputs if "explorer_snapshot" in each.get("metadata", {}))
+    return snapshot.data.get("image/png")
 
 
 def test_reloaded_page_on_a_slow_machine_follows_the_kernel_and_saves_the_last_plan(notebook):
     nb = notebook(CELLS)
     page, widget, errors = nb.page, nb.widget(), []
     nb.run(0)
-    first = saved_picture(nb)
+    first = saved_snapshot(nb)
     widget.choose("dtype of stem", "float16")
     widget.settle()
-    assert saved_picture(nb) != first  # Before the new one is drawn, there is none.
-    assert nb.run(2).strip() == saved_picture(nb)
+    assert saved_snapshot(nb) != first  # Before the new one is drawn, there is none.
+    assert nb.run(2).strip() == saved_snapshot(nb)
 
     page.evaluate(REOPEN)
     widget.choose("dtype of head", "float64")
     widget.settle()
-    assert nb.run(2).strip() == saved_picture(nb)
+    assert nb.run(2).strip() == saved_snapshot(nb)
 
     page.on("pageerror", lambda error: errors.append(error.message))
     page.add_init_script(STALL)
@@ -75,10 +75,10 @@ def test_reloaded_page_on_a_slow_machine_follows_the_kernel_and_saves_the_last_p
     script = (files("anywidget") / "nbextension" / "index.js").read_text(encoding="utf-8")
     assert any(GIVING_UP in each for each in errors) == (GIVING_UP in script)
 
-    earlier = saved_picture(nb)
+    earlier = saved_snapshot(nb)
     widget.choose("dtype of stage3", "bfloat16")
     widget.settle()
-    assert nb.run(2).strip() == saved_picture(nb) != earlier
+    assert nb.run(2).strip() == saved_snapshot(nb) != earlier
     expect(page.locator(".pe-saved")).to_be_hidden()
 
 

@@ -19,7 +19,7 @@ ALIVE = "print([graph() is not None for graph in graphs])"
 class Editor:
     def __init__(self, client):
         self._client = client
-        self.pictures = {}  # The latest, by display id.
+        self.snapshots = {}  # The latest, by display id.
 
     def run(self, code, cell=None):
         """Return the cell's outputs. Like JupyterLab, it names the cell, if it is given one."""
@@ -34,8 +34,8 @@ class Editor:
             kind, content = message["msg_type"], message["content"]
             assert kind != "error", "\n".join(content["traceback"])
             name = content.get("transient", {}).get("display_id")
-            if "explorer_picture" in content.get("metadata", {}):
-                self.pictures[name] = content["data"].get("image/png")
+            if "explorer_snapshot" in content.get("metadata", {}):
+                self.snapshots[name] = content["data"].get("image/png")
             if kind in ("stream", "display_data", "execute_result") or name in outputs:
                 outputs[name or len(outputs)] = content.get("data", content.get("text"))
             is_ours = message["parent_header"].get("msg_id") == request["msg_id"]
@@ -64,18 +64,18 @@ def editor(kernel):
 
 
 def still_of(editor):
-    _, picture = editor.run("ex")
-    return picture["image/png"]
+    _, snapshot = editor.run("ex")
+    return snapshot["image/png"]
 
 
-def test_saved_picture_follows_the_plan_and_the_picker_in_an_output_of_its_own(editor):
-    live, picture = editor.run("%load_ext explorer\nex = %explore --device cpu\nex", "picker")
-    assert (WIDGET in live, "image/png" in live, WIDGET in picture) == (True, False, False)
-    seen = [picture["image/png"]]
+def test_saved_snapshot_follows_the_plan_and_the_picker_in_an_output_of_its_own(editor):
+    live, snapshot = editor.run("%load_ext explorer\nex = %explore --device cpu\nex", "picker")
+    assert (WIDGET in live, "image/png" in live, WIDGET in snapshot) == (True, False, False)
+    seen = [snapshot["image/png"]]
     pick = "ex._pick({'model': 'm.safetensors'}, print, lambda question: None)"
     for step in ("ex.set('*', 'float16'); ex.export('m.safetensors')", pick):
         assert editor.run(f"{step}; ex.wait()", "other") == []
-        latest = next(iter(editor.pictures.values()))
+        latest = next(iter(editor.snapshots.values()))
         assert (latest in seen, latest) == (False, still_of(editor))
         seen.append(latest)
 
@@ -128,36 +128,36 @@ def test_widget_that_a_callback_showed_outlives_the_cells_that_showed_it(editor)
     assert editor.run("ex", "a")[0][WIDGET] == shown[WIDGET]
 
 
-def test_saved_picture_follows_a_plan_that_is_set_under_capture(editor):
+def test_saved_snapshot_follows_a_plan_that_is_set_under_capture(editor):
     editor.run(LOAD + "ex", "shown")
     editor.run("%%capture\nex.set('*', 'int4'); ex.wait()", "other")
-    assert list(editor.pictures.values())[-1] == still_of(editor)
+    assert list(editor.snapshots.values())[-1] == still_of(editor)
 
 
-def test_saved_picture_has_no_figures_while_the_plan_has_none(editor):
+def test_saved_snapshot_has_no_figures_while_the_plan_has_none(editor):
     editor.run(LOAD + "ex", "shown")
     editor.run(
         "ex._evaluator.run = None; ex.set('*', 'int4'); ex._display.open().refresh()", "other"
     )
-    assert list(editor.pictures.values()) == [None]
+    assert list(editor.snapshots.values()) == [None]
     editor.run("del ex._evaluator.run; ex.set('*', 'int8'); ex.wait()", "other")
-    assert next(iter(editor.pictures.values())) == still_of(editor)
+    assert next(iter(editor.snapshots.values())) == still_of(editor)
 
 
-def test_picture_of_an_unnamed_cell_follows_only_once_a_browser_shows_the_widget(editor):
+def test_snapshot_of_an_unnamed_cell_follows_only_once_a_browser_shows_the_widget(editor):
     _, first = editor.run(LOAD + "ex")
     editor.run("ex.set('*', 'int4'); ex.wait()")
-    assert list(editor.pictures.values()) == [first["image/png"]]
+    assert list(editor.snapshots.values()) == [first["image/png"]]
     editor.run("ex._display.open().sync(); ex.wait()")
-    assert next(iter(editor.pictures.values())) == still_of(editor) != first["image/png"]
+    assert next(iter(editor.snapshots.values())) == still_of(editor) != first["image/png"]
 
 
-def test_page_from_nbconvert_has_each_cells_own_picture(editor):
+def test_page_from_nbconvert_has_each_cells_own_snapshot(editor):
     cells = []
     for code in (LOAD + "ex", "ex.set('*', 'int4'); ex"):
         outputs = [nbformat.v4.new_output("display_data", data) for data in editor.run(code)]
         cells.append(nbformat.v4.new_code_cell(code, outputs=outputs))
-    # With the widgets' state, as `--execute` stores it, nbconvert prefers a widget to a picture.
+    # With the widgets' state, as `--execute` stores it, nbconvert prefers a widget to a snapshot.
     models = {each.outputs[0].data[WIDGET]["model_id"]: {} for each in cells}
     state = {"application/vnd.jupyter.widget-state+json": {"state": models}}
     notebook = nbformat.v4.new_notebook(cells=cells, metadata={"widgets": state})

@@ -78,10 +78,12 @@ def test_other_inputs_keep_the_work_and_measure_it_anew(picked):
     )
     fresh.plan = dict(first)
     assert picked.kept["int8"].drift == fresh.run().drift
-    assert (picked.plan, picked.pinned, shown(picked).structure["samples"]) == (plan, ["head"], 3)
+    assert (dict(picked.plan), picked.pinned) == (dict(plan), ["head"])
+    assert shown(picked).structure["samples"] == 3
     picked.undo()
     picked.undo()
-    assert (picked.plan, picked.pinned, picked.run().drift) == (first, [], fresh.run().drift)
+    assert picked.plan == fresh.plan != first  # Its ranges are of the new inputs.
+    assert (picked.pinned, picked.run().drift) == ([], fresh.run().drift)
 
 
 def test_another_model_replaces_the_work_only_after_a_yes(picked):
@@ -107,7 +109,7 @@ def test_picker_shows_the_steps_of_a_long_load_and_ends_on_an_interrupt(monkeypa
                 raise KeyboardInterrupt
         return explorer.demo(device="cpu")
 
-    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_DELAY", 0)
     picked, steps = PickedExplorer(load, {}), []
     picked._live()
     shown(picked).observe(lambda change: steps.append(change.new.get("step", "")), "task")

@@ -9,7 +9,7 @@ import pytest
 
 import explorer
 from explorer import Plan
-from explorer.app.undo import History
+from explorer.plan.editor import PlanEditor
 from tests.app.support import click, run_job, shown
 from tests.support import f32, node
 
@@ -51,10 +51,11 @@ def test_change_to_pinned_layers_alone_is_refused(ex):
 
 
 def test_pinned_layer_keeps_its_upcast():
-    history = History(loaded := Plan({"a": "float16", "b": "float16"}, upcasts=["a", "b"]))
-    history.toggle_pins(["a"])
-    history.change(loaded.set("*", "float32"))
-    assert history.plan == Plan({"a": "float16", "b": "float32"}, upcasts=["a"])
+    loaded = Plan({"a": "float16", "b": "float16"}, upcasts=["a", "b"])
+    editor = PlanEditor(loaded, calibrated=lambda plan: plan)
+    editor.pin(["a"], True)
+    editor.change(lambda plan: plan.set("*", "float32"))
+    assert editor.plan == Plan({"a": "float16", "b": "float32"}, upcasts=["a"])
 
 
 def test_undo_takes_back_pins_and_plans_in_their_order(ex):

@@ -2,9 +2,11 @@
 
 from matplotlib.figure import Figure
 
+from explorer.analysis.detail import detail_of
 from explorer.analysis.result import Result
 from explorer.analysis.sensitivity.sensitivity import USUAL_FORMATS
 from explorer.errors import InputError, did_you_mean
+from explorer.runtime.worker import never
 from explorer.ui.backend import Backend
 from explorer.ui.plots.canvas import png_of
 from explorer.ui.plots.frontier import frontier_figure
@@ -20,12 +22,14 @@ def figure_of(backend: Backend, kind: str, layer: str | None) -> Figure:
         raise InputError(f"There is no plot {kind!r}. Use one of {', '.join(KINDS)}.{hint}")
     if (kind == "values") != (layer is not None):
         raise InputError('A layer is for one plot, which needs it: ex.plot("values", layer).')
-    result = backend.run(backend.plan)
+    result = backend.run(backend.editor.plan)
     if layer is not None:
-        return values_figure(layer, backend.detail(result.plan, layer), result.plan[layer])
+        return values_figure(
+            layer, detail_of(backend.evaluator, result.plan, layer, never), result.plan[layer]
+        )
     if kind == "sensitivity":
         if not backend.history.sensitivities:
-            backend.sensitivity(USUAL_FORMATS, lambda _: None, lambda: False)
+            backend.sensitivity(USUAL_FORMATS, lambda _: None, never)
         return sensitivity_figure(backend.history.sensitivities, list(result.layers))
     if kind == "frontier":
         return frontier_figure(backend.history.points(), result.plan)

@@ -20,7 +20,7 @@ _DPI = 200  # Twice the size at which it is shown, for sharp text.
 
 
 class Plot(Figure):
-    """A notebook shows it, although pyplot knows nothing of it."""
+    """A Figure that a notebook can show without pyplot."""
 
     def __init__(self, inches: tuple[float, float] = INCHES) -> None:
         super().__init__(inches)
@@ -39,7 +39,7 @@ def png_of(figure: Figure) -> bytes:
 
 
 def write(on: FigureBase | Axes, x: float, y: float, text: str, **style: Any) -> None:
-    """Text from a model is never taken for mathematics."""
+    """Write grey text, which is never parsed as mathematics."""
     on.text(x, y, text, **{"color": GREY, "size": 7, "parse_math": False, **style})
 
 
@@ -47,7 +47,7 @@ def titled(figure: FigureBase, title: str) -> None:
     write(figure, 0.005, 0.97, title, va="top", size=8.5, weight="bold")
 
 
-def quieten(axes: Axes) -> None:
+def style_axes(axes: Axes) -> None:
     axes.tick_params(colors=GREY, labelsize=7, length=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(GREY)

@@ -10,7 +10,7 @@ from matplotlib.ticker import NullLocator
 
 from explorer.analysis.result import format_bytes
 from explorer.analysis.search.result import Point, frontier_of
-from explorer.plan.plan import Plan, same_formats
+from explorer.plan.plan import Plan
 from explorer.ui.appearance import GREY, format_drift, look_of_plan
 from explorer.ui.plots.canvas import (
     MARGINS,
@@ -18,7 +18,7 @@ from explorer.ui.plots.canvas import (
     Plot,
     drift_axis,
     legend,
-    quieten,
+    style_axes,
     titled,
     write,
 )
@@ -31,9 +31,9 @@ _IN_FORCE = "#1976d2"
 
 
 def frontier_figure(sources: Mapping[str, Sequence[Point]], current: Plan) -> Plot:
-    """A plot and a list. A drift of 0 lies along the bottom, and an infinite one along the top."""
+    """Plot and list the plans. A drift of 0 lies along the bottom, and infinity along the top."""
     everything = [point for points in sources.values() for point in points]
-    in_force = [point for point in everything if same_formats(point.plan, current)][:1]
+    in_force = [point for point in everything if point.plan == current][:1]
     listed = _worth_listing(everything, [*in_force, *sources["uniform"]])
     figure = Plot((_INCHES[0], max(_INCHES[1], _LINE * (len(listed) + 3))))
     titled(figure, "Drift against size")
@@ -69,7 +69,7 @@ def frontier_figure(sources: Mapping[str, Sequence[Point]], current: Plan) -> Pl
             write(
                 axes, -0.01, y, text, transform=axes.get_yaxis_transform(), ha="right", va="center"
             )
-    quieten(axes)
+    style_axes(axes)
     legend(figure, axes.get_legend_handles_labels()[0])
     _list_plans(figure, listed, current)
     return figure
@@ -107,7 +107,7 @@ def _worth_listing(points: Sequence[Point], anyway: Sequence[Point]) -> list[Poi
 def _list_plans(figure: Plot, points: Sequence[Point], current: Plan) -> None:
     for line, point in enumerate(points):
         y = 1 - _LINE * (line + 3) / figure.get_figheight()
-        colour = _IN_FORCE if same_formats(point.plan, current) else GREY
+        colour = _IN_FORCE if point.plan == current else GREY
         write(figure, _PLOT_SHARE + 0.09, y, format_bytes(point.bytes), ha="right", color=colour)
         write(figure, _PLOT_SHARE + 0.105, y, format_drift(point.drift), color=colour)
         write(figure, 0.995, y, point.label, ha="right", color=colour)

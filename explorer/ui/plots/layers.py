@@ -18,7 +18,7 @@ from explorer.ui.plots.canvas import (
     Plot,
     drift_axis,
     legend,
-    quieten,
+    style_axes,
     titled,
     write,
 )
@@ -121,7 +121,7 @@ def _bar_ceiling(sizes: Sequence[int]) -> int:
 
 
 def _bars(axes: Axes, title: str, sizes: Sequence[int], formats: Sequence[Format]) -> None:
-    """A bar beyond the ceiling ends in an arrow, and the title gives the largest of those."""
+    """Draw bars. Those beyond the ceiling end in an arrow, and the title gives the largest."""
     ceiling = _bar_ceiling(sizes)
     corners = [
         [(place - 0.42, 0), (place - 0.42, size), (place + 0.42, size), (place + 0.42, 0)]
@@ -156,4 +156,4 @@ def _frame(axes: Axes, paths: list[str], *, labelled: bool) -> None:
         if len(name) <= _CHARACTERS * (stop - start) / count - 1:
             place = {"transform": axes.get_xaxis_transform(), "ha": "center", "va": "top"}
             write(axes, (start + stop - 1) / 2, -0.04, name, **place)
-    quieten(axes)
+    style_axes(axes)

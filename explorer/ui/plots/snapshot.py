@@ -13,7 +13,7 @@ _CHARACTERS = 160  # That fit on a line.
 _FINDINGS = 3
 
 
-def snapshot(name: str, result: Result) -> Plot:
+def snapshot_figure(name: str, result: Result) -> Plot:
     cards = [card for card in cards_of(result) if card.key != "time"]
     harmful = [each.message for each in result.findings if not each.harmless]
     if len(harmful) > _FINDINGS:

@@ -5,12 +5,12 @@ import numpy as np
 from explorer.analysis.detail import Detail
 from explorer.plan.precision import Precision
 from explorer.ui.appearance import GREY, look_of
-from explorer.ui.plots.canvas import Plot, quieten, titled, write
+from explorer.ui.plots.canvas import Plot, style_axes, titled, write
 from explorer.ui.ranges import spans_for, window_of
 
 
 def values_figure(path: str, detail: Detail, precision: Precision) -> Plot:
-    """The x axis is in powers of two, and the counts are on a logarithmic scale."""
+    """Plot a layer's histograms, by powers of two and with counts on a logarithmic scale."""
     titled(figure := Plot((6.0, 2.1)), path)
     both = {"weights": detail.weights, "inputs": detail.activations}
     shown = {field: histogram for field, histogram in both.items() if histogram.counts}
@@ -41,5 +41,5 @@ def values_figure(path: str, detail: Detail, precision: Precision) -> Plot:
         axes.set_xlim(low, high)
         title = "weights" if field == "weights" else "activations"
         write(axes, 0, 1.03, f"{title}, up to {histogram.largest:.3g}", transform=axes.transAxes)
-        quieten(axes)
+        style_axes(axes)
     return figure

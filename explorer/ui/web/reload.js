@@ -3,24 +3,24 @@
 
 const CHECKS = [1000, 2000, 4000, 8000, 16000]; // Milliseconds after the model has loaded.
 
-// Yields a cell's outputs and the place of the picture, for each cell that shows the widget.
-function* ownPictures(model) {
-  const id = model.get("picture").metadata?.explorer_picture;
+// Yields a cell's outputs and the place of the snapshot, for each cell that shows the widget.
+function* ownSnapshots(model) {
+  const id = model.get("snapshot").metadata?.explorer_snapshot;
   for (const { outputs } of model.widget_manager?.context?.model?.cells ?? [])
     for (let place = 0; id && place < (outputs?.length ?? 0); place += 1)
-      if (outputs.get(place).metadata.explorer_picture === id) yield [outputs, place];
+      if (outputs.get(place).metadata.explorer_snapshot === id) yield [outputs, place];
 }
 
-// The page has forgotten the display ids by which the kernel updates the saved picture.
-export function followPicture(model) {
+// The page has forgotten the display ids by which the kernel updates the saved snapshot.
+export function followSnapshot(model) {
   function update() {
-    const { data, metadata } = model.get("picture");
-    for (const [outputs, place] of ownPictures(model))
+    const { data, metadata } = model.get("snapshot");
+    for (const [outputs, place] of ownSnapshots(model))
       if (outputs.get(place).data["text/html"] !== data["text/html"])
         outputs.set(place, { output_type: "display_data", data, metadata });
   }
 
-  model.on("change:picture", update);
+  model.on("change:snapshot", update);
   update();
 }
 
@@ -29,7 +29,7 @@ export function redrawIfNotFound(model, hasView) {
   function check() {
     const shown = [...document.querySelectorAll(".jp-OutputArea-output.jupyter-widgets")];
     if (hasView() || !shown.some((each) => each.textContent.endsWith("model not found"))) return;
-    for (const [outputs, place] of ownPictures(model))
+    for (const [outputs, place] of ownSnapshots(model))
       if (place > 0) outputs.set(place - 1, outputs.get(place - 1).toJSON());
   }
 

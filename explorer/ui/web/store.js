@@ -1,7 +1,7 @@
 // What the parts of one view share: the kernel's traits, and the selection and the filter.
 
 import { connect, keepListening } from "./connection.js";
-import { followPicture, redrawIfNotFound } from "./reload.js";
+import { followSnapshot, redrawIfNotFound } from "./reload.js";
 
 const TRAITS =
   `plan pinned changed verdict figures sensitivity frontier kept own detail changes code
@@ -13,7 +13,7 @@ let isRendered = false; // anywidget loads this module anew for each model.
 
 // What a page does once for a widget, however many views it has.
 export function initializeModel({ model }) {
-  followPicture(model);
+  followSnapshot(model);
   keepListening(model);
   redrawIfNotFound(model, () => isRendered);
 }
@@ -53,7 +53,7 @@ export function createStore(model) {
       return formats;
     },
 
-    // Whether a close-up is of the run whose figures are shown.
+    // Whether a detail panel is of the run whose figures are shown.
     isCurrent: (trait) => model.get(trait).run === model.get("figures").run,
     inspected: () => (store.selected.size === 1 ? [...store.selected][0] : null),
 

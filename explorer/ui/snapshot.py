@@ -1,4 +1,4 @@
-"""The picture that a saved notebook keeps of the widget, for readers without a kernel."""
+"""The snapshot that a saved notebook keeps of the widget, for readers without a kernel."""
 
 import base64
 import threading
@@ -22,13 +22,13 @@ _NO_FIGURES = {"text/html": f'<p class="pe-saved">{_BLANK}</p>', "text/plain": _
 def encoded_snapshot(name: str, result: Result) -> str:
     # matplotlib takes most of a second to import.
     from explorer.ui.plots.canvas import png_of
-    from explorer.ui.plots.snapshot import snapshot
+    from explorer.ui.plots.snapshot import snapshot_figure
 
-    return base64.b64encode(png_of(snapshot(name, result))).decode()
+    return base64.b64encode(png_of(snapshot_figure(name, result))).decode()
 
 
 def _bundle_of(png: str) -> Bundle:
-    """Only HTML can have a class. A PDF needs the plain image."""
+    """Return the image as HTML, which can have a class, and as PNG, which a PDF needs."""
     image = (
         '<img class="pe-saved" width="1140" style="max-width: 100%" '
         f'alt="Drift and memory by layer" src="data:image/png;base64,{png}">'
@@ -36,18 +36,17 @@ def _bundle_of(png: str) -> Bundle:
     return {"text/html": image, "image/png": png}
 
 
-class Picture:
-    """An output of its own, since a front end would build the widget anew if theirs were updated.
+class Snapshot:
+    """An output that shows the plan in force, or no figures. A live widget's style sheet hides it.
 
-    It shows the plan in force, or no figures. The widget's style sheet hides it for as long as the
-    widget is live.
+    It is apart from the widget's output, which a front end would build anew at each update.
     """
 
     def __init__(self) -> None:
         # A reloaded page has forgotten the display ids, so the widget passes updates on as well.
         self.on_update: Callable[[dict[str, Any]], None] = lambda _: None
         self._following: set[str] = set()  # Display ids.
-        self._stills: set[str] = set()  # Those that follow once a browser shows the widget.
+        self._static: set[str] = set()  # Those that follow once a browser shows the widget.
         self._id, self._worker, self._is_watched = uuid.uuid4().hex, LatestOnly(), False
         self._subject: tuple[str, Result] | None = None  # None while a run is due, or has failed.
         self._bundle = _NO_FIGURES  # Of the subject, once it is drawn.
@@ -63,18 +62,18 @@ class Picture:
             self._following.add(self._id)
         self._worker.submit(self._catch_up)
 
-    def show_still(self, png: str, text: str) -> None:
-        """Add a picture that stays as it is where no one can click, as under nbconvert."""
+    def show_static(self, png: str, text: str) -> None:
+        """Add a snapshot that stays as it is where no one can click, as under nbconvert."""
         with self._changing:
             self._add({**_bundle_of(png), "text/plain": text}, name := uuid.uuid4().hex)
-            (self._following if self._is_watched else self._stills).add(name)
+            (self._following if self._is_watched else self._static).add(name)
 
     def watch(self) -> None:
         """Note that a browser shows the widget."""
         with self._changing:
-            stills, self._stills, self._is_watched = self._stills, set(), True
-            self._following |= stills
-            if stills:
+            static, self._static, self._is_watched = self._static, set(), True
+            self._following |= static
+            if static:
                 self._update(self._bundle)
                 self._worker.submit(self._catch_up)
 
@@ -96,7 +95,7 @@ class Picture:
             self._hurry.clear()
 
     def close(self) -> None:
-        """The notebook keeps the latest."""
+        """Draw the latest result for the notebook to keep, and stop following."""
         try:
             self.wait()
         finally:
@@ -121,10 +120,10 @@ class Picture:
     def _add(self, bundle: Bundle, name: str) -> None:
         # A later cell's %%capture swaps the shell's publisher, and would swallow an update.
         self._publish = InteractiveShell.instance().display_pub.publish
-        self._publish(bundle, {"explorer_picture": self._id}, transient={"display_id": name})
+        self._publish(bundle, {"explorer_snapshot": self._id}, transient={"display_id": name})
 
     def _update(self, bundle: Bundle) -> None:
-        self._bundle, metadata = bundle, {"explorer_picture": self._id}
+        self._bundle, metadata = bundle, {"explorer_snapshot": self._id}
         for name in self._following:
             self._publish(bundle, metadata, transient={"display_id": name}, update=True)
         self.on_update({"data": bundle, "metadata": metadata})

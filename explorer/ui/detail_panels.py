@@ -1,4 +1,4 @@
-"""What the widget works out after a run, as far as the user is looking at it."""
+"""The detail panels' contents, which are computed after a run, for the panel that is open."""
 
 import base64
 import io
@@ -9,8 +9,8 @@ from dataclasses import asdict
 
 import numpy as np
 
-from explorer.analysis.changes import Change
-from explorer.analysis.detail import Detail
+from explorer.analysis.changes import Change, changes_of
+from explorer.analysis.detail import Detail, detail_of
 from explorer.analysis.diagnostics.layer_result import LayerResult
 from explorer.analysis.result import Result
 from explorer.runtime.batch_pass import Cancelled
@@ -28,8 +28,8 @@ _SAMPLES = 12
 _THUMBNAIL = 96  # Pixels.
 
 
-class Closeups:
-    """Each can take as long as a run, so they have a thread of their own and give way to one."""
+class DetailPanels:
+    """Fills the panels on a thread of its own, since each can take as long as a run."""
 
     def __init__(self, backend: Backend, view: View) -> None:
         self._backend, self._view, self.worker = backend, view, LatestOnly()
@@ -55,17 +55,19 @@ class Closeups:
 
     def _catch_up(self, outdated: Cancel) -> None:
         backend, result, layer = self._backend, self._result, self._layer
-        search, pinned = self._search, backend.pinned
+        search, pinned = self._search, backend.editor.pinned
         if result is None:
             return
 
         def detail() -> State:
             path = list(result.layers)[layer or 0]
-            found = backend.detail(result.plan, path, outdated)
+            found = detail_of(backend.evaluator, result.plan, path, outdated)
             return _detail(found, result.layers[path])
 
         def changes() -> State:
-            found = backend.changes(result.plan, _SAMPLES, outdated)
+            found = changes_of(
+                backend.evaluator, result.plan, backend.model.vocabulary, _SAMPLES, outdated
+            )
             return {"samples": [_change(each) for each in found]}
 
         def size() -> State:
@@ -75,11 +77,8 @@ class Closeups:
 
         def own() -> State:
             time.sleep(_PAUSE)
-            return {
-                "own": list(
-                    map(number, backend.evaluator.local_errors(result.plan, outdated).values())
-                )
-            }
+            errors = backend.evaluator.local_errors(result.plan, outdated)
+            return {"own": list(map(number, errors.values()))}
 
         def publish(trait: str, work: Callable[[], State], of: object = None) -> None:
             if outdated() or self._done.get(trait) == (result, of):
@@ -100,12 +99,12 @@ class Closeups:
         elif self._panel == "Outputs":
             publish("changes", changes)
         elif self._panel == "Plans":
-            publish("code", lambda: {"text": backend.code(result.plan)}, pinned)
+            publish("code", lambda: {"text": backend.editor.code(result.plan)}, pinned)
         publish("own", own)
 
 
 def _rounded_up(count: float) -> int:
-    """To two digits."""
+    """Round up to two significant digits."""
     step = 10 ** max(len(str(math.ceil(count))) - 2, 0)
     return math.ceil(count / step) * step
 
