@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ from explorer.runtime.garbage import rare_full_collections
 from explorer.runtime.padding import find_padding
 from explorer.runtime.program import Program
 from explorer.runtime.replay import Replay
-from explorer.runtime.runner import PassJob, Reducer, Run, Runner, Totals
+from explorer.runtime.runner import Outputs, PassJob, Reducer, Run, Runner, Totals
 from explorer.runtime.samples import samples_in
 from explorer.runtime.worker import BatchState, Cancel, never
 from explorer.storage.mapping import release_heap
@@ -118,6 +118,13 @@ class Evaluator:
     def error(self, result: Result) -> float:
         """Return a Result's value of the objective."""
         return getattr(result, self.objective.name)
+
+    def first_drift(self, outputs: Mapping[str, np.ndarray]) -> float:
+        """Return the drift of outputs that another runtime gave for the first batch."""
+        state, source = self.states[0], self.engine.worker.reference
+        assert state.expected is not None
+        run = {n: np.asarray(outputs.get(n, y), y.dtype) for n, y in state.expected.items()}
+        return self.drift.error(self.drift.reduce(Outputs(source, state, run, state.expected)))
 
     def directions(self) -> Directions:
         """Return the objective's directions for backward passes."""

@@ -7,7 +7,6 @@ from explorer.analysis.fix import Repair
 from explorer.analysis.result import Result
 from explorer.analysis.search.result import Point, SearchResult
 from explorer.errors import InputError, did_you_mean
-from explorer.plan.plan import Plan
 
 _REMEMBERED_TRIES = 100
 
@@ -48,11 +47,6 @@ class History:
         if not isinstance(name, str) or name not in self.kept:
             raise InputError(f"No plan is kept as {name!r}.{did_you_mean(str(name), self.kept)}")
         return self.kept[name]
-
-    def has_found(self, plan: Plan) -> bool:
-        """Whether it is the latest search's plan, or one on its frontier."""
-        found = self.found
-        return found is not None and plan in (found.plan, *(each.plan for each in found.frontier))
 
     def points(self) -> dict[str, tuple[Point, ...]]:
         """Return every plan whose memory and drift are known, by where it came from."""

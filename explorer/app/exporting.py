@@ -53,7 +53,9 @@ def export(
     target, run = target_of(path), evaluator.run(plan)
     graph = evaluator.engine.deployed(plan, target)
     first, shapes = evaluator.batches[0], evaluator.shapes
-    sample = Sample(first, run.outputs, run.reference, shapes, evaluator.device)
+    sample = Sample(
+        first, run.outputs, run.reference, shapes, evaluator.device, evaluator.first_drift
+    )
     deployment = Deployment(graph, _recorded_drift(model, evaluator, run), model.properties, sample)
     return _summary(target.write(deployment, _destinations(path, overwrite, model.sources)), run)
 

@@ -140,10 +140,10 @@ class _Source(NamedTuple):
     is_pytorch: bool = False
 
 
-def _source(model: object, device: Device) -> _Source:
+def _source(model: object, device: Device, like: Graph | None = None) -> _Source:
     if isinstance(model, Block):
         return _Source(partial(open_block, model), Preprocessing)
-    if module := as_module_source(model):
+    if module := as_module_source(model, like):
         return _Source(partial(module.open, device=device), module.preprocessing, is_pytorch=True)
     if isinstance(model, str | os.PathLike):
         return _Source(
@@ -182,7 +182,7 @@ def _reference(
     if isinstance(reference, tuple) and len(reference) != 2:
         raise InputError(f"reference takes a (model, checkpoint) pair, not {len(reference)} items.")
     model, checkpoint = reference if isinstance(reference, tuple) else (reference, None)
-    source = _source(located(model, None), device)
+    source = _source(located(model, None), device, opened.graph)
     # A module must be called as it was: by position, or with its None arguments.
     if not (source.is_pytorch and given and _tells_the_call(given[0])):
         given = [dict(batch)]

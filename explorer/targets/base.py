@@ -1,7 +1,7 @@
 """What the rest of the tool needs to know of a runtime or a file format."""
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class Sample:
     reference: Mapping[str, np.ndarray]
     shapes: Shapes  # Of every tensor that any batch reached.
     device: Device
+    drift_of: Callable[[Mapping[str, np.ndarray]], float]  # Of some or all outputs, by name.
 
 
 @dataclass(frozen=True)
