@@ -1,4 +1,4 @@
-"""Run ONNX's node test cases, and write the counts and the operators into docs/onnx.md.
+"""Run ONNX's node test cases, and write the counts and the lists of operators into the manual.
 
 From the repository's root: python -m scripts.onnx_support
 """
@@ -13,16 +13,13 @@ from explorer.devices import CPU
 from explorer.importers.onnx.support import is_supported
 from tests.conformance import DISPUTED, PASSED, REFUSED, all_cases, is_counted, outcome
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "onnx.md"
+DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARK = "<!-- scripts/onnx_support.py writes everything below. -->\n"
 
 
-def generated() -> str:
+def conformance() -> str:
     cases = [case for case in all_cases() if is_counted(case)]
     counts = Counter(outcome(case, CPU) for case in cases)
-    names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
-    supported = [name for name in names if is_supported(name)]
-    unsupported = [name for name in names if not is_supported(name)]
     return f"""
 | Node test cases of onnx {onnx.__version__}, on the CPU | Count |
 | --- | ---: |
@@ -31,7 +28,14 @@ def generated() -> str:
 | Passed | {counts[PASSED]:,} ({counts[PASSED] / len(cases):.1%}) |
 | Refused by name | {counts[REFUSED]:,} |
 | Disputed | {counts[DISPUTED]:,} |
+"""
 
+
+def operators() -> str:
+    names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
+    supported = [name for name in names if is_supported(name)]
+    unsupported = [name for name in names if not is_supported(name)]
+    return f"""
 ## Operators that are not supported ({len(unsupported)})
 
 {textwrap.fill(", ".join(unsupported), 100)}
@@ -43,4 +47,6 @@ def generated() -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + generated())
+    for name, text in {"measurements.md": conformance(), "onnx.md": operators()}.items():
+        page = DOCS / name
+        page.write_text(page.read_text().partition(MARK)[0] + MARK + text)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,24 @@ from PIL import Image
 import explorer
 from explorer import nn
 from explorer.app.cli import main
+from explorer.formats.presets import PRESETS
 from explorer.gluon.mxnet.operators.registry import translation_names
-from tests.support import ROOT, f32, node, only, onnx_model
+from tests.support import ROOT, drift_of, f32, node, only, onnx_model
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+DOCS = ROOT / "docs"
+PAGES = {"README.md": ROOT / "README.md"}
+PAGES |= {page.relative_to(DOCS).as_posix(): page for page in sorted(DOCS.rglob("*.md"))}
+FOR_CONTRIBUTORS = [page for page in PAGES if page.startswith(("architecture", "internals/"))]
+SOURCE_FOLDERS = (
+    "explorer",
+    "tests",
+    "scripts",
+    "benchmarks",
+    "notebooks",
+    "docs",
+    "binder",
+    ".ci",
+)
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 WORDS = "<pad> </s> <unk> translate English to German : Good morning .".split()
 
@@ -28,6 +43,15 @@ def examples(page, language):
 
 def pages_with(language):
     return [page for page in PAGES if examples(page, language)]
+
+
+def code_words(page):
+    """The words between backticks, outside the examples."""
+    return " ".join(re.findall(r"`([^`]+)`", FENCE.sub("", PAGES[page].read_text()))).split()
+
+
+def source_text():
+    return "".join(file.read_text() for file in (ROOT / "explorer").rglob("*.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -68,11 +92,17 @@ def save_t5(torch):
     config = transformers.T5Config(vocab_size=len(WORDS), decoder_start_token_id=0, **sizes)
     model = transformers.T5ForConditionalGeneration(config)
     model.encoder.block[0].layer[0].SelfAttention.o.weight.data *= 3000
-    model.save_pretrained("google/flan-t5-small")
+    save_with_tokenizer(model, "google/flan-t5-small")
+
+
+def save_with_tokenizer(model, name):
+    import transformers
+
+    model.save_pretrained(name)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=word_tokenizer(), pad_token="<pad>"
     )
-    tokenizer.save_pretrained("google/flan-t5-small")
+    tokenizer.save_pretrained(name)
 
 
 # A page that names a user's files or variables has a fixture here. It yields the variables, into
@@ -86,6 +116,34 @@ def readme_md(torch, capsys):
     assert "The Pow in" in capsys.readouterr().out
     assert 0 < found["ex"].run().drift <= 0.02
     assert Path("t5.onnx").exists()
+
+
+@pytest.fixture
+def guides_quantise_and_deploy_md(torch):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"dim": 32, "hidden_dim": 32, "n_layers": 1, "n_heads": 2, "initializer_range": 0.2}
+    config = transformers.DistilBertConfig(vocab_size=len(WORDS), **sizes)
+    model = transformers.DistilBertForSequenceClassification(config).eval()
+    save_with_tokenizer(model, "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    Path("reviews.csv").write_text("text,label\nGood morning .,1\nEnglish to German,0\nGerman,0\n")
+    yield (found := {})
+    expected = model(**{name: torch.tensor(x) for name, x in found["feed"].items()}).logits
+    assert 0 < drift_of(found["logits"], expected.detach().numpy()) < 0.1
+    assert found["found"].met
+
+
+@pytest.fixture
+def guides_float16_md(torch, capsys):
+    save_t5(torch)
+    Path("prompts.txt").write_text("translate English to German : Good morning .\n")
+    Path("other-prompts.txt").write_text("translate German to English : morning Good .\n")
+    yield (found := {})
+    assert "The Pow in" in capsys.readouterr().out
+    assert found["result"].drift > 0.1
+    assert 0 < found["other"].run().drift < 0.01
+    assert found["model"].lm_head.weight.dtype == torch.float16
 
 
 @pytest.fixture
@@ -173,15 +231,22 @@ def test_magics_run(page):
     np.testing.assert_allclose(only(ex.run().outputs), expected, 1e-5)
 
 
-def test_commands_on_a_model_run(rng):
-    np.save("batch.npy", np.concatenate(save_dense_model(rng)))
-    scripts = "".join(script for page in PAGES for script in examples(page, "sh"))
-    commands = re.findall(r"^explorer (.*model\.onnx.*)", scripts, re.MULTILINE)
+@pytest.mark.parametrize("page", ["command-line.md", "guides/search-and-check.md"])
+def test_commands_on_a_model_run(page, rng):
+    batches = save_dense_model(rng)
+    np.save("batch.npy", np.concatenate(batches))
+    for name, batch in zip(("inputs", "validation", "test"), batches, strict=False):
+        np.save(name, batch)
+    Path("int8.json").write_text("".join(examples(page, "json")))
+    script = "".join(examples(page, "sh")).replace("\\\n", "")
+    commands = re.findall(r"^explorer (.*)", script, re.MULTILINE)
     assert {main(shlex.split(command, comments=True)) for command in commands} == {0}
+    assert Path("small.onnx").exists()
 
 
-def test_the_plan_in_json_loads():
-    (text,) = (text for page in PAGES for text in examples(page, "json"))
+@pytest.mark.parametrize("page", pages_with("json"))
+def test_plans_in_json_load(page):
+    (text,) = examples(page, "json")
     Path("plan.json").write_text(text)
     assert list(explorer.Plan.load("plan.json")) == list(json.loads(text)["layers"])
 
@@ -198,7 +263,7 @@ def test_mxnets_operators_are_listed():
 
 
 def test_links_lead_to_files_and_headings():
-    for page in PAGES.values():
+    for page in [*PAGES.values(), ROOT / "CHANGELOG.md"]:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             file = page.parent / (target or page.name)
             assert file.exists(), f"{page.name} links to {target}"
@@ -206,3 +271,52 @@ def test_links_lead_to_files_and_headings():
                 titles = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    linked = re.findall(r"\(docs/([^)#]*\.md)", PAGES["README.md"].read_text())
+    assert {"README.md", *linked} == set(PAGES)
+
+
+def test_every_format_is_in_the_tables():
+    for page in ("formats.md", "exports.md"):
+        first_cells = " ".join(re.findall(r"^\|([^|]*)", PAGES[page].read_text(), re.MULTILINE))
+        assert set(PRESETS) <= set(re.findall(r"\w+", first_cells))
+
+
+def test_source_paths_exist():
+    """A path may leave out its first folders, as `graph/roles.py` does."""
+    paths = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).glob("**/*")]
+    paths += [ROOT / folder for folder in SOURCE_FOLDERS]
+    known = [f"/{path.relative_to(ROOT).as_posix()}{'/' * path.is_dir()}" for path in paths]
+    named = [
+        (page, word)
+        for page in PAGES
+        for word in code_words(page)
+        if re.fullmatch(r"[\w./]+(/|\.py|\.js|\.cu|\.ipynb|\.md)|\.ci/\w+", word)
+    ]
+    assert named
+    assert [each for each in named if not any(x.endswith(f"/{each[1]}") for x in known)] == []
+
+
+def test_pages_that_the_source_names_exist():
+    named = set(re.findall(r"docs/([\w/-]+\.md)", source_text()))
+    assert named
+    assert named <= set(PAGES)
+
+
+def test_classes_and_constants_named_for_contributors_exist():
+    defined = set(re.findall(r"^(?:class )?([A-Z]\w+)\b", source_text(), re.MULTILINE))
+    words = (word for page in FOR_CONTRIBUTORS for word in code_words(page))
+    named = {found[0] for word in words if (found := re.match(r"[A-Z]\w+", word))}
+    assert named - defined == {"CI", "PATH"}  # Variables of the environment.
+
+
+def test_the_architecture_lists_the_packages_in_the_order_of_their_imports():
+    linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    (layers,) = (each["layers"] for each in linter["contracts"] if each["type"] == "layers")
+    table = PAGES["architecture.md"].read_text().split("## Packages")[1].split("##")[0]
+    rows = re.findall(r"^\| (`[^|]*)", table, re.MULTILINE)
+    assert [set(re.findall(r"\w+", row)) for row in rows] == [
+        set(re.findall(r"\w+", layer)) for layer in reversed(layers)
+    ]
