@@ -30,7 +30,8 @@ struct Window2d {
        i += (Index)gridDim.x * blockDim.x)
 
 // Fills columns of shape (C * taps, N * places), in the type of `x`.
-extern "C" __global__ void gather(const Window2d window, const void* x, long long kind, void* columns) {
+extern "C" __global__ void gather(const Window2d window, const void* x, long long kind,
+                                  void* columns) {
   const Index width = (Index)window.samples * window.places();
   FOR_EACH(i, window.channels * width) {
     const Index channel = i / width, column = i % width, sample = column / window.places();

@@ -1,6 +1,6 @@
 """Writing an ONNX export, and trying it on a batch before it replaces anything."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from explorer.targets.base import Sample, Written
 from explorer.targets.onnx import runtime
 from explorer.targets.onnx.distance import distance_of_one
 from explorer.targets.onnx.model import draft, nodes_of
+from explorer.targets.onnx.runtime import Outputs
 from explorer.targets.onnx.saving import needed, saving
 
 _LEAST_TOLERANCE = 1e-3
@@ -34,12 +35,11 @@ def write_onnx(
     destinations, opset = needed(drafted, destinations), drafted.model.opset_import[0].version
     path = Path(destinations[0].path)
     expected = _as_declared(graph, sample.outputs)
-    reference = [sample.reference[port.name] for port in graph.outputs]
     operators = {node.op_type for node in nodes_of(drafted.model.graph.node)}
     with saving(drafted, destinations) as copy:
         unchecked = _read_back(copy, path, graph, sample, expected)
-        feeds, random = _feeds(graph, sample), runtime.random_outputs(graph)
-        check = runtime.try_in_runtime(copy, feeds, expected, reference, operators, random)
+        feeds = _feeds(graph, sample)
+        check = runtime.try_in_runtime(copy, graph, feeds, expected, sample.drift_of, operators)
     formats = drafted.compiled.formats
     has_float16 = any(formats.get(n.outputs[0]) is FLOAT16 for n in graph.nodes if n.layer)
     notes = [
@@ -57,11 +57,13 @@ def write_onnx(
     return Written(destinations, content.tensors, notes, content.entries, opset, loads)
 
 
-def _as_declared(graph: Graph, outputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    return [
-        CPU.round(outputs[port.name], fmt) if (fmt := format_of(port.dtype)) else outputs[port.name]
-        for port in graph.outputs
-    ]
+def _as_declared(graph: Graph, outputs: Outputs) -> Outputs:
+    """Return the run's outputs in the graph's order, rounded to the types that it declares."""
+    formats = {port.name: format_of(port.dtype) for port in graph.outputs}
+    return {
+        name: CPU.round(outputs[name], fmt) if fmt else outputs[name]
+        for name, fmt in formats.items()
+    }
 
 
 def _feeds(graph: Graph, sample: Sample) -> list[np.ndarray] | None:
@@ -74,7 +76,7 @@ def _feeds(graph: Graph, sample: Sample) -> list[np.ndarray] | None:
 
 
 def _read_back(
-    copy: Path, target: Path, graph: Graph, sample: Sample, expected: Sequence[np.ndarray]
+    copy: Path, target: Path, graph: Graph, sample: Sample, expected: Outputs
 ) -> list[str]:
     """Reload the file from its metadata, then run its plain ONNX nodes. Return any caveat."""
     model = onnx.load_model_from_string(copy.read_bytes())
@@ -93,7 +95,7 @@ def _read_back(
         return [f"Its nodes could not be run here as a check. {str(error) or 'Memory ran out.'}"]
     except ExplorerError as error:
         raise _unfaithful(target, str(error)) from error
-    for port, want, y in zip(graph.outputs, expected, outputs, strict=True):
+    for port, want, y in zip(graph.outputs, expected.values(), outputs, strict=True):
         # A sum in another order can flip a rounding, and that spreads as far as the drift does.
         allowed = 2 * distance_of_one(sample.reference[port.name], want) + _LEAST_TOLERANCE
         if (off := distance_of_one(want, y)) > allowed:

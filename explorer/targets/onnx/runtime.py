@@ -6,10 +6,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,8 @@ import numpy as np
 from explorer.graph.graph import Graph
 from explorer.targets.onnx import runtime_process
 from explorer.targets.onnx.distance import distance
+
+Outputs = Mapping[str, np.ndarray]
 
 _TIMEOUT = 600  # Seconds.
 _NOISE = 1e-4  # Sums in another order differ by less.
@@ -35,8 +36,15 @@ class Attempt:
     loads: bool = False
     error: str = ""
     distance: float | None = None  # From the run's outputs.
-    drifts: tuple[float, float] = (0, 0)  # Its own and the run's, both with any padding.
-    uncompared: int = 0  # How many outputs depend on random draws.
+    drift: float = 0  # From the reference, by the run's own rule.
+
+    def drifts_more_than(self, drift: float) -> bool:
+        return self.drift > 2 * drift + _NOISE
+
+    def is_worse_than(self, other: "Attempt") -> bool:
+        """Drift counts too, since large values can hide the ruin of small ones from a distance."""
+        is_further = (self.distance or 0) > max(_NOISE, 2 * (other.distance or 0))
+        return bool(self.error) or is_further or self.drifts_more_than(other.drift)
 
 
 @dataclass(frozen=True)
@@ -44,56 +52,61 @@ class RuntimeCheck:
     plain: Attempt  # With the optimiser off.
     optimised: Attempt
     remedy: str | None  # If the optimiser does harm.
+    drift: float  # Of the run, on the same batch.
+    uncompared: int  # How many outputs depend on random draws.
 
 
-def random_outputs(graph: Graph) -> list[bool]:
-    """Return, for each output, whether it depends on a random operator."""
+def _repeatable_outputs(graph: Graph) -> list[str]:
+    """Return the names of the outputs that depend on no random operator."""
     random: set[str] = set()
     for unit in graph.units:
         draws = any(graph.nodes[index].operator.draws for index in unit.nodes)
         if draws or not random.isdisjoint(unit.inputs):
             random.update(unit.outputs)
-    return [port.tensor in random for port in graph.outputs]
+    return [port.name for port in graph.outputs if port.tensor not in random]
 
 
 def try_in_runtime(
     path: Path,
+    graph: Graph,
     feeds: Sequence[np.ndarray] | None,
-    expected: Sequence[np.ndarray],
-    reference: Sequence[np.ndarray],
+    expected: Outputs,
+    drift_of: Callable[[Outputs], float],
     operators: Collection[str],
-    is_random: Sequence[bool],
 ) -> RuntimeCheck | None:
     """Run a file and compare the outputs that are not random. None without ONNX Runtime."""
     if importlib.util.find_spec("onnxruntime") is None:
         return None
+    compared = {name: expected[name] for name in _repeatable_outputs(graph)}
+
+    def measure(arrays: Iterable[np.ndarray]) -> tuple[float | None, float]:
+        found = {name: y for name, y in zip(expected, arrays, strict=True) if name in compared}
+        if not found:
+            return None, 0
+        fits = all(y.shape == compared[name].shape for name, y in found.items())
+        return distance([*compared.values()], [*found.values()]), drift_of(
+            found
+        ) if fits else np.inf
+
     with tempfile.TemporaryDirectory() as folder:
         if feeds is not None:
             np.savez(Path(folder, "inputs.npz"), *feeds)
-        compared = [not each for each in is_random]
-        attempt = partial(_attempts, path, folder, expected, reference, compared)
+        attempt, remedy = partial(_attempts, path, folder, measure), None
         plain, optimised = attempt(["plain", "optimised"]).values()
-        limit = max(_NOISE, 2 * (plain.distance or 0))
-        if plain.error or not (optimised.error or (optimised.distance or 0) > limit):
-            return RuntimeCheck(plain, optimised, None)
-        options = [mode for mode, operator in _OPTIONS.items() if operator in operators]
-        for mode, found in (attempt(options) if options else {}).items():
-            if found.distance is not None and found.distance <= limit:
-                remedy = f"Set {mode} to '1' with add_session_config_entry"
-                return RuntimeCheck(plain, optimised, remedy)
-    return RuntimeCheck(plain, optimised, "Set graph_optimization_level to ORT_DISABLE_ALL")
+        if not plain.error and optimised.is_worse_than(plain):
+            remedy = "Set graph_optimization_level to ORT_DISABLE_ALL"
+            options = [mode for mode, operator in _OPTIONS.items() if operator in operators]
+            for mode, found in (attempt(options) if options else {}).items():
+                if found.distance is not None and not found.is_worse_than(plain):
+                    remedy = f"Set {mode} to '1' with add_session_config_entry"
+                    break
+    return RuntimeCheck(plain, optimised, remedy, drift_of(compared), len(expected) - len(compared))
 
 
 def _attempts(
-    path: Path,
-    folder: str,
-    expected: Sequence[np.ndarray],
-    reference: Sequence[np.ndarray],
-    compared: Sequence[bool],
-    modes: list[str],
+    path: Path, folder: str, measure: Callable[..., tuple[float | None, float]], modes: list[str]
 ) -> dict[str, Attempt]:
-    attempts = {mode: Attempt(uncompared=compared.count(False)) for mode in modes}
-    expected, reference = (list(compress(each, compared)) for each in (expected, reference))
+    attempts = {mode: Attempt() for mode in modes}
     lines, failure = _run_script(path, folder, modes)
     for facts in (json.loads(line) for line in lines if line.startswith('{"mode"')):
         attempt = attempts[facts["mode"]]
@@ -102,10 +115,7 @@ def _attempts(
     for mode, attempt in attempts.items():
         if (file := Path(folder, f"{mode}.npz")).exists() and not attempt.error:
             with np.load(file) as saved:
-                outputs = list(compress(saved.values(), compared))
-            if outputs:
-                attempt.distance = distance(expected, outputs)
-                attempt.drifts = distance(reference, outputs), distance(reference, expected)
+                attempt.distance, attempt.drift = measure(saved.values())
         else:
             attempt.error = attempt.error or failure
     return attempts
@@ -124,17 +134,18 @@ def describe(check: RuntimeCheck | None, *, has_float16: bool) -> list[str]:
         notes.append(
             f"With the optimiser off, its outputs for the first batch are {_off(plain.distance)}."
         )
-        if plain.distance > _NOISE:
-            notes[-1] += " They drift by {:.2g} there and by {:.2g} here.".format(*plain.drifts)
-    if plain.uncompared and not plain.error:
-        which = "its outputs" if plain.distance is None else f"{plain.uncompared} of its outputs"
+        if plain.distance > _NOISE or plain.drifts_more_than(check.drift):
+            notes[-1] += _drifts(plain, check)
+    if check.uncompared and not plain.error:
+        which = "its outputs" if plain.distance is None else f"{check.uncompared} of its outputs"
         notes.append(f"It draws its own random numbers there, so {which} could not be compared.")
     if check.remedy and optimised.distance is None:
         notes.append(f"With the default optimiser it fails: {optimised.error}. {check.remedy}.")
     elif check.remedy and optimised.distance is not None:
+        drifts = _drifts(optimised, check) if optimised.drifts_more_than(plain.drift) else ""
         notes.append(
             f"The default optimiser changes the arithmetic: they are then "
-            f"{_off(optimised.distance)}. {check.remedy} to prevent that."
+            f"{_off(optimised.distance)}.{drifts} {check.remedy} to prevent that."
         )
     if has_float16:
         notes.append(
@@ -142,6 +153,12 @@ def describe(check: RuntimeCheck | None, *, has_float16: bool) -> list[str]:
             "overflow that a GPU would show."
         )
     return notes
+
+
+def _drifts(attempt: Attempt, check: RuntimeCheck) -> str:
+    if np.isnan([attempt.drift, check.drift]).any():
+        return ""
+    return f" They drift by {attempt.drift:.2g} there and by {check.drift:.2g} here."
 
 
 def _off(distance: float) -> str:
