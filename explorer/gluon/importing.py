@@ -74,7 +74,7 @@ def _random_for_block(block: Block) -> np.ndarray:
     owner, shape = next(
         (
             (each, parameter.shape)
-            for _, each in block._blocks()
+            for _, each in block._walk_blocks()
             for parameter in each._own_parameters().values()
             if parameter.shape and len(parameter.shape) > 1
         ),

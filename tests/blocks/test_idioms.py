@@ -98,3 +98,20 @@ def called(layer):
 def test_mistake_is_explained(mistake, message):
     with pytest.raises(ExplorerError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("name", ["_blocks", "_layers"])
+def test_block_may_keep_its_children_under_a_common_private_name(name):
+    class Net(nn.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            setattr(self, name, nn.Dense(1, weight_initializer="ones"))
+
+        def hybrid_forward(self, F, x):
+            return getattr(self, name)(x)
+
+    net = Net()
+    net.initialize()
+    net.cast({name: "float16"})
+    y = net(np.ones((1, 3), np.float16))
+    assert (y.dtype, y.asscalar()) == (np.float16, 3)

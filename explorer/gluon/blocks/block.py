@@ -98,7 +98,7 @@ class Block:
                 f"select takes a regular expression such as '.*weight', not {select!r}: {error}."
             ) from error
         collected = ParameterDict(self._params.prefix, self._follow_plan)
-        for path, block in self._blocks():
+        for path, block in self._walk_blocks():
             for key, parameter in block._own_parameters().items():
                 name = join(path, key)
                 # The longest is the one from the outermost Block.
@@ -125,7 +125,7 @@ class Block:
         self.collect_params()  # So that a warning can give the structural name.
         if isinstance(dtype, Plan | dict):
             plan = Plan(dtype) if isinstance(dtype, dict) else dtype
-            cast_to_plan(self._all_layers(), plan)
+            cast_to_plan(self._parameters_by_layer(), plan)
             self._follow_plan(plan)
             return
         fmt = parse_format(dtype)
@@ -274,33 +274,33 @@ class Block:
         with STATE.calling(self, self._block_plan):
             yield nested_like(arguments, tensors)
 
-    def _blocks(self, path: str = "") -> Iterator[tuple[str, "Block"]]:
+    def _walk_blocks(self, path: str = "") -> Iterator[tuple[str, "Block"]]:
         yield path, self
         for name, child in self._children.items():
-            yield from child._blocks(join(path, name))
+            yield from child._walk_blocks(join(path, name))
 
     def _own_parameters(self) -> dict[str, Parameter]:
         held = set(map(id, self._attributes.values()))
         return self._attributes | {k: p for k, p in self._params.items() if id(p) not in held}
 
-    def _layers(self) -> dict[str, list[Parameter]]:
+    def _own_parameters_by_layer(self) -> dict[str, list[Parameter]]:
         """Return the parameters at each path within this Block, children aside."""
         return {"": list(self._own_parameters().values())}
 
     def _on_cast(self, dtype: np.dtype[Any] | None) -> None:
         """Called after a cast to ``dtype``, or with None after a cast to a Plan."""
 
-    def _all_layers(self) -> dict[str, list[Parameter]]:
+    def _parameters_by_layer(self) -> dict[str, list[Parameter]]:
         return {
             join(path, inner) if inner else path: parameters
-            for path, block in self._blocks()
-            for inner, parameters in block._layers().items()
+            for path, block in self._walk_blocks()
+            for inner, parameters in block._own_parameters_by_layer().items()
         }
 
     def _follow_plan(self, plan: Plan | None) -> None:
         """Make each operator compute in the plan's dtype. Without a plan that fits, stop that."""
-        plan = None if plan is None or unknown_entries(self._all_layers(), plan) else plan
-        for path, block in reversed(list(self._blocks())):
+        plan = None if plan is None or unknown_entries(self._parameters_by_layer(), plan) else plan
+        for path, block in reversed(list(self._walk_blocks())):
             block._block_plan = None if plan is None else BlockPlan(plan, path, not block._children)
             for parameter in block._own_parameters().values():
                 parameter._follows_plan = plan is not None
@@ -337,11 +337,7 @@ class HybridBlock(Block):
     Subclasses write ``forward``, or ``hybrid_forward(self, F, x, **parameters)``.
     """
 
-    def __init__(
-        self, prefix: str | None = None, params: ParameterDict | None = None, **unknown: Any
-    ) -> None:
-        super().__init__(prefix, params, **unknown)
-        self._graphs: dict[tuple[object, ...], Tracer] | None = None
+    _graphs: dict[tuple[object, ...], Tracer] | None = None  # A cache, once it is hybridized.
 
     def hybridize(self, active: bool = True, **options: Any) -> None:
         self._graphs = {} if active else None

@@ -140,14 +140,11 @@ class SymbolBlock(HybridBlock):
             self._block_plan, path=path, is_leaf=bool(inner) and inner not in self._containers
         )
 
-    def _parameters_of(self, index: int) -> list[Parameter]:
-        names = (self._symbol.nodes[source].name for source, _ in self._symbol.nodes[index].inputs)
-        return [self.params[name] for name in names if name in self.params]
-
-    def _layers(self) -> dict[str, list[Parameter]]:
+    def _own_parameters_by_layer(self) -> dict[str, list[Parameter]]:
         layers: dict[str, list[Parameter]] = {"": []}
         for index, path in self._paths.items():
-            layers.setdefault(path, []).extend(self._parameters_of(index))
+            read = (self._symbol.nodes[i].name for i, _ in self._symbol.nodes[index].inputs)
+            layers.setdefault(path, []).extend(self.params[n] for n in read if n in self.params)
         return layers
 
     def _on_cast(self, dtype: np.dtype[Any] | None) -> None:

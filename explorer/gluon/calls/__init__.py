@@ -1,1 +1,1 @@
-"""One call of an MXNet operator on Tensors: its dtypes, its rewrites and its execution."""
+"""One call of an MXNet operator on tensors: its dtypes, its rewrites and its execution."""

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from explorer.errors import ExplorerError, InputError, listing
-from explorer.gluon.calls.conversions import CASTS, formats_for
+from explorer.gluon.calls.conversions import CASTS, formats_for, integer_casts
 from explorer.gluon.calls.deferred import finish_parameters
 from explorer.gluon.calls.eager import Eager
-from explorer.gluon.calls.integers import integer_casts
 from explorer.gluon.calls.overrides import OVERRIDES
 from explorer.gluon.calls.rewrites import REWRITES
 from explorer.gluon.mxnet.operators import TRANSLATIONS
+from explorer.gluon.mxnet.operators.arithmetic import BINARY
 from explorer.gluon.mxnet.operators.registry import Builder, parse_dtype
 from explorer.gluon.state import STATE
 from explorer.gluon.tensors.base import (
@@ -24,32 +24,6 @@ from explorer.gluon.tensors.base import (
     is_array,
 )
 from explorer.ops.calling import OPERATOR_ERRORS
-
-# Each function's operator for two tensors, for a number on the right, and for one on the left.
-BINARY = {
-    "add": ("broadcast_add", "_plus_scalar", "_plus_scalar"),
-    "subtract": ("broadcast_sub", "_minus_scalar", "_rminus_scalar"),
-    "multiply": ("broadcast_mul", "_mul_scalar", "_mul_scalar"),
-    "divide": ("broadcast_div", "_div_scalar", "_rdiv_scalar"),
-    "power": ("broadcast_power", "_power_scalar", "_rpower_scalar"),
-    "maximum": ("broadcast_maximum", "_maximum_scalar", "_maximum_scalar"),
-    "minimum": ("broadcast_minimum", "_minimum_scalar", "_minimum_scalar"),
-    "modulo": ("broadcast_mod", "_mod_scalar", "_rmod_scalar"),
-    **{
-        name: (f"broadcast_{name}", f"_{name}_scalar", f"_{mirror}_scalar")
-        for name, mirror in {
-            "equal": "equal",
-            "not_equal": "not_equal",
-            "greater": "lesser",
-            "greater_equal": "lesser_equal",
-            "lesser": "greater",
-            "lesser_equal": "greater_equal",
-            "logical_and": "logical_and",
-            "logical_or": "logical_or",
-            "logical_xor": "logical_xor",
-        }.items()
-    },
-}
 
 
 class Dispatcher:

@@ -11,7 +11,6 @@ from explorer.gluon.layers.activations import activated, checked_activation
 from explorer.gluon.layers.basic import check_positive
 from explorer.gluon.nd.namespace import F
 from explorer.gluon.nd.tensor import Tensor
-from explorer.gluon.parameters.parameter import Parameter
 
 
 class Recurrent(HybridBlock):
@@ -59,8 +58,6 @@ class Recurrent(HybridBlock):
 
 
 class _Cell(Recurrent):
-    i2h_weight: Parameter
-
     def __init__(
         self,
         hidden_size: int,
@@ -76,10 +73,8 @@ class _Cell(Recurrent):
         super().__init__(prefix, params, **unknown)
         check_positive(hidden_size=hidden_size)
         self._hidden_size = hidden_size
-        weights, biases = (
-            (i2h_weight_initializer, h2h_weight_initializer),
-            (i2h_bias_initializer, h2h_bias_initializer),
-        )
+        weights = i2h_weight_initializer, h2h_weight_initializer
+        biases = i2h_bias_initializer, h2h_bias_initializer
         self._add_parameters("", input_size, (*weights, *biases), "float32")
 
     def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
@@ -129,17 +124,15 @@ class _Cell(Recurrent):
                 source, weight, bias, num_hidden=self._gates * self._hidden_size
             )
 
-        from_input = term(x, "i2h")
+        i2h = term(x, "i2h")
         if states is None:
-            states = self._zeros_for(from_input, {1: self._hidden_size}, from_input.dtype)
+            states = self._zeros_for(i2h, {1: self._hidden_size}, i2h.dtype)
         if isinstance(states, Tensor) or len(states) != self._states:
             raise InputError(f"{type(self).__name__} takes a list of {self._states} states.")
-        new = self._step(from_input, term(states[0], "h2h"), states)
+        new = self._step(i2h, term(states[0], "h2h"), states)
         return new[0], new
 
-    def _step(
-        self, from_input: Tensor, from_state: Tensor, states: Sequence[Tensor]
-    ) -> list[Tensor]:
+    def _step(self, i2h: Tensor, h2h: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         raise NotImplementedError
 
     def _alias(self) -> str:
@@ -157,14 +150,12 @@ class RNNCell(_Cell):
         super().__init__(hidden_size, *args, **kwargs)
         self._activation = checked_activation(activation)
 
-    def _step(
-        self, from_input: Tensor, from_state: Tensor, states: Sequence[Tensor]
-    ) -> list[Tensor]:
-        return [activated(from_input + from_state, self._activation)]
+    def _step(self, i2h: Tensor, h2h: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return [activated(i2h + h2h, self._activation)]
 
 
 class LSTMCell(_Cell):
-    """Its gates are in the order input, forget, cell, output, and its states are ``[h, c]``."""
+    """An LSTM step, with states ``[h, c]`` and gates in the order input, forget, cell, output."""
 
     _gates, _states = 4, 2
 
@@ -176,27 +167,23 @@ class LSTMCell(_Cell):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._squash, self._gate = map(checked_activation, (activation, recurrent_activation))
+        self._activation, self._gating = map(checked_activation, (activation, recurrent_activation))
 
-    def _step(
-        self, from_input: Tensor, from_state: Tensor, states: Sequence[Tensor]
-    ) -> list[Tensor]:
-        admit, forget, candidate, emit = F.split(from_input + from_state, 4)
-        kept = activated(forget, self._gate) * states[1]
-        cell = kept + activated(admit, self._gate) * activated(candidate, self._squash)
-        return [activated(emit, self._gate) * activated(cell, self._squash), cell]
+    def _step(self, i2h: Tensor, h2h: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        in_gate, forget, candidate, out_gate = F.split(i2h + h2h, 4)
+        kept = activated(forget, self._gating) * states[1]
+        cell = kept + activated(in_gate, self._gating) * activated(candidate, self._activation)
+        return [activated(out_gate, self._gating) * activated(cell, self._activation), cell]
 
 
 class GRUCell(_Cell):
-    """Its gates are in the order reset, update, new. Reset multiplies ``h2h`` with its bias."""
+    """A GRU step, with gates in the order reset, update, new. Reset scales ``h2h``'s bias too."""
 
     _gates = 3
 
-    def _step(
-        self, from_input: Tensor, from_state: Tensor, states: Sequence[Tensor]
-    ) -> list[Tensor]:
+    def _step(self, i2h: Tensor, h2h: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         (x_reset, x_update, x_new), (h_reset, h_update, h_new) = (
-            F.split(term, 3) for term in (from_input, from_state)
+            F.split(term, 3) for term in (i2h, h2h)
         )
         update = F.sigmoid(x_update + h_update)
         new = F.tanh(x_new + F.sigmoid(x_reset + h_reset) * h_new)

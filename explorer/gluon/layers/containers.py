@@ -56,12 +56,8 @@ class Lambda(Block):
         return self._function(*args)
 
 
-class HybridLambda(HybridBlock):
+class HybridLambda(Lambda, HybridBlock):
     """Wraps ``function(F, *tensors)``, or the operator of that name."""
 
     def __init__(self, function: str | Callable[..., Any], prefix: str | None = None) -> None:
-        super().__init__(prefix)
-        self._function = getattr(F, function) if isinstance(function, str) else partial(function, F)
-
-    def forward(self, *args: Any) -> Any:
-        return self._function(*args)
+        super().__init__(function if isinstance(function, str) else partial(function, F), prefix)

@@ -15,7 +15,7 @@ class _Normalization(HybridBlock):
 
 
 class BatchNorm(_Normalization):
-    """Its parameters stay float32 when it is cast to 16 bits, and its output follows its input."""
+    """Normalises each channel. Cast to 16 bits, its parameters stay float32."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class InstanceNorm(LayerNorm):
 
 
 class GroupNorm(_Normalization):
-    """As in MXNet 1.x, ``gamma`` and ``beta`` have one value for each group."""
+    """Normalises groups of channels. As in MXNet 1.x, each group has one ``gamma`` and ``beta``."""
 
     def __init__(
         self,

@@ -19,7 +19,9 @@ class _Pooling(HybridBlock):
         return "pool"
 
 
-class _MaxPool(_Pooling):
+class _WindowPool(_Pooling):
+    """Pools over windows. MXNet's default is their maximum."""
+
     def __init__(
         self,
         pool_size: Sizes = 2,
@@ -30,10 +32,19 @@ class _MaxPool(_Pooling):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._options = _window(self._rank, pool_size, strides, padding, layout, ceil_mode)
+        check_layout(layout, self._rank)
+        kernel = per_axis(pool_size, self._rank, "pool_size")
+        stride = kernel if strides is None else per_axis(strides, self._rank, "strides")
+        check_positive(pool_size=kernel, strides=stride)
+        self._options = {
+            "kernel": kernel,
+            "stride": stride,
+            "pad": per_axis(padding, self._rank, "padding"),
+            "pooling_convention": "full" if ceil_mode else "valid",
+        }
 
 
-class _AvgPool(_Pooling):
+class _AvgPool(_WindowPool):
     def __init__(
         self,
         pool_size: Sizes = 2,
@@ -44,11 +55,10 @@ class _AvgPool(_Pooling):
         count_include_pad: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
         # Gluon takes these two in the other order in two and three dimensions.
         if isinstance(layout, bool):
             layout, ceil_mode = ceil_mode or None, layout
-        self._options = _window(self._rank, pool_size, strides, padding, layout, ceil_mode)
+        super().__init__(pool_size, strides, padding, layout, ceil_mode, **kwargs)
         self._options |= {"pool_type": "avg", "count_include_pad": count_include_pad}
 
 
@@ -61,30 +71,15 @@ class _GlobalPool(_Pooling):
         self._options = {"kernel": (1,) * self._rank, "global_pool": True, "pool_type": self._kind}
 
 
-def _window(
-    rank: int, size: Sizes, strides: Sizes | None, padding: Sizes, layout: str | None, ceil: bool
-) -> dict[str, Any]:
-    check_layout(layout, rank)
-    kernel = per_axis(size, rank, "pool_size")
-    stride = kernel if strides is None else per_axis(strides, rank, "strides")
-    check_positive(pool_size=kernel, strides=stride)
-    return {
-        "kernel": kernel,
-        "stride": stride,
-        "pad": per_axis(padding, rank, "padding"),
-        "pooling_convention": "full" if ceil else "valid",
-    }
-
-
-class MaxPool1D(_MaxPool):
+class MaxPool1D(_WindowPool):
     _rank = 1
 
 
-class MaxPool2D(_MaxPool):
+class MaxPool2D(_WindowPool):
     _rank = 2
 
 
-class MaxPool3D(_MaxPool):
+class MaxPool3D(_WindowPool):
     _rank = 3
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from explorer.devices import select_device
 from explorer.errors import InputError, UnsupportedError
-from explorer.gluon.calls.dispatch import BINARY
 from explorer.gluon.mxnet.operators import TRANSLATIONS
+from explorer.gluon.mxnet.operators.arithmetic import BINARY
 from explorer.gluon.mxnet.operators.registry import as_list, translation_names
 from explorer.gluon.nd.tensor import DISPATCHER, Tensor, array
 from explorer.gluon.state import RANDOM, STATE, seed

@@ -23,14 +23,13 @@ from explorer.storage.mapping import detached
 def load_into(
     parameters: Mapping[str, Parameter],
     checkpoint: Checkpoint,
-    *,
     ctx: ContextLike,
     allow_missing: bool,
     ignore_extra: bool,
+    restore_prefix: str,
     cast_dtype: bool,
     dtype_source: str,
     block_prefix: str,
-    restore_prefix: str,
 ) -> None:
     if dtype_source not in ("current", "saved"):
         raise InputError(f"dtype_source must be 'current' or 'saved', not {dtype_source!r}.")

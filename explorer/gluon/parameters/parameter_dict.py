@@ -83,17 +83,8 @@ class ParameterDict(dict[str, Parameter]):
     ) -> None:
         """As ``Block.load_parameters``, with ``restore_prefix`` put before the file's names."""
         checkpoint = filename if isinstance(filename, Checkpoint) else read_checkpoint(filename)
-        load_into(
-            self,
-            checkpoint,
-            ctx=ctx,
-            allow_missing=allow_missing,
-            ignore_extra=ignore_extra,
-            cast_dtype=cast_dtype,
-            dtype_source=dtype_source,
-            block_prefix=self.prefix,
-            restore_prefix=restore_prefix,
-        )
+        options = allow_missing, ignore_extra, restore_prefix, cast_dtype, dtype_source
+        load_into(self, checkpoint, ctx, *options, block_prefix=self.prefix)
         if self._take_plan and cast_dtype and dtype_source == "saved":
             self._take_plan(checkpoint.plan)
 

@@ -24,7 +24,7 @@ class Traceable(Protocol):
     """What tracing needs of a Block."""
 
     def collect_params(self) -> dict[str, Parameter]: ...
-    def _blocks(self) -> Iterable[tuple[str, object]]: ...
+    def _walk_blocks(self) -> Iterable[tuple[str, object]]: ...
     def _calling(self, arguments: Any) -> contextlib.AbstractContextManager[Any]: ...
     def _run(self, *args: Any, **kwargs: Any) -> Any: ...
 
@@ -45,7 +45,7 @@ class Tracer:
         self._nodes: dict[int, SymbolNode] = {}
         self._from_inputs: set[int] = set()
         self._variable_nodes: dict[int, int] = {}  # By the id of the tensor.
-        self._paths = {id(block): path for path, block in reversed(list(root._blocks()))}
+        self._paths = {id(block): path for path, block in reversed(list(root._walk_blocks()))}
         self._names = {id(p): name for name, p in reversed(root.collect_params().items())}
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:

@@ -75,7 +75,11 @@ def graph_of(block: Traceable, batches: Sequence[Mapping[str, np.ndarray]]) -> G
 def restoring(block: Traceable) -> Iterator[None]:
     """Put a Block back as it was afterwards. Arrays never change, so references will do."""
     parameters = list(block.collect_params().values())
-    owners = [*(each for _, each in block._blocks()), *parameters, *(p._tensor for p in parameters)]
+    owners = [
+        *(each for _, each in block._walk_blocks()),
+        *parameters,
+        *(p._tensor for p in parameters),
+    ]
     before = [copy.copy(vars(owner)) for owner in owners]
     try:
         yield

@@ -72,7 +72,22 @@ def gradients(
 def _leaf_gradients(
     heads: Sequence[BaseTensor], head_gradients: Sequence[Any]
 ) -> list[tuple[BaseTensor, Array]]:
-    walk = _BackwardPass()
+    """Visit records latest first, so that each has all of its gradients by its turn."""
+    queue: list[tuple[int, Record]] = []
+    pending: dict[Record, dict[int, Array]] = {}
+    leaves: dict[int, tuple[BaseTensor, Array]] = {}
+
+    def send(source: Source, gradient: Array) -> None:
+        if isinstance(source, BaseTensor):
+            _, total = leaves.get(id(source), (source, None))
+            leaves[id(source)] = source, _sum(total, gradient)
+            return
+        made, index = source
+        if made not in pending:
+            heapq.heappush(queue, (-made.time, made))
+        sums = pending.setdefault(made, {})
+        sums[index] = _sum(sums.get(index), gradient)
+
     for head, given in zip(heads, head_gradients, strict=True):
         source = _source(head) if isinstance(head, BaseTensor) else None
         if source is None:
@@ -84,52 +99,29 @@ def _leaf_gradients(
         gradient = BaseTensor._from_array(given, head.context, head.dtype)
         if gradient._shape != head._shape:
             raise InputError(f"The head gradient has shape {gradient._shape}, not {head._shape}.")
-        walk.send(source, gradient._device.widen(gradient._values))
-    return [(leaf, on_device(dx, dx.dtype, leaf._device)) for leaf, dx in walk.run()]
+        send(source, gradient._device.widen(gradient._values))
+    while queue:
+        _, made = heapq.heappop(queue)
+        gradients = _input_gradients(made, pending.pop(made))
+        for slot, source in made.sources.items():
+            send(source, gradients[slot])
+    return [(leaf, on_device(dx, dx.dtype, leaf._device)) for leaf, dx in leaves.values()]
+
+
+def _input_gradients(made: Record, sums: Mapping[int, Array]) -> Any:
+    if made.operator.backward is None:
+        raise UnsupportedError(f"{made.operator.name} has no gradient.")
+    device = device_of(made.outputs[0])
+    # A gradient has the dtype of its tensor, as it would on hardware.
+    rounded = [
+        device.round(on_device(sums[i], sums[i].dtype, device), fmt) if fmt and i in sums else None
+        for i, fmt in enumerate(made.formats)
+    ]
+    return gradients_of(made.operator, made.inputs, made.attributes, made.outputs, rounded, device)
 
 
 def _source(x: BaseTensor) -> Source | None:
     return x._origin or (None if x._grad_req == "null" else x)
-
-
-class _BackwardPass:
-    """Visits records latest first, so each has all of its gradients by its turn."""
-
-    def __init__(self) -> None:
-        self._queue: list[tuple[int, Record]] = []
-        self._pending: dict[Record, dict[int, Array]] = {}
-        self._leaves: dict[int, tuple[BaseTensor, Array]] = {}
-
-    def send(self, source: Source, gradient: Array) -> None:
-        if isinstance(source, BaseTensor):
-            _, total = self._leaves.get(id(source), (source, None))
-            self._leaves[id(source)] = source, _sum(total, gradient)
-            return
-        made, index = source
-        if made not in self._pending:
-            heapq.heappush(self._queue, (-made.time, made))
-        sums = self._pending.setdefault(made, {})
-        sums[index] = _sum(sums.get(index), gradient)
-
-    def run(self) -> list[tuple[BaseTensor, Array]]:
-        while self._queue:
-            _, made = heapq.heappop(self._queue)
-            if made.operator.backward is None:
-                raise UnsupportedError(f"{made.operator.name} has no gradient.")
-            device, sums = device_of(made.outputs[0]), self._pending.pop(made)
-            # A gradient has the dtype of its tensor, as it would on hardware.
-            rounded = [
-                device.round(on_device(sums[i], sums[i].dtype, device), fmt)
-                if fmt and i in sums
-                else None
-                for i, fmt in enumerate(made.formats)
-            ]
-            gradients = gradients_of(
-                made.operator, made.inputs, made.attributes, made.outputs, rounded, device
-            )
-            for slot, source in made.sources.items():
-                self.send(source, gradients[slot])
-        return list(self._leaves.values())
 
 
 def _sum(total: Array | None, gradient: Array) -> Array:

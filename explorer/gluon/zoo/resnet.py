@@ -20,11 +20,12 @@ DEPTHS = {
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
 }
-_CIFAR_WIDTHS = (16, 16, 32, 64)
 
 
 class Classifier(HybridBlock):
     """``output(features(x))``, where the features are a stem, residual stages and pooling."""
+
+    _v2 = False
 
     def _build(
         self,
@@ -33,16 +34,14 @@ class Classifier(HybridBlock):
         units: Sequence[int],
         widths: Sequence[int],
         classes: int,
-        *,
-        v2: bool,
     ) -> None:
         stages = [
             stage(unit, n, count, widths[n - 1], widths[n]) for n, count in enumerate(units, 1)
         ]
         self.features = sequence(*stem, *stages)
-        if v2:
+        if self._v2:
             self.features.add(BatchNorm(in_channels=widths[-1]), Activation("relu"))
-        self.features.add(GlobalAvgPool2D(), *[Flatten()] * v2)
+        self.features.add(GlobalAvgPool2D(), *[Flatten()] * self._v2)
         self.output = Dense(classes, in_units=widths[-1])
 
     def hybrid_forward(self, F: Any, x: Tensor) -> Any:
@@ -51,8 +50,6 @@ class Classifier(HybridBlock):
 
 class ResNetV1(Classifier):
     """A ResNet for ImageNet. With ``thumbnail``, its stem keeps the size of small images."""
-
-    _v2 = False
 
     def __init__(
         self, depth: int, classes: int = 1000, thumbnail: bool = False, **kwargs: Any
@@ -68,7 +65,7 @@ class ResNetV1(Classifier):
                 stem += [convolution(0, 64, 7, 2), BatchNorm(in_channels=64)]
                 stem += [Activation("relu"), MaxPool2D(3, 2, 1)]
             unit = functools.partial(UnitV2 if self._v2 else UnitV1, bottleneck=bottleneck)
-            self._build(stem, unit, DEPTHS[depth], widths, classes, v2=self._v2)
+            self._build(stem, unit, DEPTHS[depth], widths, classes)
 
 
 class ResNetV2(ResNetV1):
@@ -79,14 +76,13 @@ class CIFARResNetV1(Classifier):
     def __init__(self, depth: int, classes: int = 10, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         with self.name_scope():
-            stem = [convolution(0, 16, 3), BatchNorm(in_channels=16)]
-            self._build(stem, UnitV1, [(depth - 2) // 6] * 3, _CIFAR_WIDTHS, classes, v2=False)
+            if self._v2:
+                stem = [BatchNorm(scale=False, center=False), convolution(0, 16, 3)]
+            else:
+                stem = [convolution(0, 16, 3), BatchNorm(in_channels=16)]
+            unit = functools.partial(UnitV2, projects_raw_input=True) if self._v2 else UnitV1
+            self._build(stem, unit, [(depth - 2) // 6] * 3, (16, 16, 32, 64), classes)
 
 
-class CIFARResNetV2(Classifier):
-    def __init__(self, depth: int, classes: int = 10, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        with self.name_scope():
-            stem = [BatchNorm(scale=False, center=False), convolution(0, 16, 3)]
-            unit = functools.partial(UnitV2, projects_raw_input=True)
-            self._build(stem, unit, [(depth - 2) // 6] * 3, _CIFAR_WIDTHS, classes, v2=True)
+class CIFARResNetV2(CIFARResNetV1):
+    _v2 = True

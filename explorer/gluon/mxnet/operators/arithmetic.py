@@ -13,6 +13,8 @@ from explorer.gluon.mxnet.operators.registry import (
 )
 
 Binary = Callable[[Builder, Value, Value], Value]
+# Each function's operator for two tensors, for a number on the right, and for one on the left.
+BINARY: dict[str, tuple[str, str, str]] = {}
 
 
 def _unary(name: str, *ops: str) -> None:
@@ -100,8 +102,11 @@ def divide_by_root_of_width(g: Builder, data: Value) -> Value:
     return g.emit("Div", data, g.converted(root, g.dtype(data)))
 
 
-def _binary(function: Binary, tensors: str, scalars: str, reversed_scalars: str = "") -> None:
-    """Register an operation under the names that it has for each kind of operand."""
+def _binary(name: str, function: Binary, stem: str, tensors: str, mirror: str = "") -> None:
+    """Register ``nd.<name>``'s operators, most of whose names MXNet makes from ``stem``.
+
+    ``mirror`` is the stem of the operation that gives the same for swapped operands, if any.
+    """
 
     def on_tensors(g: Builder, lhs: Value, rhs: Value) -> Value:
         return function(g, lhs, rhs)
@@ -112,10 +117,12 @@ def _binary(function: Binary, tensors: str, scalars: str, reversed_scalars: str 
     def from_scalar(g: Builder, data: Value, *, scalar: float = 1, is_int: bool = False) -> Value:
         return function(g, g.scalar(scalar, data), data)
 
-    translates(*tensors.split())(on_tensors)
-    translates(*scalars.split())(on_scalar)
-    if reversed_scalars:
-        translates(*reversed_scalars.split())(from_scalar)
+    legacy = f"{stem.title().replace('_', '')}Scalar"
+    translates(*tensors.split(), f"_{stem}", f"_{stem.title()}")(on_tensors)
+    translates(f"_{stem}_scalar", f"_{legacy}")(on_scalar)
+    if not mirror:
+        translates(f"_r{stem}_scalar", f"_R{legacy}")(from_scalar)
+    BINARY[name] = tensors.split()[0], f"_{stem}_scalar", f"_{mirror or 'r' + stem}_scalar"
 
 
 def _operation(op: str) -> Binary:
@@ -139,45 +146,27 @@ def _connective(op: str) -> Binary:
 
 
 # The broadcasting name comes first, and is the one written: it takes all that the others do.
-_binary(
-    _operation("Add"),
-    "broadcast_add broadcast_plus elemwise_add _plus _Plus _add _grad_add",
-    "_plus_scalar _PlusScalar",
-)
-_binary(
-    _operation("Sub"),
-    "broadcast_sub broadcast_minus elemwise_sub _minus _Minus _sub",
-    "_minus_scalar _MinusScalar",
-    "_rminus_scalar _RMinusScalar",
-)
-_binary(_operation("Mul"), "broadcast_mul elemwise_mul _mul _Mul", "_mul_scalar _MulScalar")
-_binary(
-    _operation("Div"),
-    "broadcast_div elemwise_div _div _Div",
-    "_div_scalar _DivScalar",
-    "_rdiv_scalar _RDivScalar",
-)
-_binary(
-    _operation("Pow"),
-    "broadcast_power _power _Power",
-    "_power_scalar _PowerScalar",
-    "_rpower_scalar _RPowerScalar",
-)
-_binary(_operation("Mod"), "broadcast_mod _mod _Mod", "_mod_scalar _ModScalar", "_rmod_scalar")
-_binary(_operation("Max"), "broadcast_maximum _maximum _Maximum", "_maximum_scalar _MaximumScalar")
-_binary(_operation("Min"), "broadcast_minimum _minimum _Minimum", "_minimum_scalar _MinimumScalar")
-for _name, _function in {
-    "equal": _comparison("Equal"),
-    "not_equal": _comparison("Equal", negate=True),
-    "greater": _comparison("Greater"),
-    "greater_equal": _comparison("GreaterOrEqual"),
-    "lesser": _comparison("Less"),
-    "lesser_equal": _comparison("LessOrEqual"),
-    "logical_and": _connective("And"),
-    "logical_or": _connective("Or"),
-    "logical_xor": _connective("Xor"),
-}.items():
-    _binary(_function, f"broadcast_{_name} _{_name}", f"_{_name}_scalar")
+_ADDS = "broadcast_add broadcast_plus elemwise_add _add _grad_add"
+_binary("add", _operation("Add"), "plus", _ADDS, mirror="plus")
+_binary("subtract", _operation("Sub"), "minus", "broadcast_sub broadcast_minus elemwise_sub _sub")
+_binary("multiply", _operation("Mul"), "mul", "broadcast_mul elemwise_mul", mirror="mul")
+_binary("divide", _operation("Div"), "div", "broadcast_div elemwise_div")
+_binary("power", _operation("Pow"), "power", "broadcast_power")
+_binary("modulo", _operation("Mod"), "mod", "broadcast_mod")
+for _name, _function, _mirror in (
+    ("maximum", _operation("Max"), "maximum"),
+    ("minimum", _operation("Min"), "minimum"),
+    ("equal", _comparison("Equal"), "equal"),
+    ("not_equal", _comparison("Equal", negate=True), "not_equal"),
+    ("greater", _comparison("Greater"), "lesser"),
+    ("greater_equal", _comparison("GreaterOrEqual"), "lesser_equal"),
+    ("lesser", _comparison("Less"), "greater"),
+    ("lesser_equal", _comparison("LessOrEqual"), "greater_equal"),
+    ("logical_and", _connective("And"), "logical_and"),
+    ("logical_or", _connective("Or"), "logical_or"),
+    ("logical_xor", _connective("Xor"), "logical_xor"),
+):
+    _binary(_name, _function, _name, f"broadcast_{_name}", _mirror)
 
 
 @translates("logical_not")

@@ -1,4 +1,4 @@
-"""The table of translations, and the small graphs that many of them need."""
+"""The table of translations, and the Builder that they emit through."""
 
 import functools
 import inspect
