@@ -71,7 +71,7 @@ class _Reducer:
             y = np.full(reference.shape, np.nan, np.result_type(reference, np.float32))
         if reference.shape[:1] != (samples_in(state.feeds),):  # The batch counts as one sample.
             y, reference = y[None], reference[None]
-            pieces = None if layout.pieces is None else layout.pieces[None]
+            pieces = layout.pieces and layout.pieces._replace(numbers=layout.pieces.numbers[None])
             plain = replace(layout.description, kind=Kind.OTHER)
             layout = Layout(plain, None, layout.floor, pieces)
         description, real = layout.description, layout.real

@@ -15,7 +15,7 @@ _CARRY_MASKS = frozenset(
     ("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Clip", "Where", "Cast", "ScatterND")
 )
 _RANKINGS = frozenset(("TopK", "NonMaxSuppression", "BoxNms", "MultiBoxDetection", "Unique"))
-_MASK_STEPS = 8  # How many Casts and reshapes may lie between a mask and its use.
+_SELECTS = frozenset(("Where", "ScatterND", "ScatterElements", "Pad"))
 _LARGEST_SIZES = 8  # A float vector longer than this is no shape or list of Resize scales.
 
 
@@ -190,38 +190,49 @@ class Roles:
         for node in reversed(graph.nodes):
             if not before_output.isdisjoint(node.outputs):
                 before_output.update(self.floats.intersection(_passed_on(node)))
-        low = {name for name in before_output & stored.keys() if _is_mask(stored[name])}
-        bans = {name for name in low if (stored[name] > _MASK_CONSTANT).any()}
+        # Huge constants and what is made of them, each with whether it hits only some places.
+        penalties = {
+            name: stored[name].min() != stored[name].max()
+            for name in before_output & stored.keys()
+            if _is_mask(stored[name]) or _is_mask(-stored[name].astype(np.float64))
+        }
+        bans: set[str] = set()
         for node in graph.nodes:
-            passed = set(_passed_on(node))
+            passed = _passed_on(node)
             if node.op == "ConstantOfShape" and _is_mask(node.attributes.get("value", 0)):
-                low.update(node.outputs)
-            elif passed & bans or (passed & low and self._selects(node, low)):
+                penalties[node.outputs[0]] = False
+            elif bans.intersection(passed) or self._applies_ban(node, penalties):
                 bans.update(before_output.intersection(node.outputs))
-            elif passed and passed <= low:
-                low.update(node.outputs)
+            elif given := [penalties[name] for name in passed if name in penalties]:
+                others = [name for name in node.value_inputs() if name not in penalties]
+                if not any(map(self._is_data, others)) and node.op not in ("Add", "Sub", "Sum"):
+                    is_uneven = any(n not in stored or stored[n].size > 1 for n in others)
+                    penalties |= dict.fromkeys(node.outputs, any(given) or is_uneven)
         for node in reversed(graph.nodes):
             if not bans.isdisjoint(node.outputs):
-                bans |= low.intersection(_passed_on(node))
+                bans.update(name for name in _passed_on(node) if name in penalties)
         return bans
 
-    def _selects(self, node: Node, low: set[str]) -> bool:
-        """Whether a node puts a very low constant in the places that a mask chooses."""
-        if node.op != "Mul":
-            return node.op in ("Where", "ScatterND", "ScatterElements")
-        (factor,) = set(node.inputs) - low or {""}
-        for _ in range(_MASK_STEPS):  # As in `(1 - mask.float()) * -1e9`.
-            if factor in self._graph.stored:
-                return set(np.unique(self._graph.stored[factor]).tolist()) == {0, 1}
-            if factor not in self._graph.producers:
-                return factor in self.dtypes and factor not in self.floats
-            maker = self._graph.nodes[self._graph.producers[factor]]
-            if factor not in self.floats or (maker.op == "Sub" and factor not in self.learned):
+    def _applies_ban(self, node: Node, penalties: dict[str, bool]) -> bool:
+        """Whether a node lowers some of the scores that it reads by a penalty."""
+        stored, read = self._graph.stored, node.value_inputs()
+        scores = [name for name in read if name in self.varying and name not in penalties]
+        if self.floats.isdisjoint(scores) or node.op in ("Mul", "Div", "Max", "Clip"):
+            return False
+        for name in penalties.keys() & _passed_on(node):
+            is_taken_away = node.op == "Sub" and name == read[1]
+            # The sign of a computed one is not known, so it needs real scores beside it.
+            lowers = _is_mask(stored[name]) != is_taken_away if name in stored else None
+            if name in self.varying and not any(map(self._is_data, scores)):
+                lowers = False
+            if lowers is not False and (penalties[name] or node.op in _SELECTS):
                 return True
-            if not (maker.operator.moves or maker.operator.converts):
-                return False
-            factor = maker.inputs[0]
         return False
+
+    def _is_data(self, name: str) -> bool:
+        """Whether a tensor enters or leaves the weights, as a mask does not."""
+        is_float = name in self.varying and name in self.floats
+        return is_float and (name in self.learned or name in self.before_products)
 
     @functools.cached_property
     def layer_outputs(self) -> set[str]:
@@ -277,13 +288,13 @@ def _carries(node: Node) -> bool:
 
 
 def _passed_on(node: Node) -> list[str]:
-    """Return the inputs whose very low values stay very low in a node's output."""
+    """Return the inputs whose huge values stay huge in a node's output."""
     if node.op in ("Gemm", "Conv"):
         return list(node.inputs[2:])
-    if node.op in ("Sub", "Div"):
+    if node.op in ("Div", "Clip"):
         return list(node.inputs[:1])
     passes = _carries(node) or node.op in ("LogSoftmax", "ScatterElements")
-    return node.value_inputs() if passes and node.op not in ("Max", "Clip") else []
+    return node.value_inputs() if passes else []
 
 
 def _is_mask(values: Any) -> bool:

@@ -7,7 +7,7 @@ means, so that both of their drifts follow.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,12 @@ from explorer.runtime.samples import samples_in
 _GROUPS = 4  # Pieces beyond so many share a group, whose drift is then an upper bound.
 
 
-@dataclass(frozen=True)
-class _Pieces:
-    """Tables with an entry for each piece of an output."""
+class _Weight(NamedTuple):
+    """How the directions treat one piece of an output."""
 
-    group: np.ndarray  # -1 where the reference is all zero.
-    scale: np.ndarray  # One over its norm.
-    centred_scale: np.ndarray  # The same for centred scores, and else 0.
+    group: int = -1  # It stays so where the reference is all zero.
+    scale: float = 0  # One over its norm.
+    centred_scale: float = 0  # The same for centred scores, and else 0.
 
 
 class PartDirections:
@@ -36,21 +35,22 @@ class PartDirections:
         self, reference: Mapping[str, Parts], layouts: Callable[[Outputs], Mapping[str, Layout]]
     ) -> None:
         """``reference`` has the statistics of the float outputs, over all batches."""
-        self._layouts, self._outputs = layouts, dict[str, _Pieces]()
+        self._layouts = layouts
+        # By output and by whether it is taken in pieces. Joined scores count both ways.
+        self._views: dict[tuple[str, bool], dict[str | None, _Weight]] = {}
         self._shares = np.zeros(_GROUPS)  # Of the scores' squared norm, what centring leaves.
         count = 0
         for name, parts in reference.items():
-            last = max((part.piece for part in parts if part.piece is not None), default=None)
-            numbers = [None] if last is None else range(last + 1)
-            scale, centred = (
-                np.array([_inverse_norm(parts.get(Part(n, form))) for n in numbers])
-                for form in (False, True)
-            )
-            group = np.where(scale > 0, (count + np.cumsum(scale > 0) - 1) % _GROUPS, -1)
-            count += int((scale > 0).sum())
-            scores = centred > 0
-            np.maximum.at(self._shares, group[scores], (scale[scores] / centred[scores]) ** 2)
-            self._outputs[name] = _Pieces(group, scale, centred)
+            pieces = dict.fromkeys(part.piece for part in parts if part.piece is not None)
+            for piece in (*pieces, *[None] * (not pieces or Part(None, True) in parts)):
+                scale, centred = (_inverse_norm(parts.get(Part(piece, x))) for x in (False, True))
+                if scale:
+                    group, count = count % _GROUPS, count + 1
+                    view = self._views.setdefault((name, piece is not None), {})
+                    view[piece] = _Weight(group, scale, centred)
+                    self._shares[group] = max(
+                        self._shares[group], centred and (scale / centred) ** 2
+                    )
         self._count = min(count, _GROUPS)
 
     def error(self, squares: np.ndarray) -> float:
@@ -61,12 +61,12 @@ class PartDirections:
         layouts, samples = self._layouts(outputs), samples_in(outputs.state.feeds)
         rng = np.random.default_rng(outputs.state.number)
         batch = {
-            name: _Output(outputs.run[name], layouts[name], pieces, samples)
-            for name, pieces in self._outputs.items()
+            (name, is_split): _Output(outputs.run[name], layouts[name], is_split, weights, samples)
+            for (name, is_split), weights in self._views.items()
             if outputs.run[name].size
         }
         probes = min(probes, max(2 * probes // max(self._count, 1), 2))
-        directions: dict[str, list[np.ndarray]] = {name: [] for name in batch}
+        directions: dict[tuple[str, bool], list[np.ndarray]] = {name: [] for name in batch}
         groups, is_exact = list[int](), True
         for group in range(self._count):
             masks = {name: output.mask(group) for name, output in batch.items()}
@@ -87,22 +87,36 @@ class PartDirections:
                 directions[name].append(output.direction_of_means(rng))
             groups.append(_GROUPS)
             is_exact &= sum(output.means_per_sample for output in batch.values()) == 1
-        return Seeds(directions if groups else {}, np.array(groups, int), is_exact)
+        summed: dict[str, list[np.ndarray]] = {}
+        for (whole, _), new in directions.items():
+            old = summed.get(whole)
+            summed[whole] = [a + b for a, b in zip(old, new, strict=True)] if old else new
+        return Seeds(summed, np.array(groups, int), is_exact)
 
 
 class _Output:
     """One batch of one output."""
 
-    def __init__(self, y: np.ndarray, layout: Layout, pieces: _Pieces, samples: int) -> None:
+    def __init__(
+        self,
+        y: np.ndarray,
+        layout: Layout,
+        is_split: bool,
+        weights: Mapping[str | None, _Weight],
+        samples: int,
+    ) -> None:
         self._layout, self._dtype, self._counted = layout, y.dtype, np.asarray(layout.counted(y))
         self._rows = samples if y.shape[:1] == (samples,) else 1
-        # A piece that was never counted has no entry.
-        last = len(pieces.group) - 1
-        numbers = 0 if layout.pieces is None else np.minimum(layout.pieces, last)
-        self._group, self._scale = pieces.group[numbers], pieces.scale[numbers]
-        self._centred_scale = pieces.centred_scale[numbers]
+        pieces = layout.pieces if is_split else None
+        self._numbers, names = (
+            pieces.numbers if pieces else None,
+            pieces.names if pieces else [None],
+        )
+        table = np.array([weights.get(name, _Weight()) for name in names]).T
+        chosen = table[:, 0 if self._numbers is None else self._numbers]
+        self._group, self._scale, self._centred_scale = map(np.asarray, chosen)
         positions = y.size // self._rows // y.shape[layout.description.axis] if y.ndim else 1
-        self.means_per_sample = positions * int((pieces.centred_scale > 0).sum())
+        self.means_per_sample = positions * int((table[2] > 0).sum())
 
     def mask(self, group: int) -> np.ndarray:
         return np.asarray(self._counted & (self._group == group))
@@ -131,7 +145,7 @@ class _Output:
 
     def _means(self, x: np.ndarray) -> Iterator[np.ndarray]:
         """Yield the mean of the scores at each position, and their count, ready to broadcast."""
-        axis, pieces = self._layout.description.axis, self._layout.pieces
+        axis, pieces = self._layout.description.axis, self._numbers
         leading = np.moveaxis(x, axis, -1).shape[:-1]
 
         def rows(each: np.ndarray) -> np.ndarray:

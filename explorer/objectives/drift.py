@@ -10,12 +10,13 @@ from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.objectives.directions import PartDirections
 from explorer.objectives.output_kinds import Description, describe, last_operators
 from explorer.objectives.parts import Layout, Parts, add_to, drift_of, worst
-from explorer.objectives.pieces import pieces_of
+from explorer.objectives.pieces import Joins, apart_from_lowest
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache
 from explorer.runtime.padding import Padding
 from explorer.runtime.program import Program
 from explorer.runtime.runner import Outputs
+from explorer.runtime.samples import samples_in
 
 _POOLED = "sentence_embedding"  # As sentence-transformers names it, also in its ONNX exports.
 
@@ -108,19 +109,19 @@ class Drift:
             found = executor.run(reference.compiled, feeds, list(names), verify=False)
             return dict(zip(names, map(executor.device.download, found), strict=True))
 
-        pieces = pieces_of(graph, (port.tensor for port in self.ports))
-        needed = {name for each in pieces.values() for name in each.needs}
-        values = fetch(needed if known else needed | {port.tensor for port in self.ports})
+        joins = Joins(graph, tensors := {port.tensor for port in self.ports})
+        values = fetch(joins.needs if known else joins.needs | tensors)
+        joined = joins.pieces(values)
         layouts, shapers = {}, {} if self._descriptions else last_operators(graph)
         for port in self.ports:
             y = known[port.name] if known else values[port.tensor]
             real = padding.real_positions(batch, port.tensor, y.shape)
             description = self._descriptions.get(port.name) or describe(
-                graph, port, y, real is not None, shapers
+                graph, port, y, real is not None, samples_in(batch), shapers
             )
             floor = MASK_FLOOR if port.tensor in roles_of(graph).masks else None
-            numbers = pieces[port.tensor].numbers(values)
-            layouts[port.name] = Layout(description, real, floor, numbers)
+            pieces = apart_from_lowest(joined.get(port.tensor), port.tensor, y, floor)
+            layouts[port.name] = Layout(description, real, floor, pieces)
         self._layouts[number] = layouts
         self._descriptions = {name: layout.description for name, layout in layouts.items()}
         return layouts

@@ -190,7 +190,7 @@ def _choices(output: _Output) -> _Choices | None:
         return None
     if format_of(y.dtype):
         axis = output.description.axis
-        if y.ndim < 2 or (classes := y.shape[axis]) < 2:
+        if (y.ndim < 2 and output.kind is Kind.OTHER) or (classes := y.shape[axis]) < 2:
             return None
         if keep is not None and axis == 1:
             # The choice is among positions, as for the start of an answer: padding cannot win.

@@ -12,12 +12,13 @@ from explorer.devices.base import StatsRequest
 from explorer.devices.statistics import Statistics
 from explorer.formats.floats import format_of
 from explorer.objectives.output_kinds import Description, Kind
+from explorer.objectives.pieces import Pieces
 
 _CHUNK = 2**18  # Scores that are centred at a time, since a language model's are too many to copy.
 
 
 class Part(NamedTuple):
-    piece: int | None = None  # Among those that a final Concat joins. None for the whole output.
+    piece: str | None = None  # The tensor that it comes from. None for the whole output.
     centred: bool = False  # Scores less their mean at each position, which a Softmax ignores.
 
 
@@ -32,7 +33,7 @@ class Layout:
     description: Description
     real: np.ndarray | None = None  # Flags for its first two axes, false on padding.
     floor: float | None = None  # Values at or below it are masked or banned, and do not count.
-    pieces: np.ndarray | None = None  # The number of each value's piece.
+    pieces: Pieces | None = None
 
     @property
     def has_scores(self) -> bool:
@@ -56,7 +57,8 @@ class Layout:
 
     def of_sample(self, sample: int) -> "Layout":
         """Return the layout of a batch that has just this sample."""
-        real, pieces = (None if x is None else x[sample, None] for x in (self.real, self.pieces))
+        real = None if self.real is None else self.real[sample, None]
+        pieces = self.pieces and Pieces(self.pieces.numbers[sample, None], self.pieces.names)
         return Layout(self.description, real, self.floor, pieces)
 
     def counted(self, reference: np.ndarray) -> np.ndarray:
@@ -82,7 +84,7 @@ class Layout:
             part: [np.concatenate(x) for x in zip(*each, strict=True)]
             for part, each in chunks.items()
         }
-        return {part: (a, b) for part, (a, b) in joined.items() if b.any() or not part.centred}
+        return {part: (a, b) for part, (a, b) in joined.items() if b.any() or part == WHOLE}
 
     def _divides(self, reference: np.ndarray) -> bool:
         has_parts = self.has_scores or self.pieces is not None
@@ -105,7 +107,7 @@ class Layout:
 
         if keep is not None:
             keep = rows(np.broadcast_to(keep[(..., *[None] * (y.ndim - keep.ndim))], y.shape))
-        pieces = None if self.pieces is None else rows(self.pieces)
+        pieces = None if self.pieces is None else rows(self.pieces.numbers)
         y, reference = rows(y), rows(reference)
         step = max(_CHUNK // y.shape[1], 1)
         for chunk in (slice(start, start + step) for start in range(0, len(y), step)):
@@ -119,14 +121,15 @@ class Layout:
                 ours, theirs = (np.where(counted, x, np.nan) for x in (ours, theirs))
             if self.has_scores:
                 yield Part(None, True), _centred(ours, counted), _centred(theirs, counted)
-            if pieces is None:
+            if pieces is None or self.pieces is None:
                 continue
             forms = {False: [ours, theirs]}
             if self.has_scores:
                 forms[True] = [_centred(x, counted, pieces[chunk]) for x in (ours, theirs)]
             for number, own in _grouped(pieces[chunk].reshape(-1)):
                 for is_centred, (a, b) in forms.items():
-                    yield Part(number, is_centred), a.reshape(-1)[own], b.reshape(-1)[own]
+                    part = Part(self.pieces.names[number], is_centred)
+                    yield part, a.reshape(-1)[own], b.reshape(-1)[own]
 
 
 def row_means(
@@ -179,8 +182,8 @@ def drift_of(parts: Parts, is_float: bool = True) -> float:
         return math.nan
     if not is_float:
         return whole.changed_share
-    # Equal scores leave nothing once they are centred.
-    return max(x.drift for part, x in parts.items() if x.squared_reference or not part.centred)
+    # A part that is all zero has no size of its own, and its error counts in the whole.
+    return max(x.drift for part, x in parts.items() if x.squared_reference or part == WHOLE)
 
 
 def worst(drifts: Iterable[float]) -> float:

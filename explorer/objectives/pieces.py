@@ -1,6 +1,7 @@
-"""Telling apart the pieces that a final Concat joins into one output, such as boxes and scores."""
+"""Telling apart the pieces that are joined into one output, such as boxes and scores."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,38 +10,33 @@ from explorer.graph.graph import Graph, Node
 from explorer.graph.roles import roles_of
 from explorer.ops.calling import compute
 
-# With one operand that varies, these leave each value in its place.
-_ELEMENTWISE = frozenset(("Add", "Sub", "Mul", "Div", "Clip", "Cast", "Relu", "Sigmoid"))
-_FILL = frozenset(("OneHot", "Pad", "Trilu"))  # They move values, but also make some.
+# These leave each value in its place.
+_ELEMENTWISE = frozenset("Add Sub Mul Div Clip Cast Max Min Relu Sigmoid Where".split())
+_SCATTERS = ("ScatterND", "ScatterElements")
+_VERY_LOW, _GAP = -1e3, 10  # Values below the first, so many times the rest, look like bans.
 
 
-def pieces_of(graph: Graph, outputs: Iterable[str]) -> dict[str, "Pieces"]:
-    """Return the pieces of each of these tensors."""
-    varying, sources = roles_of(graph).varying, dict[str, list[str]]()
-    for node in graph.nodes:
-        passed = _passed_on(node, varying)
-        if passed and (node.op == "Concat" or passed[0] in sources):
-            sources |= dict.fromkeys(node.outputs, passed)
-    return {output: Pieces(graph, output, sources) for output in outputs}
+class Pieces(NamedTuple):
+    numbers: np.ndarray  # For each value of an output, a position in `names`.
+    names: tuple[str, ...]  # The tensors that they come from.
 
 
-class Pieces:
-    """The tensors from which an output is put together, and the nodes that do it."""
+class Joins:
+    """The nodes that put some outputs together, from a Concat or an assignment to a slice on."""
 
-    def __init__(self, graph: Graph, output: str, sources: Mapping[str, list[str]]) -> None:
-        """``sources`` has the inputs that give each joined tensor its values."""
-        steps: dict[int, tuple[Node, set[str]]] = {}
-        pending, reached = [output], {output}
-        while pending:
-            if (name := pending.pop()) in sources:
-                index = graph.producers[name]
-                steps[index] = graph.nodes[index], set(sources[name])
-                pending += steps[index][1] - reached
-                reached.update(sources[name])
-        self._output, self._steps = output, [steps[index] for index in sorted(steps)]
-        self.tensors = sorted(reached - sources.keys())  # The output itself, if nothing is joined.
-        if len(self.tensors) == 1:
-            self.tensors, self._steps = [output], []
+    def __init__(self, graph: Graph, outputs: Iterable[str]) -> None:
+        sources: dict[str, list[str]] = {}  # The inputs that give each joined tensor its values.
+        for node in graph.nodes:
+            if passed := _passed_on(graph, node, sources):
+                sources |= dict.fromkeys(node.outputs, passed)
+        self._outputs = [name for name in outputs if name in sources]
+        reached, self._steps = set(self._outputs), list[tuple[Node, set[str]]]()
+        for node in reversed(graph.nodes):
+            if node.outputs[0] in sources and not reached.isdisjoint(node.outputs):
+                self._steps.append((node, set(sources[node.outputs[0]])))
+                reached.update(sources[node.outputs[0]])
+        self._steps.reverse()
+        self._names = sorted(reached - sources.keys())
         self.needs = {
             name
             for node, passed in self._steps
@@ -48,33 +44,64 @@ class Pieces:
             if name and not (name in passed and name in sources)
         }
 
-    def numbers(self, values: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        """Return for each value of the output the position of its piece in ``tensors``.
-
-        ``values`` has the reference's tensors that are named in ``needs``.
-        """
-        if not self._steps:
-            return None
-        dtype = np.uint8 if len(self.tensors) <= 256 else np.int32
-        found = {n: np.full(values[n].shape, i, dtype) for i, n in enumerate(self.tensors)}
-        for node, joined in self._steps:
-            given = [found[n] if n in joined else values.get(n) for n in node.inputs]
-            if node.operator.moves:
-                count = len(node.outputs)
-                outputs = compute(node.operator, given, node.attributes, count, CPU, verify=False)
-            else:
+    def pieces(self, values: Mapping[str, np.ndarray]) -> dict[str, Pieces]:
+        """Return those of each output that has several. ``values`` has the tensors in ``needs``."""
+        found = {n: np.full(values[n].shape, i, np.int32) for i, n in enumerate(self._names)}
+        for node, passed in self._steps:
+            given = [found[n] if n in passed else values.get(n) for n in node.inputs]
+            if node.op in _ELEMENTWISE:
                 shape = np.broadcast_shapes(*(x.shape for x in given if x is not None))
-                outputs = [np.broadcast_to(found[next(iter(joined))], shape)]
+                outputs = [np.broadcast_to(found[next(iter(passed))], shape)]
+            else:
+                attributes = node.attributes
+                if node.op == "Pad":  # What is added goes with the first piece.
+                    given[2:3], attributes = [None][: len(given) - 2], {**attributes}
+                    attributes.pop("value", None)
+                count = len(node.outputs)
+                outputs = compute(node.operator, given, attributes, count, CPU, verify=False)
             found.update(zip(node.outputs, outputs, strict=True))
-        return found[self._output]
+        pieces = {name: _renumbered(found[name], self._names) for name in self._outputs}
+        return {name: each for name, each in pieces.items() if len(each.names) > 1}
 
 
-def _passed_on(node: Node, varying: Container[str]) -> list[str]:
-    """Return the inputs whose values a node passes on, or none if it makes new ones."""
+def apart_from_lowest(
+    pieces: Pieces | None, tensor: str, reference: np.ndarray, floor: float | None
+) -> Pieces | None:
+    """Give values that lie far below all others a piece of their own.
+
+    They may be banned in a way that the graph does not show, and would then hide the rest.
+    """
+    if reference.dtype.kind != "f" or not reference.size or reference.min() > _VERY_LOW:
+        return pieces
+    counted = np.isfinite(reference) & (reference > (-np.inf if floor is None else floor))
+    low = counted & (reference <= _VERY_LOW)
+    rest = abs(reference[counted & ~low])
+    if not (low.any() and rest.size and reference[low].max() < -_GAP * float(rest.max())):
+        return pieces
+    numbers, names = pieces or (0, (tensor,))
+    return _renumbered(np.where(low, np.int32(len(names)), numbers), [*names, f"{tensor} lowest"])
+
+
+def _renumbered(numbers: np.ndarray, names: list[str]) -> Pieces:
+    """Keep only the names that occur."""
+    used, places = np.unique(numbers, return_inverse=True)
+    small = places.reshape(numbers.shape).astype(np.uint8 if len(used) < 256 else np.int32)
+    return Pieces(small, tuple(names[number] for number in used))
+
+
+def _passed_on(graph: Graph, node: Node, joined: Mapping[str, object]) -> list[str]:
+    """Return the inputs whose values a node joins, or passes on from a join."""
     inputs, operator = node.value_inputs(), node.operator
-    if node.within or "Sequence" in node.op or operator.joins or node.op in _FILL:
+    if node.within or operator.joins or "Sequence" in node.op or node.op in ("OneHot", "Trilu"):
         return []
-    if node.op == "Concat" or (operator.moves and len(inputs) == 1):
+    if node.op == "Concat":
         return inputs
-    computed = [name for name in inputs if name in varying]
-    return computed if node.op in _ELEMENTWISE and len(computed) == 1 else []
+    if node.op in _SCATTERS:
+        is_slice = node.inputs[1] in roles_of(graph).static
+        replaces = node.attributes.get("reduction", "none") == "none"
+        return inputs if is_slice and replaces else []
+    if node.op in _ELEMENTWISE:
+        floats = roles_of(graph).floats
+        return [name for name in inputs if name in joined and name in floats][:1]
+    moves_one = operator.moves and (len(inputs) == 1 or node.op == "Pad")
+    return inputs[:1] if moves_one and inputs[0] in joined else []

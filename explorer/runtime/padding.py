@@ -23,6 +23,7 @@ from explorer.runtime.regions import Event
 
 _STEP = 0.05  # The size of the test data. It is small, so that no Softmax saturates.
 _LEAK = 0.1  # Of a change, so much may reach other positions, as through a shared dynamic scale.
+_SPREAD = 0.7  # And so much, where attention does carry it to them.
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,15 @@ class _Experiment:
                 if name not in changes and reached(hidden) < reached(shown):
                     changes[name] = x
             if changes:
-                return dict.fromkeys(self._local(hidden, changes, at), Mask(self._name, real))
+                found, unchanged = self._local(hidden, changes, at, _LEAK)
+                # A model that zeroes its padding shows no change there. It shows one without the
+                # mask, which is evidence if the queries can come from no other sequence.
+                is_alone = all(name in changes for name, _ in self._changes(at))
+                if is_alone and unchanged.intersection(
+                    p.tensor for p in self._reference.graph.outputs
+                ):
+                    found |= unchanged & self._local(shown, changes, at, _SPREAD)[0]
+                return dict.fromkeys(found, Mask(self._name, real))
         return {}
 
     def _changes(self, at: int) -> Iterator[tuple[str, np.ndarray]]:
@@ -131,9 +140,11 @@ class _Experiment:
                 return int((self._distance(*pairs[0]) > 0).any(axis).sum())
         return 0
 
-    def _local(self, batch: Batch, changes: Batch, at: int) -> set[str]:
-        """Return the tensors that the changes alter only at their own position."""
-        found = set[str]()
+    def _local(
+        self, batch: Batch, changes: Batch, at: int, leak: float
+    ) -> tuple[set[str], set[str]]:
+        """Return the tensors that change mainly at one position, and those that do not change."""
+        found, unchanged = set[str](), set[str]()
         for _, node, pairs in self._compared(batch, changes):
             for name, (a, b) in zip(node.outputs, pairs, strict=True):
                 if not hasattr(a, "dtype") or a.shape[:2] != self._shape or a.shape != b.shape:
@@ -142,11 +153,13 @@ class _Experiment:
                 elsewhere = np.delete(moved, at).max()
                 # A choice, such as a top class, need not change with its input.
                 chooses = node.operator.decides or node.operator.converts or node.op == "Identity"
-                if elsewhere < _LEAK * moved[at] or (
+                if elsewhere < leak * moved[at] or (
                     chooses and not elsewhere and found.intersection(node.inputs)
                 ):
                     found.add(name)
-        return found
+                elif not moved.any():
+                    unchanged.add(name)
+        return found, unchanged
 
     def _compared(
         self, batch: Batch, changes: Batch

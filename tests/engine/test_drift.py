@@ -96,6 +96,25 @@ BANS = {
         node("Mul", "flags low", "penalty"),
         node("Add", "h penalty", "y"),
     ],
+    "taken away": [node("MatMul", "x w", "h", "fc"), node("Sub", "h high", "y")],
+    "mask less one": [
+        constant("one", 1),
+        constant("huge", 1e9),
+        node("MatMul", "x w", "h", "fc"),
+        node("Cast", "allowed", "flags", to=onnx.TensorProto.FLOAT),
+        node("Sub", "flags one", "minus"),
+        node("Mul", "minus huge", "penalty"),
+        node("Add", "h penalty", "y"),
+    ],
+    "padded": [
+        constant("start", [0], np.int64),
+        constant("stop", [6], np.int64),
+        constant("last", [1], np.int64),
+        constant("pads", [0, 0, 0, 2], np.int64),
+        node("MatMul", "x w", "h", "fc"),
+        node("Slice", "h start stop last", "s"),
+        node("Pad", "s pads low", "y"),
+    ],
     "before a LogSoftmax": [
         node("MatMul", "x w", "h", "fc"),
         node("Add", "h ban", "s"),
@@ -109,6 +128,7 @@ BANS = {
 def test_banned_scores_are_left_out(explore, rng, form, low):
     allowed = np.arange(8) < 6
     weights = {"w": normal(rng, 16, 8), "ban": f32(np.where(allowed, 0, low)), "low": f32(low)}
+    weights["high"] = -weights["ban"]
     inputs = {"x": normal(rng, 32, 16), "allowed": np.tile(allowed, (32, 1))}
     ex = explore(BANS[form], inputs, weights)
     result = run(ex, pattern="fc")
@@ -119,6 +139,56 @@ def test_banned_scores_are_left_out(explore, rng, form, low):
     half = run(ex, "float16")
     assert half.drift < 0.002
     assert all(each.harmless for each in half.findings)
+
+
+def test_bans_that_come_as_an_input_hide_nothing(explore, rng):
+    nodes = [node("MatMul", "x w", "h", "fc"), node("Add", "h bans", "y")]
+    inputs = {"x": normal(rng, 32, 16), "bans": f32(np.tile([0] * 6 + [-1e9] * 2, (32, 1)))}
+    ex = explore(nodes, inputs, {"w": normal(rng, 16, 8)})
+    result = run(ex, pattern="fc")
+    expected = score_drift_of(*(each[:, :6] for each in pair(result)))
+    assert result.drift == pytest.approx(expected, rel=1e-4)
+    assert ex.sensitivity("int4")["fc", "int4"] == pytest.approx(expected, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape", "axis"),
+    [
+        ([node("MatMul", "x w", "logits")], (3, 4, 5, 8), 3),
+        (
+            [node("MatMul", "x w", "h"), node("Transpose", "h", "logits", perm=[0, 2, 1])],
+            (3, 5, 8),
+            1,
+        ),
+        ([node("Conv", "x k", "h"), node("Add", "h h", "logits")], (3, 8, 5), 1),
+        ([node("MatMul", "x w", "h"), node("Squeeze", "h", "logits")], (1, 8), 0),
+    ],
+    ids=["channels last", "transposed", "convolved", "squeezed"],
+)
+def test_scores_are_centred_along_their_classes(explore, rng, nodes, shape, axis):
+    w = normal(rng, 8, 6) + 30 * normal(rng, 8, 1)
+    weights = {"w": w, "k": w.T[:, :, None].copy()}
+    result = run(explore(nodes, {"x": normal(rng, *shape)}, weights, "logits"), "int8")
+    scores = (np.moveaxis(each, axis, -1) for each in pair(result, "logits"))
+    assert result.drift == pytest.approx(score_drift_of(*scores), rel=1e-3)
+    assert result.drift > 5 * drift_of(*pair(result, "logits"))
+
+
+@pytest.mark.parametrize("name", ["forecast", "image", "sentence_vector"])
+def test_output_that_is_named_otherwise_has_no_scores(explore, rng, name):
+    weights = {"w": normal(rng, 8, 4), "b": f32([100] * 4)}
+    result = run(explore([node("Gemm", "x w b", name)], {"x": normal(rng, 9, 8)}, weights, name))
+    assert result.drift == pytest.approx(drift_of(*pair(result, name)), rel=1e-4)
+    assert result.agreement is None
+
+
+def test_joined_scores_are_centred_together(explore, rng):
+    nodes = [node("Gemm", f"x w{i} b", f"h{i}", f"fc{i}") for i in range(3)]
+    weights = {f"w{i}": normal(rng, 16, 1) for i in range(3)} | {"b": f32([50])}
+    ex = explore(
+        [*nodes, node("Concat", "h0 h1 h2", "y", axis=1)], {"x": normal(rng, 64, 16)}, weights
+    )
+    assert ex.sensitivity("int4") == pytest.approx(ex.sensitivity("int4", exact=True), rel=0.25)
 
 
 @pytest.mark.parametrize("op", ["Add", "Mul"])
@@ -145,6 +215,29 @@ ENDINGS = {
     ),
     "nested": (
         [node("Concat", "b s", "j", axis=2), node("Concat", "j j", "y", axis=1)],
+        lambda y: y,
+    ),
+    "padded and masked": (
+        [
+            constant("pads", [0, 0, 0, 0, 2, 0], np.int64),
+            constant("zero", 0),
+            node("Concat", "b s", "j", axis=2),
+            node("Pad", "j pads", "p"),
+            node("Greater", "p zero", "kept"),
+            node("Where", "kept p zero", "y"),
+        ],
+        lambda y: y,
+    ),
+    "assigned to a slice": (
+        [
+            constant("columns", [[4], [5]], np.int64),
+            constant("pads", [0, 0, 0, 0, 0, 2], np.int64),
+            node("Pad", "b pads", "wide"),
+            node("Transpose", "wide", "t", perm=[2, 0, 1]),
+            node("Transpose", "s", "st", perm=[2, 0, 1]),
+            node("ScatterND", "t columns st", "j"),
+            node("Transpose", "j", "y", perm=[1, 2, 0]),
+        ],
         lambda y: y,
     ),
     "scaled and picked": (
@@ -257,6 +350,20 @@ def test_mask_that_hides_nothing_from_attention_is_no_padding(explore, rng, name
     assert result.drift == pytest.approx(drift_of(*pair(result)), rel=1e-4)
 
 
+def test_padding_that_the_model_zeroes_is_left_out(explore, rng):
+    x, mask = sequences(rng)
+    nodes = [
+        constant("last", [2], np.int64),
+        node("Unsqueeze", "attention_mask last", "flags"),
+        node("Cast", "flags", "keep", to=onnx.TensorProto.FLOAT),
+        node("Mul", "x keep", "kept"),
+        *self_attention("kept"),
+    ]
+    result = run(explore(nodes, {"x": x, "attention_mask": mask}), "bfloat16")
+    expected = drift_of(*(each[mask == 1] for each in pair(result)))
+    assert result.drift == pytest.approx(expected, rel=1e-4)
+
+
 def test_features_as_many_as_the_positions_are_no_padding(explore, rng):
     x, mask = sequences(rng, length=8)
     nodes = [*self_attention("x", "h"), node("Transpose", "h", "y", perm=[0, 2, 1])]
@@ -328,6 +435,11 @@ EXPERTS = {
         node("MatMul", "x v", "e", "expert"),
         node("Mul", "e gate", "share"),
         node("Add", "h share", "y"),
+    ],
+    "not chosen": [
+        node("Less", "x zero", "chosen"),
+        node("MatMul", "x v", "e", "expert"),
+        node("Where", "chosen e h", "y"),
     ],
     "other branch": [
         node("ReduceMin", "x", "least", keepdims=0),
@@ -425,7 +537,9 @@ def test_rounding_of_ranked_rows_is_no_change_of_order(explore):
 def test_top_classes_that_swap_are_a_change_of_order(explore):
     nodes = [constant("k", [3], np.int64), node("TopK", "x k", "values y", "top")]
     ex = explore(nodes, {"x": f32([[1, 1.001, 5, 0], [4, 3, 2, 1]])}, outputs="values y")
-    assert [each.kind for each in run(ex, "bfloat16").findings] == ["order"]
+    result = run(ex, "bfloat16")
+    assert [each.kind for each in result.findings] == ["order"]
+    assert result.measured["agreement"] == "y"
 
 
 # Choosing outputs

@@ -1,5 +1,6 @@
 """The layers about which the data says nothing."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 
@@ -10,11 +11,12 @@ from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
 from explorer.graph.roles import roles_of
 from explorer.objectives.drift import Drift
-from explorer.objectives.parts import WHOLE, Part, Parts
-from explorer.objectives.pieces import pieces_of
-from explorer.plan.plan import Plan
+from explorer.objectives.parts import WHOLE, Parts
+from explorer.plan.plan import Plan, same_formats
 from explorer.runtime.batch_pass import Shapes
+from explorer.runtime.influence import ignored_layers
 from explorer.runtime.measurements import COMPARED, Tag
+from explorer.runtime.replay import Replay
 
 
 class Coverage:
@@ -23,6 +25,7 @@ class Coverage:
     def __init__(
         self,
         graph: Graph,
+        replay: Replay,
         drift: Drift,
         outputs: Mapping[str, Parts],
         expected: Mapping[Tag, Statistics],
@@ -42,26 +45,34 @@ class Coverage:
         self._has_others = len(blank) < len(drifts)
         self._behind_blank = self._layers_before([port.tensor for port in self.blank])
 
-        joined = pieces_of(graph, (port.tensor for port in drift.ports))
-        pieces = {
-            tensor: outputs[port.name].get(Part(number), outputs[port.name][WHOLE])
-            for port in drift.ports
-            for number, tensor in enumerate(joined[port.tensor].tensors)
-        }
+        pieces: dict[str, Statistics] = {}
+        for port in drift.ports:
+            parts = {p.piece: x for p, x in outputs[port.name].items() if p.piece and not p.centred}
+            pieces |= {p: x for p, x in parts.items() if p} or {
+                port.tensor: outputs[port.name][WHOLE]
+            }
         shown = [tensor for tensor, found in pieces.items() if found.squared_reference]
+        self._shown = self._layers_before(shown, past_zeros=False) & self._operands.weighted
         # Such as an expert whose gate is always zero.
-        silenced = self._layers_before(pieces) - self._layers_before(shown, past_zeros=False)
-        silenced &= self._operands.weighted
+        self._silenced = (self._layers_before(pieces) & self._operands.weighted) - self._shown
         # Their own outputs leave nothing to compare either.
         self.blank_layers = set(filter(self._gives_nothing, self._behind_blank))
-        self.unmeasured = self.unreached | self._behind_blank | silenced
+        self._replay, self._outputs = replay, [port.tensor for port in drift.ports]
+
+    @functools.cached_property
+    def unmeasured(self) -> set[str]:
+        """The layers whose formats have no effect that these inputs could show."""
+        given = self._replay.reference, self._replay.batches, self._outputs, self._shown
+        ignored = self._replay.retrying(lambda: ignored_layers(*given))
+        return self.unreached | self._behind_blank | self._silenced | ignored
 
     def narrowed(self, plan: Plan, trusted: Collection[Plan]) -> tuple[str, ...]:
         """Return the unmeasured layers that are in ``plan`` as in none of the trusted plans."""
         effective = self._operands.effective
+        is_trusted = any(same_formats(plan, each) for each in trusted)
         return tuple(
             path
-            for path in (plan if self.unmeasured else ())
+            for path in (() if is_trusted or not self.unmeasured else plan)
             if path in self.unmeasured
             and all(effective(path, plan[path]) != effective(path, x[path]) for x in trusted)
         )

@@ -53,7 +53,7 @@ class Diagnostics:
     ) -> None:
         self.ranges = Ranges(graph, replay.batches, expected)
         self.lineage = Lineage(graph)
-        self.coverage = Coverage(graph, drift, outputs, expected, self.ranges, shapes)
+        self.coverage = Coverage(graph, replay, drift, outputs, expected, self.ranges, shapes)
         self.ablations = Ablations(replay, drift, lock)
         self.reference = replay.reference
         dtypes = {precision.dtype for precision in self.reference.plan.values()}

@@ -87,8 +87,8 @@ def _predicate(graph: Graph, violation: RangeViolation, harmless: bool, target: 
     match violation.fault:
         case Fault.MASK if name in roles.bans and harmless:
             return (
-                f"reads a ban of {-value:.6g} on some scores, which saturates at {lowest}, and "
-                "still bans them, so nothing need change"
+                f"reads a constant of {-value:.6g}, which saturates at {lowest}: that is harmless "
+                f"if it bans scores, and otherwise set the layer to {target}"
             )
         case Fault.MASK:
             fact = f"reads an attention mask of {-value:.6g}, which saturates at {lowest},"
