@@ -19,8 +19,15 @@ _LISTENER = contextvars.ContextVar[Callable[[str], None] | None]("listener", def
 @contextlib.contextmanager
 def progress(subject: str) -> Iterator[Callable[[str], None]]:
     """Yield a function that names the current step. A clock runs beside it."""
-    layout = "{desc} [{elapsed}]"
-    bar = tqdm(desc=subject, bar_format=layout, delay=_DELAY, leave=False, file=_stream())
+    stream = _stream()
+    bar = tqdm(
+        desc=subject,
+        bar_format="{desc} [{elapsed}]",
+        delay=_DELAY,
+        leave=False,
+        file=stream,
+        position=None if stream is sys.stderr else 0,  # Only a terminal can move its cursor.
+    )
     done = threading.Event()
 
     def tick() -> None:

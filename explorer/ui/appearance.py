@@ -44,7 +44,7 @@ _LOOKS = {
     "int8": Look("#cc79a7", _star(4)),
     "int4": Look("#8a5fdc", _star(3, 180)),
     "mxfp8": Look("#2ab7b0", _star(5)),
-    "mxfp6": Look("#1b7f96", _star(6, 0, 0.3)),
+    "mxfp6": Look("#1b7f96", _star(6, 0, 0.4)),
     "mxfp4": Look("#b8306f", _star(10, 0, 0.5)),
     "nvfp4": Look("#8fb821", _star(12, 0, 0.55)),
 }

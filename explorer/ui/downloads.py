@@ -12,7 +12,7 @@ class Download:
     """A file as it is now. Any piece that differs later is refused."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+        self.path = path.resolve()
         with self.path.open("rb") as stream:
             pieces = iter(lambda: stream.read(_PIECE), b"")
             self._digests = [*map(_digest, pieces), _digest(b"")]

@@ -125,6 +125,14 @@ class Jobs:
             raise InputError("That export has been replaced or dismissed, so its download ended.")
         return {"buffers": [self._outcomes[line].files[file].piece(piece)]}
 
+    def adopt_exports(self, earlier: "Jobs") -> None:
+        """Go on offering the files of the widget that this one replaces."""
+        for each in earlier._outcomes.values():
+            if each.files:
+                heading = "This export is from before the latest Load.\n" * (each.plan is not None)
+                tone: Tone = "bad" if each.tone == "bad" else "calm"
+                self._add(replace(each, message=heading + each.message, tone=tone, plan=None))
+
     def follow_plan(self) -> None:
         """Mark what is of an earlier plan, so that a file does not pass for the current one's."""
         with self._showing:

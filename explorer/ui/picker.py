@@ -5,6 +5,7 @@ from typing import Any
 
 import ipywidgets
 
+from explorer.ui.interrupts import interrupts_after_imports
 from explorer.ui.jobs import Job
 from explorer.ui.view import live_bundle
 from explorer.ui.widget import ExplorerWidget
@@ -32,7 +33,10 @@ class Picker:
     def _show(self, widget: ExplorerWidget, loaded: Words) -> None:
         def load(words: Words) -> None:
             def work(job: Job) -> None:
-                self._show(self._load(words, job.report, job.confirm), words)
+                with interrupts_after_imports():
+                    successor = self._load(words, job.report, job.confirm)
+                successor.jobs.adopt_exports(widget.jobs)
+                self._show(successor, words)
 
             widget.jobs.start("load", work, here=True)
 

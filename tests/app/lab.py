@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import ROOT, require
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=120_000)
 
 FOLDERS = """JUPYTER_CONFIG_DIR JUPYTER_DATA_DIR JUPYTER_RUNTIME_DIR JUPYTERLAB_SETTINGS_DIR
     JUPYTERLAB_WORKSPACES_DIR IPYTHONDIR""".split()
@@ -35,6 +35,10 @@ def lab(folder, *command, **variables):
         probe.bind(("127.0.0.1", 0))
         port, token = probe.getsockname()[1], secrets.token_hex(16)
     private = {name: str(folder / f".{name}") for name in FOLDERS}
+    # JupyterLab's question about news would lie over a corner of the widget.
+    settings = folder / ".JUPYTERLAB_SETTINGS_DIR" / "@jupyterlab" / "apputils-extension"
+    settings.mkdir(parents=True, exist_ok=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     options = [
         *("--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1"),
         *(f"--port={port}", f"--IdentityProvider.token={token}"),
@@ -48,7 +52,7 @@ def lab(folder, *command, **variables):
         subprocess.Popen([*command, *options], cwd=folder, env=environment, stderr=log) as server,
     ):
         try:
-            for _ in range(600):
+            for _ in range(3000):
                 with contextlib.suppress(OSError), direct.open(f"{address}/api"):
                     break
                 assert server.poll() is None, (folder / ".lab.log").read_text()

@@ -29,7 +29,7 @@ def see_that_d_opens_the_menu(widget, key="d"):
     """In JupyterLab's command mode, D D deletes the cell."""
     widget.page.keyboard.press(key)
     widget.page.keyboard.press(key)
-    expect(widget.root.locator(".pe-menu:popover-open")).to_contain_text("dtype of", timeout=5000)
+    expect(widget.root.locator(".pe-menu:popover-open")).to_contain_text("dtype of")
     expect(widget.page.locator(".jp-Cell")).to_have_count(len(CELLS))
     widget.page.keyboard.press("Escape")
 

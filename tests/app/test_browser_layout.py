@@ -9,7 +9,7 @@ from tests.app.encoder import BLOCKS, save_encoder
 
 ENCODER = """import explorer
 from tests.app.encoder import INPUTS
-ex = explorer.load("encoder.onnx", inputs=INPUTS)
+ex = explorer.load("an-encoder-with-a-rather-long-name.onnx", inputs=INPUTS)
 ex.set("*", "float16")
 ex"""
 SEARCH = """import explorer
@@ -61,7 +61,7 @@ def in_blocks(part, blocks=range(BLOCKS)):
 
 def test_table_and_plots_of_a_deep_model(notebook):
     opened = notebook([ENCODER, "ex.sensitivity(['int8']);", "\n" * 60])
-    save_encoder(opened.folder / "encoder.onnx")
+    save_encoder(opened.folder / "an-encoder-with-a-rather-long-name.onnx")
     opened.run(0)
     opened.run(1)
     widget = opened.widget()
@@ -69,6 +69,7 @@ def test_table_and_plots_of_a_deep_model(notebook):
     see_the_bars_beside_an_embedding(widget)
     filter_by_path_and_by_state(widget)
     scroll_the_table_and_the_page(widget)
+    see_the_footer_and_its_messages(widget)
     narrow_the_window(widget)
 
 
@@ -135,6 +136,22 @@ def scroll_the_table_and_the_page(widget):
     widget.card("drift").hover()
     widget.page.mouse.wheel(0, 60)
     expect(menu).to_have_count(0)
+
+
+def see_the_footer_and_its_messages(widget):
+    footer, name = widget.root.locator(".pe-footer"), widget.field("File name")
+    assert name.evaluate("field => field.scrollWidth <= field.clientWidth")
+    assert widget.root.locator(".pe-cards").evaluate(CUT_OFF) == []
+    height = footer.bounding_box()["height"]
+    widget.root.locator(".pe-all .pe-pin").click()
+    expect(widget.root.locator(".pe-toolbar")).to_contain_text("pinned")
+    assert footer.bounding_box()["height"] == height
+    widget.press("Undo")
+
+    footer.evaluate("footer => footer.scrollIntoView({ block: 'end' })")
+    name.fill("m.gguf")
+    name.press("Enter")
+    expect(widget.root.locator('.pe-status[data-line="export"]')).to_be_in_viewport(ratio=0.9)
 
 
 def narrow_the_window(widget):

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 CELLS = [
     "import explorer, os, time\nex = explorer.demo(device='cpu')\nex",
-    "while not os.path.exists('go'): time.sleep(0.05)",
+    "print('waiting', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.05)",
     "ex.wait(); print(ex._display.snapshot_png())",
     "handle = ex._display.open()._on_click\nview = ex._display.open().view\n"
     "view.on_msg(handle, remove=True)\n"
@@ -32,14 +32,19 @@ STALL = """{
     URL.createObjectURL = (blob) =>
         create(blob.type === "text/javascript" ? new Blob([wait, blob], blob) : blob);
 }"""
-# The milliseconds from a click to a notice, on the page's own clock.
-TIME_NOTICE = """(button) => new Promise((resolve) => {
+# Whether a notice comes within two seconds of a click. A busy page delays both timers alike.
+IS_NOTICE_IN_TIME = """(button) => new Promise((resolve) => {
     const notice = button.closest(".pe-explorer").querySelector(".pe-notice");
-    const start = performance.now();
-    new MutationObserver(() => notice.hidden || resolve(performance.now() - start))
-        .observe(notice, { attributes: true });
     button.click();
+    setTimeout(() => requestAnimationFrame(() => resolve(!notice.hidden)), 2000);
 })"""
+# Swaps the class of the kernel's socket, and returns the one that it had.
+RECONNECT = f"""(Socket) => {{
+    const {{ kernel }} = {SESSION}.session, before = kernel.serverSettings.WebSocket;
+    kernel.serverSettings.WebSocket = Socket ?? class {{ close() {{}} }};
+    kernel.reconnect();
+    return before;
+}}"""
 
 
 def saved_snapshot(nb):
@@ -92,12 +97,20 @@ def test_unanswered_click_tells_a_busy_kernel_from_one_that_is_gone(notebook):
 
     page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
     page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
-    page.wait_for_function(f"{SESSION}.session.kernel.status === 'busy'")
-    assert undo.evaluate(TIME_NOTICE) < 2000
+    expect(page.locator(".jp-OutputArea").nth(1)).to_have_text("waiting")
+    assert undo.evaluate(IS_NOTICE_IN_TIME)
     expect(notice).to_contain_text("The kernel is busy")
     (nb.folder / "go").touch()
     expect(notice).to_be_hidden()
     expect(widget.card("drift")).to_have_text("0")
+
+    socket = page.evaluate_handle(RECONNECT, None)
+    widget.choose("dtype of head", "float16")
+    expect(notice).to_contain_text("The connection to the kernel is lost")
+    page.evaluate(RECONNECT, socket)
+    expect(notice).to_be_hidden()
+    expect(widget.card("drift")).not_to_have_text("0")
+    widget.settle()
 
     nb.run(3)  # The kernel drops the next message.
     widget.choose("dtype of stem", "bfloat16")

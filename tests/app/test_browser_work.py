@@ -42,9 +42,9 @@ def pin_a_layer(widget):
     widget.choose("dtype of head", "bfloat16")
     widget.row("head").locator(".pe-label").click()
     widget.page.keyboard.press("p")
-    expect(widget.root.locator(".pe-search")).to_contain_text("1 pinned")
+    expect(widget.root.locator(".pe-toolbar")).to_contain_text("1 pinned")
     widget.press("Undo")
-    expect(widget.root.locator(".pe-search")).not_to_contain_text("pinned")
+    expect(widget.root.locator(".pe-toolbar")).not_to_contain_text("pinned")
     widget.row("head").locator(".pe-label").click()
     widget.page.keyboard.press("p")
     widget.choose("dtype of all layers", "float16")
@@ -104,6 +104,9 @@ def export_and_download(widget, folder):
     for name, written in (("m.HTML", "report"), ("m.json", "plan")):
         submit(widget, "File name", name)
         expect(line(widget, name)).to_contain_text(f"Wrote the {written} to {name}.")
+    (folder / "out").mkdir()
+    submit(widget, "File name", "out/")
+    expect(line(widget, "digits-cast.json")).to_contain_text("to out/digits-cast.json.")
     assert explorer.Plan.load(folder / "m.json") == explorer.load(exported).plan
 
     button = line(widget, "m.safetensors").get_by_role("button", name="Download")
@@ -121,7 +124,7 @@ def pick_other_inputs_and_then_another_model(widget, nb):
     submit(widget, "Inputs", "slow")
     expect(widget.root.locator(".pe-picker")).to_contain_text("Loading")
     while not (nb.folder / "waiting").exists():
-        expect(line(widget, "load")).to_be_hidden(timeout=1)
+        assert line(widget, "load").count() == 0
         nb.page.wait_for_timeout(50)
     nb.page.evaluate("jupyterapp.commands.execute('notebook:interrupt-kernel')")
     expect(line(widget, "load")).to_contain_text("Cancelled.")
@@ -131,6 +134,9 @@ def pick_other_inputs_and_then_another_model(widget, nb):
     expect(widget.root.locator(".pe-title-line")).to_contain_text("measured on 3 samples")
     assert nb.run(1).strip() == "['head'] ['best'] bfloat16 float64"
     expect(widget.root.get_by_role("button", name="Undo")).to_be_enabled()
+    expect(line(widget, "m.json")).to_contain_text("from before the latest Load")
+    with nb.page.expect_download():
+        line(widget, "m.json").get_by_role("button", name="Download").click()
 
     submit(widget, "Model", "m.safetensors")
     expect(line(widget, "load")).to_contain_text("Replace digits with m.safetensors?")

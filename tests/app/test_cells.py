@@ -84,7 +84,7 @@ def test_progress_line_of_a_slow_step_leaves_nothing_in_the_cell(editor):
     slow = """
 from explorer import progress
 import unittest.mock
-with unittest.mock.patch.object(progress, "_PATIENCE", 0), progress.progress("Loading"):
+with unittest.mock.patch.object(progress, "_DELAY", 0), progress.progress("Loading"):
     print("done")
 """
     assert editor.text(slow) == "done"

@@ -1,3 +1,7 @@
+import importlib
+import sys
+import time
+
 import numpy as np
 import onnx
 import pytest
@@ -105,7 +109,7 @@ def test_another_model_replaces_the_work_only_after_a_yes(picked):
 def test_picker_shows_the_steps_of_a_long_load_and_ends_on_an_interrupt(monkeypatch, capfd):
     def load(words):
         if words:
-            with progress.progress("Converting"):
+            with progress.progress("Reading"), progress.progress("Converting"):
                 raise KeyboardInterrupt
         return explorer.demo(device="cpu")
 
@@ -116,11 +120,30 @@ def test_picker_shows_the_steps_of_a_long_load_and_ends_on_an_interrupt(monkeypa
     capfd.readouterr()
     outcome = run_job(picked, "load", words={"model": "m"})["load"]
     assert any("Converting" in each for each in steps)
+    assert all(map(str.isprintable, steps))
     assert (outcome["message"], shown(picked).task, capfd.readouterr().err) == (
         "Cancelled.",
         {},
         "",
     )
+    picked.close()
+
+
+def test_interrupt_of_a_load_lets_an_import_end_first(monkeypatch, tmp_path):
+    (tmp_path / "heavy.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\nx = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def load(words):
+        if words:
+            importlib.import_module("heavy")
+            for _ in range(6000):
+                time.sleep(0.01)
+        return explorer.demo(device="cpu")
+
+    picked = PickedExplorer(load, {})
+    picked._live()
+    assert run_job(picked, "load", words={"model": "m"})["load"]["message"] == "Cancelled."
+    assert sys.modules.pop("heavy").x == 1
     picked.close()
 
 

@@ -8,9 +8,9 @@ from explorer.analysis.sensitivity.sensitivity import USUAL_FORMATS
 from explorer.errors import InputError, did_you_mean
 from explorer.runtime.worker import never
 from explorer.ui.backend import Backend
-from explorer.ui.plots.canvas import png_of
+from explorer.ui.plots.canvas import Plot, png_of
 from explorer.ui.plots.frontier import frontier_figure
-from explorer.ui.plots.layers import drift_figure, memory_figure, sensitivity_figure
+from explorer.ui.plots.layers import draw_drift, draw_memory, sensitivity_figure
 from explorer.ui.plots.values import values_figure
 
 KINDS = ("drift", "memory", "sensitivity", "frontier", "values")
@@ -33,9 +33,9 @@ def figure_of(backend: Backend, kind: str, layer: str | None) -> Figure:
         return sensitivity_figure(backend.history.sensitivities, list(result.layers))
     if kind == "frontier":
         return frontier_figure(backend.history.points(), result.plan)
-    return drift_figure(result) if kind == "drift" else memory_figure(result)
+    return (draw_drift if kind == "drift" else draw_memory)(Plot(), result)
 
 
 def render(result: Result) -> tuple[bytes, bytes]:
     """Return the plots of drift and of memory as PNG."""
-    return png_of(drift_figure(result)), png_of(memory_figure(result))
+    return png_of(draw_drift(Plot(), result)), png_of(draw_memory(Plot(), result))

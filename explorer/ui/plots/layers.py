@@ -1,7 +1,7 @@
 """Drift, memory and sensitivity along the layers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -24,23 +24,15 @@ from explorer.ui.plots.canvas import (
 )
 from explorer.ui.tree import sections_of
 
+Canvas = TypeVar("Canvas", bound=FigureBase)
+
 _CHARACTERS = 70  # That fit along the axis.
 _SHADED_DECADES = 4
 _OUTLIER = 5  # How many times the ninth decile a bar may be before it is cut short.
 
 
-def drift_figure(result: Result) -> Plot:
-    draw_drift(figure := Plot(), result)
-    return figure
-
-
-def memory_figure(result: Result) -> Plot:
-    draw_memory(figure := Plot(), result)
-    return figure
-
-
-def draw_drift(figure: FigureBase, result: Result) -> None:
-    """Each layer's drift on a log scale. Infinite, unmeasured and overflows are along the top."""
+def draw_drift(figure: Canvas, result: Result) -> Canvas:
+    """Plot each layer's drift. Infinite, unmeasured and overflows are along the top."""
     titled(figure, "Drift by layer")
     axes = figure.subplots(gridspec_kw=MARGINS)
     layers = list(result.layers.values())
@@ -69,10 +61,11 @@ def draw_drift(figure: FigureBase, result: Result) -> None:
         write(axes, 0.5, 0.5, text, transform=axes.transAxes, ha="center", size=8)
     _frame(axes, list(result.layers), labelled=True)
     legend(figure, axes.get_legend_handles_labels()[0])
+    return figure
 
 
-def draw_memory(figure: FigureBase, result: Result) -> None:
-    """The bytes of each layer's parameters and of its output."""
+def draw_memory(figure: Canvas, result: Result) -> Canvas:
+    """Plot the bytes of each layer's parameters and of its output."""
     titled(figure, "Memory by layer")
     upper, lower = figure.subplots(2, gridspec_kw={**MARGINS, "hspace": 0.2})
     layers = result.layers.values()
@@ -84,6 +77,7 @@ def draw_memory(figure: FigureBase, result: Result) -> None:
         _frame(axes, list(result.layers), labelled=axes is lower)
     used = dict.fromkeys([*dtypes, *stored])
     legend(figure, [Patch(color=look_of(fmt).colour, label=fmt.name) for fmt in used])
+    return figure
 
 
 def sensitivity_figure(drifts: Mapping[tuple[str, str], float], paths: list[str]) -> Plot:

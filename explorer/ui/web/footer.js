@@ -3,7 +3,7 @@
 import { button, dropdown, html, replace } from "./dom.js";
 import { marker, shortName } from "./formats.js";
 import { openMenu } from "./menu.js";
-import { filterLink, submitting, taskStatus } from "./status.js";
+import { submitting, taskStatus } from "./status.js";
 
 // Each budget's words, its usual value, and how many of the call's units make one of these.
 const BUDGETS = {
@@ -78,7 +78,6 @@ function searchControls(store) {
     "Target",
     Object.fromEntries(store.targets.map((name) => [name, `for ${TARGET_NAMES[name] ?? name}`])),
   );
-  const pins = filterLink(store, "pinned", "");
   let isSuggested = false; // Whether the limit is a size of the kernel's, until the user types one.
 
   const wanted = () => ({ formats: [...formats], target: target.value });
@@ -128,12 +127,8 @@ function searchControls(store) {
     "Find and apply the best plan within this budget",
     ".pe-primary",
   );
-  store.watch("pinned", () => {
-    const count = store.get("pinned").length;
-    pins.textContent = count ? `${count} pinned` : "";
-  });
   const chooser = formatChooser(store, formats, () => isSuggested && suggestSize());
-  const form = html(".pe-row.pe-search", kind, limit, chooser, target, pins, start);
+  const form = html(".pe-row.pe-search", kind, limit, chooser, target, start);
   return submitting(store, form, start);
 }
 
@@ -166,11 +161,13 @@ function exportControls(store) {
   });
   const write = () => {
     name.value = name.value.trim();
+    if (/[/\\]$/.test(name.value)) name.value += name.defaultValue; // A folder.
     if (name.reportValidity())
       store.send("export", { path: name.value + (typedEnding() ? "" : ending.value) });
   };
   const start = button("Export", write, "Write the model, its report or its plan", ".pe-primary");
-  return submitting(store, html(".pe-row.pe-export", name, ending, start), start);
+  const style = `--pe-letters: ${name.value.length}`; // A long name gets a line of its own.
+  return submitting(store, html(".pe-row.pe-export", { style }, name, ending, start), start);
 }
 
 export function footer(store) {

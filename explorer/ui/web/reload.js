@@ -1,7 +1,7 @@
 // Mending the cell's outputs on a page that was reloaded. It acts for the model, since a cell that
 // is out of sight has no view, and only in JupyterLab and Notebook 7, which show it their cells.
 
-const CHECKS = [1000, 2000, 4000, 8000, 16000]; // Milliseconds after the model has loaded.
+const CHECKS = [1, 2, 4, 8, 16, 32, 64]; // Seconds after the model has loaded.
 
 // Yields a cell's outputs and the place of the snapshot, for each cell that shows the widget.
 function* ownSnapshots(model) {
@@ -33,5 +33,5 @@ export function redrawIfNotFound(model, hasView) {
       if (place > 0) outputs.set(place - 1, outputs.get(place - 1).toJSON());
   }
 
-  for (const delay of CHECKS) setTimeout(check, delay);
+  for (const delay of CHECKS) setTimeout(check, 1000 * delay);
 }

@@ -19,6 +19,20 @@ const TROUBLES = {
   gone: "The kernel is gone, so nothing can be changed here. Run the cells again.",
 };
 
+let isAwaited = false; // Whether the user has done nothing since they started a job.
+
+function awaitOutcome() {
+  isAwaited = true;
+  const options = { capture: true, once: true, passive: true };
+  for (const name of ["pointerdown", "keydown", "wheel"])
+    window.addEventListener(name, () => (isAwaited = false), options);
+}
+
+// A job's lines lie beneath its button, and so often beyond the window's edge.
+function showIfAwaited(line) {
+  if (isAwaited) line.scrollIntoView({ block: "nearest" });
+}
+
 // Makes Enter in a form's fields press its button, which is off while a job is at work.
 export function submitting(store, form, control) {
   form.addEventListener("keydown", (event) => {
@@ -28,6 +42,7 @@ export function submitting(store, form, control) {
     event.preventDefault();
     control.click();
   });
+  control.addEventListener("click", awaitOutcome);
   store.watch("task", () => (control.disabled = Boolean(store.get("task").running)));
   return form;
 }
@@ -49,9 +64,11 @@ export function taskStatus(store, names) {
       lines.delete(id);
     }
     for (const outcome of outcomes) {
-      if (!lines.has(outcome.id))
-        lines.set(outcome.id, outcomeLine(store, outcome, progress.at(-1)));
-      lines.get(outcome.id).update(outcome);
+      const isNew = !lines.has(outcome.id);
+      if (isNew) lines.set(outcome.id, outcomeLine(store, outcome, progress.at(-1)));
+      const { line, update } = lines.get(outcome.id);
+      update(outcome);
+      if (isNew) showIfAwaited(line);
     }
   });
   return root;
@@ -70,6 +87,7 @@ function progressLine(store, name) {
     line.hidden = running !== name;
     cancel.disabled &&= !line.hidden;
     replace(text, !line.hidden && `${AT_WORK[name]}${step ? `: ${step}` : "…"}`);
+    if (!line.hidden) showIfAwaited(line);
   });
   return line;
 }
@@ -95,10 +113,11 @@ function outcomeLine(store, outcome, above) {
 
 function answers(store, { id, yes }) {
   const dismiss = () => store.send("dismiss", { outcome: id });
-  const controls = [
-    button(yes, () => store.send("confirm", { outcome: id }), undefined, ".pe-danger"),
-    button("Cancel", dismiss),
-  ];
+  const confirm = () => {
+    store.send("confirm", { outcome: id });
+    awaitOutcome();
+  };
+  const controls = [button(yes, confirm, undefined, ".pe-danger"), button("Cancel", dismiss)];
   for (const each of controls)
     each.addEventListener("keydown", (event) => event.key === "Escape" && dismiss());
   return controls;

@@ -35,13 +35,7 @@ export function verdictCards(store) {
       if (isEstimate)
         [title, value, bad] = ["Estimated drift", `≈ ${formatDrift(Number(estimate))}`, false];
       const classes = `.pe-card.pe-card-${card.key}${bad ? ".pe-bad" : ""}${isEstimate ? ".pe-estimate" : ""}`;
-      return html(
-        classes,
-        { title: `${title}: ${value}, ${detail}` },
-        html("span", title),
-        html("b", value),
-        html("span", detail),
-      );
+      return html(classes, html("span", title), html("b", value), html("span", detail));
     });
     replaceIfChanged(root, cards);
   });
