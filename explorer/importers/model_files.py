@@ -7,6 +7,7 @@ from functools import partial
 from explorer.castable.file import read_castable
 from explorer.devices import Device
 from explorer.errors import InputError, ModelError
+from explorer.graph.graph import Graph
 from explorer.importers import teacher_forcing
 from explorer.importers.checkpoints import mxnet, pytorch
 from explorer.importers.checkpoints.reader import (
@@ -15,7 +16,9 @@ from explorer.importers.checkpoints.reader import (
 )
 from explorer.importers.data.binding import Given
 from explorer.importers.data.random_inputs import candidates_for_graph, first_that_runs
+from explorer.importers.huggingface import sentence_files
 from explorer.importers.huggingface.hub import name_of
+from explorer.importers.huggingface.repositories import model_files
 from explorer.importers.models import Model
 from explorer.importers.plain_run import run_reference
 from explorer.runtime.batch_pass import Batch
@@ -24,7 +27,8 @@ from explorer.storage.files import PathLike, existing_file, read_bytes
 _EXPECTED = "an ONNX file, an MXNet -symbol.json or an exported .safetensors"
 
 
-def read_model(model: PathLike, checkpoint: PathLike | None) -> Model:
+def read_model(model: PathLike, checkpoint: PathLike | None, like: Graph | None = None) -> Model:
+    """Read a file. A sentence encoder gains its embedding, unless it is ``like`` one without."""
     path = existing_file(model)
     start = read_bytes(path, 64)
     if start.startswith(mxnet.MAGIC):
@@ -48,10 +52,13 @@ def read_model(model: PathLike, checkpoint: PathLike | None) -> Model:
     if not start.startswith(b"\x08"):  # The field of the IR version, with which ONNX files begin.
         raise not_recognised(path, start, _EXPECTED)
     # onnx takes a moment to import.
+    from explorer.importers.huggingface.onnx_embedding import embedding_layers
     from explorer.importers.onnx.reader import read_onnx
 
-    file = read_onnx(path)
-    sources = path.resolve(), *file.data
+    embeds = like is None or sentence_files.has_embedding(like)
+    folder = sentence_files.folder_above(path) if embeds else None
+    file = read_onnx(path, lambda shapes: embedding_layers(folder, shapes) if folder else ())
+    sources = path.resolve(), *file.data, *model_files(folder)
     name = path.stem if path.stem != "model" else name_of(path) or path.stem
     return Model(file.graph, name, sources, file.drift, file.notes, file.properties)
 

@@ -11,7 +11,7 @@ from explorer.graph.graph import Graph
 from explorer.importers.data.binding import is_instance
 from explorer.importers.huggingface import repositories
 from explorer.importers.huggingface.hub import Repository
-from explorer.importers.huggingface.sentence_files import EMBEDDING, MODULES
+from explorer.importers.huggingface.sentence_files import MODULES, has_embedding
 from explorer.progress import progress
 from explorer.storage.files import as_path
 
@@ -50,7 +50,7 @@ def as_module_source(model: Any, like: Graph | None = None) -> "ModuleSource | N
 
     A sentence model is only its encoder if it is to be ``like`` a graph without the embedding.
     """
-    embeds = like is None or any(port.name == EMBEDDING for port in like.outputs)
+    embeds = like is None or has_embedding(like)
     if is_instance(model, "torch", "Module"):
         _require_torch("A PyTorch module")
         from explorer.importers.huggingface.modules.source import source_of

@@ -103,7 +103,7 @@ def test_title_above_labels_changes_nothing(tmp_path, content):
 
 @pytest.mark.parametrize("name", ["t.tsv", "t.txt"])
 def test_unescaped_quotes_never_join_rows(tmp_path, name):
-    content = 'text\tlabel\n"So good\t1\ndull\t0\nfine"\t1\nTotal\t2\n'
+    content = 'text\tlabel\n"So good\t1\ndull\t0\nfine"\t1\n'
     assert texts_and_labels(saved(tmp_path, content, name)) == (
         ['"So good', "dull", 'fine"'],
         [1, 0, 1],
@@ -136,6 +136,36 @@ def test_texts_that_the_csv_module_wrote_come_back(tmp_path_factory, words, deli
     assert texts_and_labels(path) == (texts, [1] * len(texts))
 
 
+@quickly
+@given(
+    st.sampled_from(["text", "review,stars", "stars;review", "id,sentence,label"]),
+    st.sampled_from(["", "Reviews of March\n", "Input\n\n"]),
+    st.lists(
+        st.sampled_from(["Fine", "Average", "input", "Fix it, text, image", "a\ntext,label,id\nb"]),
+        min_size=1,
+    ),
+)
+def test_sample_that_reads_like_a_header_or_a_total_is_a_sample(
+    tmp_path_factory, header, title, texts
+):
+    delimiter, stream = ";" if ";" in header else ",", io.StringIO()
+    names = header.split(delimiter)
+    rows = [[text if name in tables.TEXT_COLUMNS else 1 for name in names] for text in texts]
+    csv.writer(stream, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+    path = saved(tmp_path_factory.getbasetemp(), f"{title}{header}\n{stream.getvalue()}")
+    assert texts_and_labels(path)[0] == texts
+
+
+def test_unquoted_row_of_usual_names_is_a_sample(tmp_path):
+    path = saved(tmp_path, "text,intent\nname,input\nhello,greet\nid,text\nbye,leave")
+    assert texts_and_labels(path) == (["name", "hello", "id", "bye"], None)
+
+
+def test_last_label_of_a_table_of_texts_is_no_total(tmp_path):
+    path = saved(tmp_path, "text,label\nGreat,1\nAverage,0")
+    assert read_data(np.ones((2, 1)), path, Preprocessing()).labels[0].tolist() == [1, 0]
+
+
 def test_long_cell_is_read_and_the_csv_modules_limit_is_kept(tmp_path):
     before, text = csv.field_size_limit(), "word " * 50_000 + "end"
     assert texts_and_labels(saved(tmp_path, f"text,label\n{text},1")) == ([text], [1])
@@ -158,6 +188,10 @@ def test_code_page_is_not_guessed(tmp_path, text, encoding):
         ('a,b,c,remarks\n1.5,-2,"1,250",seen\n0.25,3,7,\n', None),
         (",0,1,2\n0,1.5,-2,1250\n1,0.25,3,7", None),
         ("0,1,2\n1.5,-2.0,1250.0\n0.25,3.0,7.0", None),
+        ("0,1,2\n1.5,-2,1250\n0.25,3,7", None),
+        ("# 100 200 300\n1.5 -2 1250\n# 9 9 9\n# old, new\n0.25 3 7\n# 1, 2", None),
+        ("2024,,\na,Na,c\n1.5,-2,1250\n0.25,3,7", None),
+        ("a,b,c,label\nmm,kg,s,\n1.5,-2,1250,1\n0.25,3,7,0", [1, 0]),
         ("x,y,z\n1.5,-2,1250\n0.25,3,7\nTotal,1,1257", None),
         ("Label\ta\tb\tc\n1\t1,5\t-2\t1 250\n0\t0,25\t3\t7", [1, 0]),
         ("Data, 2024\nID,a,b,c,answer\n7,1.5,-2,1250,Yes\n9,0.25,3,7,no", [1, 0]),
@@ -187,6 +221,14 @@ def test_numbers_come_back_exactly(tmp_path_factory, rows, marks, has_header):
         ("a;b\n1,5;2.5", "decimal comma, but '2.5'"),
         ("1,,3\n4,5,6", "'' on line 1 .* column 2"),
         ("NA,NA\n4,5\n6,7", "'NA' on line 1"),
+        ("1,,\n4,5,6\n7,8,9", "but line 1 has 1"),
+        (",2,\n4,5,6\n7,8,9", "but line 1 has 2"),
+        ("1,x\n4,5,6\n7,8,9", "Line 2 .* has 3 cells"),
+        ("inf,-inf\n4,5", "'inf' on line 1"),
+        ("#DIV/0!,#N/A\n4,5", "'#DIV/0!' on line 1"),
+        ("a,b,c\nNA,NA,x\n4,5,6", "'NA' on line 2"),
+        ("0,1,2\n5,6,7", "Line 1 .* may be a sample, or the columns' names"),
+        ("400,410\n.1,.2\n.3,.4", "Line 1 .* may be a sample, or the columns' names"),
         ("a,b\n1,oops\n3,4", "'oops' on line 2 .* column 'b'"),
         ("1,2\n3,4,5\n6,7,8", "Line 2 .* has 3 cells"),
         ("id,a,label\n1,2,\n2,3,", "label '' on line 2"),
@@ -274,6 +316,10 @@ def test_accents_match_however_they_are_stored(tmp_path, on_disk, typed):
         ("train/dog/a.png test/cat/b.png train/cat/x/c.png", [], [1, 0, 0]),
         ("set/dog/a.png set/cat/b.png", ["cat", "dog"], [1, 0]),
         ("train/a.png test/b.png", [], None),
+        ("x_train/b/1.png x_train/a/2.png val17/a/3.png val17/b/4.png", [], [1, 0, 0, 1]),
+        ("one/b/1.png one/a/2.png two/a/3.png two/b/4.png", [], None),
+        ("car/day/1.png car/night/2.png train/day/3.png train/night/4.png", [], None),
+        ("car/day/1.png train/night/2.png", [], [0, 1]),
         ("lion/1/a.png wolf/0/b.png", ["cat", "dog"], None),
     ],
 )

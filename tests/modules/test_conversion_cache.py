@@ -36,7 +36,8 @@ def tiny(**settings):
 def test_folder_is_converted_again_for_new_settings_or_ties_but_not_new_weights(check, torch):
     assert [check(tiny()), check(tiny())] == [1, 1]
     # This changes the outputs by less than the check against PyTorch would notice.
-    assert check(model := tiny(hidden_act="gelu_new")) == 2
+    model = tiny(hidden_act="gelu_new")
+    assert check(model) == 2
     model.cls.predictions.decoder.weight = torch.nn.Parameter(torch.randn(9, 8))
     assert check(model) == 3
 

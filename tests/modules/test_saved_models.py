@@ -125,3 +125,38 @@ def test_checkpoint_that_no_class_fits_is_refused(save, tmp_path, options, cause
     save("BertForSequenceClassification", **options)
     with pytest.raises(ExplorerError, match=cause):
         explorer.load(tmp_path, inputs=IDS)
+
+
+def test_narrow_matrix_with_a_wide_bias_keeps_both_dtypes(torch, tmp_path, rng):
+    import safetensors.numpy
+
+    module = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Conv1d(3, 2, 1))
+    saved = {name: x.numpy() for name, x in module.state_dict().items()}
+    saved = {name: x.astype("f2") if x.ndim > 1 else x for name, x in saved.items()}
+    safetensors.numpy.save_file(saved, path := tmp_path / "w.safetensors")
+    ex = explorer.load(module, path, inputs=rng.normal(size=(2, 3, 4)).astype("f4"), device="cpu")
+    # A convolution adds its bias itself, so its weight must be as wide.
+    assert ex.run().notes[0].endswith("a wider one: 1.weight.")
+    saved["1.weight"] = saved["1.weight"].astype("f4")
+    assert ex.run().memory.parameters == sum(x.nbytes for x in saved.values())
+    exported = safetensors.numpy.load_file(ex.export(tmp_path / "e.safetensors"))
+    for name, array in saved.items():
+        np.testing.assert_array_equal(exported[name], array, strict=True)
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "XLMRoberta", "Camembert", "MPNet"])
+def test_long_text_is_cut_to_the_most_tokens_that_the_model_takes(torch, tmp_path, family):
+    import transformers
+
+    from explorer.importers.huggingface.modules.source import source_of
+
+    kind = getattr(transformers, f"{family}Model")
+    config = kind.config_class(num_hidden_layers=1, max_position_embeddings=12, **TINY)
+    kind(config).save_pretrained(tmp_path)
+    words = "[UNK] [PAD] [CLS] [SEP] [MASK] a".split()
+    transformers.BertTokenizer(vocab={w: n for n, w in enumerate(words)}).save_pretrained(tmp_path)
+    model = kind.from_pretrained(tmp_path)
+    ids = torch.tensor(source_of(model).preprocessing().texts(["a " * 30])["input_ids"])
+    model(ids)
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.cat([ids, ids[:, -1:]], 1))

@@ -7,10 +7,11 @@ import sys
 import weakref
 
 import numpy as np
+import onnx
 import pytest
 
 import explorer
-from tests.support import drift_of, error_of, require
+from tests.support import drift_of, error_of, node, onnx_model, require
 
 TEXTS = ["a b", "c a b c c a b a b c", "b"]
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -134,6 +135,46 @@ def test_export_of_the_encoder_alone_takes_the_whole_model_as_reference(folder, 
         assert again.run().drift == pytest.approx(drift, rel=1e-4)
 
 
+@pytest.mark.parametrize(("name", "opset"), [("/embeddings/Gather", 11), ("lookup", 18)])
+def test_onnx_file_beside_the_modules_gains_the_embedding(library, folder, tmp_path, name, opset):
+    from sentence_transformers.sentence_transformer import modules
+
+    encoder = modules.Transformer(str(folder), max_seq_length=8)
+    table = encoder.auto_model.embeddings.word_embeddings
+    parts = [modules.Pooling(8, MODES), modules.Dense(48, 12), modules.Dropout()]
+    parts += [modules.LayerNorm(12), modules.Dense(12, 10, False, None), modules.Normalize()]
+    options = {"prompts": {"ask": "c "}, "default_prompt_name": "ask", "truncate_dim": 9}
+    model = library.SentenceTransformer(modules=[encoder, *parts], device="cpu", **options)
+    model.save(str(tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "onnx").mkdir()
+    # The file's encoder is just the table of tokens.
+    features = dict(model.preprocess(TEXTS, prompt="c "))
+    features["token_embeddings"] = table(features["input_ids"])
+    for part in parts:
+        features = part.eval()(features)
+    ports = dict.fromkeys(("input_ids", "attention_mask"), np.ones((1, 1), int))
+    nodes = [node("Gather", "table input_ids", "last_hidden_state", name)]
+    weights = {"table": table.weight.detach().numpy()}
+    file = onnx_model(nodes, ports, weights, "last_hidden_state", opset)
+    onnx.save(file, tmp_path / "onnx/model.onnx")
+
+    ex = explorer.load(tmp_path, inputs=TEXTS, device="cpu")
+    expected = features["sentence_embedding"].detach()[:, :9]
+    assert error_of(ex.run().outputs["sentence_embedding"], expected) < 1e-5
+    assert ex.run().measured == {"cosine": "sentence_embedding"}
+    ex.set("*", "float16")
+    again = explorer.load(ex.export(tmp_path / "e.onnx"), inputs=TEXTS, device="cpu")
+    np.testing.assert_equal(again.run().outputs, ex.run().outputs)
+    with pytest.raises(explorer.ExplorerError, match="loaded from"):
+        ex.export(tmp_path / "2_Dense/model.safetensors")
+
+    config = tmp_path / "2_Dense/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_residual": True}))
+    with pytest.raises(explorer.ExplorerError, match="Dense module has a residual"):
+        explorer.load(tmp_path / "onnx/model.onnx", inputs=TEXTS)
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_older_pooling_settings_mean_what_they_do_to_the_library(library, torch, tmp_path, side):
     from sentence_transformers.sentence_transformer import modules
@@ -153,7 +194,7 @@ def test_older_pooling_settings_mean_what_they_do_to_the_library(library, torch,
 @pytest.mark.parametrize(
     ("kinds", "path", "cause"),
     [
-        (["Transformer", "CNN"], "1", r"models\.CNN is not supported"),
+        (["Transformer", "CNN"], "1", r"module CNN is not supported"),
         (["StaticEmbedding"], "", "first module is a StaticEmbedding"),
         (["Transformer", "Normalize"], "", "no Pooling"),
         (["Transformer", "Pooling"], "../x", "outside its folder"),

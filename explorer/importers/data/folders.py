@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -60,15 +61,24 @@ def folder_labels(
         if all(names.named(folder) is not None for folder in set(level)):
             return names.numbers(level), None
     # The classes are the first folders that differ, other than a data set's splits.
-    differing = (each for each in levels if len({folded(f) for f in each} - _SPLITS) > 1)
-    level = next(differing, levels[-1])
+    differing = [
+        each for each in levels if len(set(each)) > 1 and not all(map(_is_split, set(each)))
+    ]
+    level, *deeper = differing or levels[-1:]
+    if rival := next((each for each in deeper if _may_be_classes(each, level)), None):
+        outer, inner = (listing(map(repr, sorted(set(each)))) for each in (level, rival))
+        notes.append(
+            f"There is no accuracy, since the classes may be the subfolders {outer}, or {inner}. "
+            "Pass a folder that has one level of them, or pass labels."
+        )
+        return None, None
     distinct = sorted(set(level))
     if all(re.fullmatch(r"[0-9]{1,6}", folder) for folder in distinct):
         notes.append("The subfolders' names were taken as class numbers, counted from 0.")
         return np.array(list(map(int, level))), None
     # Hugging Face calls classes that nobody named LABEL_0, LABEL_1 and so on.
     unnamed = all(name == f"LABEL_{index}" for index, name in enumerate(names.classes))
-    if unnamed and len(distinct) > 1 and not _SPLITS.issuperset(map(folded, distinct)):
+    if unnamed and len(distinct) > 1 and not all(map(_is_split, distinct)):
         numbers = {folder: index for index, folder in enumerate(distinct)}
         notes.append(
             "The model does not name its classes, so the subfolders were numbered in sorted "
@@ -82,6 +92,19 @@ def folder_labels(
         "one class of the model. Name them by class name or number, or pass labels."
     )
     return None, None
+
+
+def _is_split(folder: str) -> bool:
+    """Whether a name is that of a part of a data set, such as ``val2017`` or ``seg_train``."""
+    return not _SPLITS.isdisjoint(re.findall(r"[^\W\d_]+", folded(folder)))
+
+
+def _may_be_classes(inner: Sequence[str], outer: Sequence[str]) -> bool:
+    """Whether a deeper level recurs whole in outer folders, and is as likely to be the classes."""
+    counts = Counter(above for above, _ in set(zip(outer, inner, strict=True)))
+    size = len(set(inner))
+    recurs = list(counts.values()).count(size) > 1
+    return recurs and (size == len(counts) or any(map(_is_split, counts)))
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:

@@ -132,7 +132,8 @@ def _read_table(path: Path, names: ClassNames, files: Sequence[Path], notes: lis
         columns, rows = header.names, tables.rows_under(header, lines, path)
     else:
         rows = _without_header(whole, names, path, notes)
-    rows = tables.without_total(rows, path, notes)
+    if tables.column(tables.TEXT_COLUMNS, columns) is None:  # "Average" may be a review.
+        rows = tables.without_total(rows, path, notes)
     position = tables.column(LABEL_COLUMNS, columns)
     keyed = in_order_of(files, rows, columns, path)
     if position is None:

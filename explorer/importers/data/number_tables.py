@@ -14,6 +14,10 @@ from explorer.importers.data.tables import DELIMITERS, ID_COLUMNS, LABEL_COLUMNS
 
 _GROUPS = " \xa0\u202f'’"
 _FLAGS = {"true": 1.0, "false": 0.0}
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"}
+_NOT_FINITE = re.compile(r"[-+]?(inf|infinity|nan)|#[\w/]+[!?]", re.I)  # Excel has #DIV/0!.
+_TITLES = (*LABEL_COLUMNS, *ID_COLUMNS)
+_COMMENT = "# "
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,8 @@ def without_tokenizer(path: Path) -> InputError:
 
 def number_delimiter(lines: Sequence[str]) -> str | None:
     """Return the delimiter of the last rows of numbers, or None if the file ends otherwise."""
-    for _, (_, line) in zip(range(8), tables.filled(lines[::-1]), strict=False):
+    data = [line for line in reversed(lines) if not line.startswith(_COMMENT)]
+    for _, (_, line) in zip(range(8), tables.filled(data), strict=False):
         delimiter = next((each for each in DELIMITERS if each in line), " ")
         cells = [text for cell in line.split(delimiter, 1000)[:1000] if (text := cell.strip(' "'))]
         if cells and 2 * sum(map(_is_number, cells)) >= len(cells):
@@ -71,7 +76,7 @@ def read_numbers(
     is_class: Callable[[str], bool],
     notes: list[str],
 ) -> NumberTable:
-    rows = tables.rows_of([_uncommented(line) for line in lines], delimiter, path, _title(lines))
+    rows = tables.rows_of(_uncommented(lines, delimiter), delimiter, path, _title(lines))
     header, rows = _parted(rows, path, notes)
     rows = tables.without_total(rows, path, notes)
     width = len(header) or _width(rows[0][1])
@@ -112,9 +117,25 @@ def _is_number(cell: str) -> bool:
     return _POINT.value(cell) is not None or _COMMA.value(cell) is not None
 
 
-def _uncommented(line: str) -> str:
-    """Strip the comment mark with which NumPy writes a header."""
-    return line.removeprefix("# ")
+def _is_value(cell: str) -> bool:
+    """Whether a cell is a number, or a word that stands in place of one."""
+    return bool(
+        cell and (_is_number(cell) or cell.lower() in _MISSING or _NOT_FINITE.fullmatch(cell))
+    )
+
+
+def _uncommented(lines: Sequence[str], delimiter: str) -> list[str]:
+    """Blank the comments, other than words at the top: NumPy writes a header as a comment."""
+    kept, is_top = [], True
+    for line in lines:
+        if line.startswith(_COMMENT):
+            line = line.removeprefix(_COMMENT)
+            if not is_top or any(_is_number(cell.strip()) for cell in line.split(delimiter)):
+                line = ""
+        elif line.strip():
+            is_top = False
+        kept.append(line)
+    return kept
 
 
 def _title(lines: Sequence[str]) -> int:
@@ -137,20 +158,25 @@ def _parted(rows: list[Row], path: Path, notes: list[str]) -> tuple[list[str], l
     for at, (line, cells) in enumerate(rows[: tables.MAX_TITLE_LINES + 2]):
         cells = cells[: _width(cells)]
         names = list(map(tables.column_name, cells))
-        numbers, present = sum(map(_is_number, cells)), sum(map(bool, cells))
-        is_titled = not header and tables.column((*LABEL_COLUMNS, *ID_COLUMNS), names) is not None
-        if len(cells) == width and _is_missing(names):
-            break
+        numbers, values, present = (sum(map(test, cells)) for test in (_is_number, _is_value, bool))
+        is_titled = tables.column(_TITLES, names) is not None
         # The last columns may be empty beneath their names.
         is_wide = width == len(cells) or width < len(cells) <= len(rows[-1][1])
-        if (is_wide and not numbers) or (is_titled and len(cells) >= width):
+        if header:
+            if values:
+                break
+            # It is a row of units, or the header itself beneath a title.
+            if is_wide and (is_titled or tables.column(_TITLES, header) is None):
+                header = names
+            notes.append(f"Line {line} of {path.name} has no numbers, and is no sample.")
+        elif (is_wide and not numbers and values < present) or (is_titled and len(cells) >= width):
             header = names
-        elif not header and _counts_columns(cells, rows[at + 1 :]):
+        elif is_wide and numbers == present and _numbers_columns(rows[at], rows[at + 1 :], path):
             notes.append(f"Line {line} of {path.name} numbers the columns, and is no sample.")
             header = names
-        elif numbers < present and not header and _is_header(rows[at + 1 : at + 2], width):
+        elif values < max(present, width) and _is_header(rows[at + 1 : at + 2], width):
             continue  # A title with a number in it.
-        elif numbers and (len(cells) == width or header or numbers == present > 1):
+        elif values and (len(cells) == width or _is_value(next(filter(None, cells)))):
             break
     else:
         raise InputError(f"{path} has no rows of numbers near its start.")
@@ -159,19 +185,26 @@ def _parted(rows: list[Row], path: Path, notes: list[str]) -> tuple[list[str], l
 
 
 def _is_header(rows: Sequence[Row], width: int) -> bool:
-    return any(_width(cells) == width and not any(map(_is_number, cells)) for _, cells in rows)
+    words = (cells for _, cells in rows if not any(map(_is_number, cells)))
+    return any(_width(cells) == width > sum(map(_is_value, cells)) for cells in words)
 
 
-def _is_missing(names: Sequence[str]) -> bool:
-    return set(names) <= {"", "na", "n/a", "nan", "null", "none", "?", "-"}
-
-
-def _counts_columns(cells: Sequence[str], below: Sequence[Row]) -> bool:
-    """Whether a row is pandas' header 0, 1, 2. Only its index or fractions below tell."""
-    counted = cells[1:] if not cells[0] else cells
-    if not below or list(counted) != list(map(str, range(len(counted)))):
+def _numbers_columns(row: Row, below: Sequence[Row], path: Path) -> bool:
+    """Whether a first row is pandas' header 0, 1, 2. Refuse one that may be header or sample."""
+    line, cells = row[0], row[1][: _width(row[1])]
+    counted = cells if cells[0] else cells[1:]
+    if not below or not all(cell.isdigit() for cell in counted):
         return False
-    return not cells[0] or all(re.search(r"[.,eE]", cell) for cell in below[0][1][: len(cells)])
+    counts = counted == list(map(str, range(len(counted))))
+    fractions = {bool(re.search(r"[.,eE]", c)) for _, each in below[:100] for c in each if c}
+    if counts and (not cells[0] or True in fractions):
+        return True
+    if counts or fractions == {True}:
+        raise InputError(
+            f"Line {line} of {path} may be a sample, or the columns' names: {listing(cells)}. "
+            "Start the file with a header of words, in place of that line or above it."
+        )
+    return False
 
 
 def _values(
@@ -193,7 +226,7 @@ def _values(
             cell, place = first(words)
             advice = (
                 "Fill it in, or remove the row"
-                if _is_missing([cell.lower()])
+                if cell.lower() in _MISSING
                 else "Correct it, or name its column `label` or `id` in a header row"
             )
             raise InputError(f"The cell {cell[:40]!r} {place}, is not a number. {advice}.")

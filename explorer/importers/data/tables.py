@@ -30,6 +30,8 @@ MAX_TITLE_LINES = 30
 _KNOWN_COLUMNS = {*TEXT_COLUMNS, *LABEL_COLUMNS, *ID_COLUMNS, *FILE_COLUMNS}
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 _MAX_HEADER = 100_000  # Characters.
+_QUOTED = re.compile(rf'(?<![^{DELIMITERS}\n]) *+"(?:[^"]|"")*+"(?= *+(?![^{DELIMITERS}\n]))')
+_INSIDE_QUOTES = str.maketrans(dict.fromkeys(DELIMITERS, " ") | {"\n": "\0"})
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Header:
     line: int
     delimiter: str  # Empty if there is one column.
     names: list[str]  # As ``plain`` gives them.
+
+    @property
+    def named(self) -> int:
+        """How many of its columns have a name."""
+        return sum(map(bool, self.names))
 
     @property
     def known(self) -> int:
@@ -90,22 +97,54 @@ def column(titles: Collection[str], header: Sequence[str]) -> int | None:
 
 
 def find_header(titles: Sequence[str], lines: Sequence[str]) -> Header | None:
-    """Return the header that has one of ``titles``. A title above it may have that word too."""
-    start = [number for number, _ in itertools.islice(filled(lines), 2 * MAX_TITLE_LINES)]
-    ranked: list[tuple[tuple[int, ...], Header]] = []
-    for at, number in enumerate(start[:MAX_TITLE_LINES]):
-        line, below = lines[number - 1], [lines[each - 1] for each in start[at + 1 :]]
-        if len(line) > _MAX_HEADER:
-            continue
-        for delimiter in [each for each in DELIMITERS if each in line] or [""]:
-            names = list(map(column_name, line.split(delimiter) if delimiter else [line]))
-            if (position := column(titles, names)) is None:
-                continue
-            header = Header(number, delimiter, names)
-            fits = not delimiter or 2 * sum(delimiter in each for each in below) > len(below)
-            usual = -titles.index(names[position])
-            ranked.append(((header.known, fits, usual, sum(map(bool, names))), header))
-    return max(ranked, key=lambda each: each[0])[1] if ranked else None
+    """Return the first header that has one of ``titles``, unless that is a title above another."""
+    start, found = _first_rows(lines), None
+    for number, text in start[:MAX_TITLE_LINES]:
+        options = [
+            Header(number, delimiter, list(map(column_name, _cells(text, delimiter))))
+            for delimiter in [each for each in DELIMITERS if each in text] or [""]
+        ]
+        if titled := [each for each in options if column(titles, each.names) is not None]:
+            header = max(titled, key=lambda each: (each.known, _fits(each, start)))
+            if found is None or _is_title(found, header, titles, start):
+                found = header
+    return found
+
+
+def _first_rows(lines: Sequence[str]) -> list[tuple[int, str]]:
+    """Return the first rows with their last lines, and with no delimiter left inside quotes."""
+    numbers = [number for number, _ in itertools.islice(filled(lines), 4 * MAX_TITLE_LINES)]
+    text = "\n".join(line[:_MAX_HEADER] for line in lines[: max(numbers, default=0)])
+    rows = _QUOTED.sub(lambda cell: cell[0].translate(_INSIDE_QUOTES), text).split("\n")
+    ends = itertools.accumulate(1 + row.count("\0") for row in rows)
+    return [(end, row) for end, row in zip(ends, rows, strict=True) if row.strip()]
+
+
+def _cells(text: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in text.split(delimiter or "\n")]
+
+
+def _fits(header: Header, rows: Sequence[tuple[int, str]]) -> bool:
+    """Whether most of the rows beneath a header have its width."""
+    width = len(header.names)
+    below = [_cells(text, header.delimiter) for line, text in rows if line > header.line]
+    return 2 * sum(len(cells) >= width and not any(cells[width:]) for cells in below) > len(below)
+
+
+def _is_title(
+    first: Header, later: Header, titles: Sequence[str], rows: Sequence[tuple[int, str]]
+) -> bool:
+    """Tell a title above a header from a header above a sample that reads like one."""
+    between = {line: text for line, text in rows if first.line < line < later.line}
+    if not _fits(later, rows):
+        return False
+    if first.named < later.named or not _fits(first, rows):
+        counts = (sum(map(bool, _cells(text, later.delimiter))) for text in between.values())
+        return later.named == 1 or all(count < later.named for count in counts)
+    # Their shapes do not tell, so the later must have only usual names, and the more usual title.
+    usual = next(title for title in titles if title in first.names + later.names)
+    is_clear = later.known == later.named == first.named and usual not in first.names
+    return is_clear and later.line - 1 not in between
 
 
 def rows_under(header: Header, lines: Sequence[str], path: Path) -> list[Row]:

@@ -27,7 +27,7 @@ def read_texts(
     """Return a table's column of texts and its labels if it has any, or a text for each line."""
     labels = None
     if header := text_header(lines, path):
-        rows = tables.without_total(tables.rows_under(header, lines, path), path, notes)
+        rows = tables.rows_under(header, lines, path)
         found = Column.of(rows, tables.column(TEXT_COLUMNS, header.names) or 0, path)
         texts = found.words
         if "" in texts:

@@ -1,11 +1,12 @@
 """Choosing the files of a Hugging Face repository or folder that make up its model."""
 
+import contextlib
 import posixpath
 from collections.abc import Callable, Collection
 from fnmatch import fnmatch
 from pathlib import Path
 
-from explorer.errors import InputError, MissingFileError, listing
+from explorer.errors import ExplorerError, InputError, MissingFileError, listing
 from explorer.importers.checkpoints.shards import STANDARD_NAMES
 from explorer.importers.huggingface.processors.files import FILES
 from explorer.importers.huggingface.sentence_files import MODULES, SETTINGS, modules_in
@@ -19,7 +20,8 @@ _PATTERNS = (*_CONFIGS, *FILES, *_RARE_VOCABULARIES)
 
 def has_pytorch_model(files: Collection[str]) -> bool:
     """Whether there are weights for transformers, at the top or in a first module's folder."""
-    folders = {posixpath.dirname(file) for file in files} if MODULES in files else {""}
+    firsts = (posixpath.dirname(file) for file in files if file.startswith("0_"))
+    folders = {"", *firsts} if MODULES in files else {""}
     return any(
         posixpath.join(folder, "config.json") in files and _weights_in(folder, files)
         for folder in folders
@@ -42,6 +44,16 @@ def fetch_pytorch_model(files: Collection[str], fetch: Fetch) -> list[Path]:
             shards = {posixpath.join(folder, name) for name in names}
             paths += map(fetch, sorted(shards.intersection(files)))
     return paths
+
+
+def model_files(folder: Path | None) -> list[Path]:
+    """Return the files of a folder that its model is read from."""
+    if folder is None:
+        return []
+    files = local_files(folder)
+    with contextlib.suppress(ExplorerError):  # The model has been loaded, whatever they now hold.
+        return [file.resolve() for file in fetch_pytorch_model(files, folder.joinpath)]
+    return [(folder / file).resolve() for file in files]
 
 
 def local_files(folder: Path) -> list[str]:
@@ -68,7 +80,7 @@ def onnx_file(files: Collection[str], place: str) -> str:
 
 
 def fetch_onnx_model(file: str, files: Collection[str], fetch: Fetch) -> Path:
-    """Fetch an ONNX file, its external data, and the settings beside it and above it."""
+    """Fetch an ONNX file, its external data, the settings near it, and any sentence modules."""
     from explorer.importers.onnx.tensors import locations_in, parse  # onnx is slow to import.
 
     path, folder = fetch(file), posixpath.dirname(file)
@@ -76,6 +88,12 @@ def fetch_onnx_model(file: str, files: Collection[str], fetch: Fetch) -> Path:
     settings = (settings_in(each, files) for each in {folder, posixpath.dirname(folder)})
     for name in sorted(data.intersection(files).union(*settings)):
         fetch(name)
+    for above in {folder, posixpath.dirname(folder)}:
+        if (listed := posixpath.join(above, MODULES)) in files:
+            for _, module in modules_in(fetch(listed))[1:]:
+                place = posixpath.join(above, module)
+                for name in filter(None, (*settings_in(place, files), _weights_in(place, files))):
+                    fetch(name)
     return path
 
 

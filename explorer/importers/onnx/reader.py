@@ -11,6 +11,7 @@ from explorer.errors import CorruptFileError, ExplorerError, UnsupportedError
 from explorer.graph.builder import GraphBuilder, unsupported
 from explorer.graph.graph import Graph
 from explorer.importers.onnx import record
+from explorer.importers.onnx.appending import Head, append
 from explorer.importers.onnx.scopes import places_of
 from explorer.importers.onnx.structure import Inliner, walk
 from explorer.importers.onnx.support import objection
@@ -33,13 +34,15 @@ class OnnxFile:
     notes: tuple[str, ...] = ()
 
 
-def read_onnx(path: Path) -> OnnxFile:
+def read_onnx(path: Path, head: Head = lambda _: ()) -> OnnxFile:
+    """Read a file. Unless it is an export of ours, the layers of ``head`` are appended."""
     model = parse(path)
     try:
         data, properties = data_files(model, path), record.properties(model)
         if export := record.read(model, path):
             return OnnxFile(export.graph, data, properties, export.drift)
-        notes = (_CHANGED,) if record.is_outdated(model) else ()
+        notes = (_CHANGED,) if record.has_record(model) else ()
+        append(model, head)
         return OnnxFile(graph_from_model(model, path), data, properties, notes=notes)
     except ExplorerError:
         raise

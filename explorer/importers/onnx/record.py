@@ -1,12 +1,14 @@
 """What an ONNX export records in order to load here as the model that it was.
 
 Its metadata is that of the castable checkpoint, and says which initializer holds each of that
-checkpoint's tensors. A digest tells whether another tool has changed the graph since.
+checkpoint's tensors. Digests tell whether another tool has changed the graph or the weights since.
 """
 
 import base64
+import contextlib
 import hashlib
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,13 @@ import numpy as np
 import onnx
 
 from explorer.castable.file import Castable, Content, castable_from
-from explorer.errors import CorruptFileError
+from explorer.errors import CorruptFileError, ExplorerError
 from explorer.importers.onnx.tensors import CODES, DTYPES, array_of, parse, raw_bytes
 from explorer.storage.safetensors import OWN_PREFIX
 
 SPARE_BYTES = 2**14  # A tensor that no node reads is kept in the metadata if it is this small.
 _TENSORS, _DIGEST = f"{OWN_PREFIX}tensors", f"{OWN_PREFIX}digest"
+_CHECKSUM = f"{OWN_PREFIX}checksum"  # Of the tensors' values. Not every export has one.
 
 
 def write(model: onnx.ModelProto, content: Content, places: Mapping[str, dict[str, Any]]) -> None:
@@ -30,8 +33,12 @@ def write(model: onnx.ModelProto, content: Content, places: Mapping[str, dict[st
         | (places.get(name) or {"base64": base64.b64encode(array.tobytes()).decode()})
         for name, array in content.tensors.items()
     }
-    entries_text = json.dumps(entries, separators=(",", ":"))
-    for key, text in {**content.metadata, _TENSORS: entries_text, _DIGEST: _digest(model)}.items():
+    own = {
+        _TENSORS: json.dumps(entries, separators=(",", ":")),
+        _DIGEST: _digest(model),
+        _CHECKSUM: _checksum(content.tensors),
+    }
+    for key, text in {**content.metadata, **own}.items():
         model.metadata_props.add(key=key, value=text)
 
 
@@ -40,27 +47,32 @@ def properties(model: onnx.ModelProto) -> dict[str, str]:
     return {e.key: e.value for e in model.metadata_props if not str(e.key).startswith(OWN_PREFIX)}
 
 
-def is_outdated(model: onnx.ModelProto) -> bool:
-    """Whether an export has been through a tool that changed its graph and kept its metadata."""
-    return any(e.key == _DIGEST and e.value != _digest(model) for e in model.metadata_props)
+def has_record(model: onnx.ModelProto) -> bool:
+    """Whether it began as an export, even if another tool has changed it since."""
+    return _DIGEST in _metadata(model)
 
 
 def unchanged_export(path: Path) -> onnx.ModelProto | None:
     """Return a file's model, without external data, if it is an export as we wrote it."""
-    if not path.is_file():
-        return None
-    try:
-        model = parse(path)
-    except CorruptFileError:
-        return None
-    digests = [entry.value for entry in model.metadata_props if entry.key == _DIGEST]
-    return model if digests and digests == [_digest(model)] else None
+    with contextlib.suppress(ExplorerError):
+        if path.is_file() and _recorded_tensors(model := parse(path), path) is not None:
+            return model
+    return None
 
 
 def read(model: onnx.ModelProto, path: Path) -> Castable | None:
     """Return what an export records, or None if the file is not one or has been changed."""
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    if _DIGEST not in metadata or is_outdated(model):
+    tensors = _recorded_tensors(model, path)
+    return None if tensors is None else castable_from(tensors, _metadata(model), path)
+
+
+def _metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def _recorded_tensors(model: onnx.ModelProto, path: Path) -> dict[str, np.ndarray] | None:
+    metadata = _metadata(model)
+    if _DIGEST not in metadata or metadata[_DIGEST] != _digest(model):
         return None
     initializers = {tensor.name: tensor for tensor in model.graph.initializer}
 
@@ -78,7 +90,15 @@ def read(model: onnx.ModelProto, path: Path) -> Castable | None:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise CorruptFileError(f"The list of tensors in {path} is corrupt: {error}.") from error
-    return castable_from(tensors, metadata, path)
+    is_edited = _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors)
+    return None if is_edited else tensors
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    value = 0
+    for array in tensors.values():
+        value = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, value)
+    return f"{value:08x}"
 
 
 def _digest(model: onnx.ModelProto) -> str:

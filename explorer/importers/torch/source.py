@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from explorer.devices import Device
+from explorer.errors import listing
+from explorer.formats.floats import format_of
+from explorer.graph.graph import Graph
 from explorer.graph.reweighting import with_weights
 from explorer.importers import teacher_forcing
 from explorer.importers.checkpoints.reader import read_checkpoint
@@ -89,7 +92,13 @@ class ModuleSource:
         # The graph was checked with these values, in the module's dtypes.
         other = {n: x for n, x in state.items() if x.dtype != graph.weights.get(n, x).dtype}
         sources = saved.sources if saved else ()
-        model = Model(with_weights(graph, own | other), self.name, sources, notes=tuple(notes))
+        graph = with_weights(graph, own | other)
+        if not (saved and saved.exported) and (wider := _held_wider(graph)):
+            notes.append(
+                "Some weights are held and counted wider than they were saved, since their "
+                f"operator also reads a wider one: {listing(wider)}."
+            )
+        model = Model(graph, self.name, sources, notes=tuple(notes))
         return with_export(model, saved, self.optional) if saved else model, bound.given()
 
     @contextlib.contextmanager
@@ -102,3 +111,13 @@ class ModuleSource:
             yield Snapshot(self.module, values=not self.is_private) if state else before
         finally:
             before.restore()
+
+
+def _held_wider(graph: Graph) -> list[str]:
+    """Name the matrices that share an operator with a wider parameter, such as a Conv's bias."""
+    names: dict[str, None] = {}
+    for node in graph.nodes:
+        read = {n: x for n in node.inputs if (x := graph.weights.get(n)) is not None}
+        sizes = {name: x.itemsize for name, x in read.items() if format_of(x.dtype)}
+        names |= {n: None for n in sizes if read[n].ndim > 1 and sizes[n] < max(sizes.values())}
+    return list(names)

@@ -18,7 +18,7 @@ from explorer.importers.checkpoints.matching import same_values
 from explorer.importers.checkpoints.reader import Checkpoint, read_checkpoint
 from explorer.importers.huggingface.modules.sentences import as_encoder, head_of
 from explorer.importers.huggingface.modules.source import is_pretrained
-from explorer.importers.huggingface.sentence_files import EMBEDDING, is_in_head
+from explorer.importers.huggingface.sentence_files import EMBEDDING, has_embedding, is_in_head
 from explorer.importers.torch.snapshot import Snapshot, uncompiled, unwrapped
 from explorer.importers.torch.state import load_state, matched
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
@@ -99,8 +99,7 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
 
     # The drift includes what the export lost, if the module still has what it was made from.
     is_original = graph is not None and not rounded and _is_source(values, graph)
-    has_embedding = graph is not None and any(port.name == EMBEDDING for port in graph.outputs)
-    traced = graph if has_embedding == (head_of(module) is not None) else None
+    traced = graph if graph and has_embedding(graph) == bool(optional) else None
     baseline = None
     if inputs is not None and is_original:
         baseline = Baseline(module, values, inputs, traced)

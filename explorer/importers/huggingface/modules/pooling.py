@@ -12,35 +12,20 @@ from torch import nn
 
 from explorer.errors import ExplorerError, ModelError, UnsupportedError
 from explorer.importers.checkpoints.reader import read_checkpoint
-from explorer.importers.huggingface.sentence_files import EMBEDDING
+from explorer.importers.huggingface.sentence_files import EMBEDDING, TOKENS, pooling_modes
 from explorer.importers.torch.state import matched
 from explorer.importers.torch.tensors import to_tensor
 from explorer.storage.text_files import read_json_object
 
-TOKENS = "token_embeddings"
 Features = dict[str, Any]
 Config = Mapping[str, Any]
-
-# Each mode, and the switch by which older files choose it. Their results join in this order.
-_MODES = {
-    "cls": "cls_token",
-    "max": "max_tokens",
-    "mean": "mean_tokens",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean": "weightedmean_tokens",
-    "lasttoken": "lasttoken",
-}
 
 
 class Pooling(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        switched = [mode for mode, key in _MODES.items() if config.get(f"pooling_mode_{key}")]
-        modes = config.get("pooling_mode") or switched or "mean"
-        self.modes = [modes] if isinstance(modes, str) else list(modes)
+        self.modes = pooling_modes(config)
         self.includes_prompt = config.get("include_prompt", True)
-        if unknown := [mode for mode in self.modes if mode not in _MODES]:
-            raise UnsupportedError(f"The pooling mode {unknown[0]!r} is not supported.")
 
     def forward(self, features: Features) -> Features:
         mask = (features["attention_mask"] != 0).long()

@@ -13,17 +13,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from explorer.errors import UnsupportedError
 from explorer.importers.data.binding import is_instance
-from explorer.importers.huggingface.modules.pooling import TOKENS, Pooling, module_from
+from explorer.importers.huggingface.modules.pooling import Pooling, module_from
 from explorer.importers.huggingface.processors.files import Folder
 from explorer.importers.huggingface.processors.texts import TextSettings, Tokenizer
 from explorer.importers.huggingface.sentence_files import (
     EMBEDDING,
     MODULES,
+    TOKENS,
+    class_name,
+    default_prompt,
     encoder_settings,
     model_settings,
     modules_in,
+    unfollowed,
 )
 from explorer.importers.torch.adapter import flattened
 
@@ -44,7 +47,7 @@ class Head(nn.Module):
             self.add_module(f"{name}_{counts[name]}" if counts[name] else name, module)
             counts[name] += 1
         if not counts["pooling"]:
-            raise _unfollowed("It has no Pooling module")
+            raise unfollowed("It has no Pooling module")
 
     def forward(self, features: dict[str, Any]) -> torch.Tensor:
         if self.prompt_length:
@@ -74,16 +77,16 @@ def read_head(folder: Path) -> tuple[Path, Head | None]:
         return folder, None
     (first, path), *others = modules_in(folder / MODULES)
     encoder = encoder_settings(folder / path)
-    _check_encoder(_class_name(first), encoder)
+    _check_encoder(first, encoder)
     texts = TextSettings(
         encoder.get("max_seq_length"),
-        (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or "",
+        default_prompt(folder),
         bool(encoder.get("do_lower_case")),
     )
     modules = []
     for kind, place in others:
-        if (module := module_from(_class_name(kind), folder / place)) is None:
-            raise _unfollowed(f"Its module {kind} is not supported")
+        if (module := module_from(kind, folder / place)) is None:
+            raise unfollowed(f"Its module {kind} is not supported")
         modules.append(module)
     return folder / path, Head(modules, texts, settings.get("truncate_dim"))
 
@@ -95,10 +98,10 @@ def as_encoder(model: Any, *, for_export: bool) -> Iterator[Any]:
         yield model
         return
     first, *others = model.children()
-    _check_encoder(_class_name(_full_name(first)), vars(first))
+    _check_encoder(class_name(_full_name(first)), vars(first))
     if for_export:  # The same pooling gives the same graph as the model's folder does.
         others = [
-            Pooling(each.get_config_dict()) if _class_name(_full_name(each)) == "Pooling" else each
+            Pooling(each.get_config_dict()) if class_name(_full_name(each)) == "Pooling" else each
             for each in others
         ]
     prompt = model.prompts.get(model.default_prompt_name) or ""
@@ -133,26 +136,14 @@ def attach(model: Any, head: Head) -> contextlib.ExitStack:
 
 def _check_encoder(kind: str, settings: Mapping[str, Any]) -> None:
     if kind != "Transformer":
-        raise _unfollowed(f"Its first module is a {kind}, not a Transformer")
+        raise unfollowed(f"Its first module is a {kind}, not a Transformer")
     modalities = settings.get("modality_config") or {"text": _HIDDEN_STATES}
     unusual = [name for name, usual in _USUAL_ENCODER.items() if settings.get(name, usual) != usual]
     unusual += ["modality_config"] * (modalities != {"text": _HIDDEN_STATES})
     unusual += [name for name in ("processing_kwargs", "query_expansion") if settings.get(name)]
     if unusual:
-        raise _unfollowed(f"Its Transformer has {unusual[0]} = {settings[unusual[0]]!r}")
+        raise unfollowed(f"Its Transformer has {unusual[0]} = {settings[unusual[0]]!r}")
 
 
 def _full_name(module: nn.Module) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
-
-
-def _class_name(path: str) -> str:
-    """Return the bare name of one of the library's classes, which move, or any other's path."""
-    return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
-
-
-def _unfollowed(reason: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"The embedding of this sentence-transformers model cannot be computed. {reason}. To "
-        "explore its encoder alone, load that with transformers and pass the module."
-    )

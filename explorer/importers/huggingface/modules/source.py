@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from explorer.devices import Device
-from explorer.errors import ExplorerError, InputError
+from explorer.errors import InputError
 from explorer.importers import teacher_forcing
 from explorer.importers.data.binding import Given, is_instance
 from explorer.importers.data.preprocessing import Preprocessing
@@ -74,7 +74,7 @@ class PretrainedSource(ModuleSource):
         if decoded:
             text = self.preprocessing().text_of(ready[0][IDS][0].tolist())
             notes += (teacher_forcing.NOTE + (f". The first is {text!r}" if text else "."),)
-        sources = (*model.sources, *_model_files(self._folder()))
+        sources = (*model.sources, *repositories.model_files(self._folder()))
         return replace(model, graph=graph, notes=notes, sources=sources), ready
 
     def bind(self, given: Sequence[Given], snapshot: Snapshot) -> Bound:
@@ -165,16 +165,6 @@ class _SentenceSource(ModuleSource):
             encoder = source_of(module)
             encoder.name = self.name
             yield encoder
-
-
-def _model_files(folder: Path | None) -> list[Path]:
-    """Return the files of a folder that its model is read from."""
-    if folder is None:
-        return []
-    files = repositories.local_files(folder)
-    with contextlib.suppress(ExplorerError):  # A module has been loaded, whatever they now hold.
-        return [file.resolve() for file in repositories.fetch_pytorch_model(files, folder.joinpath)]
-    return [(folder / file).resolve() for file in files]
 
 
 def _settings_folder(source: str) -> Path | None:

@@ -14,6 +14,7 @@ from explorer.importers.huggingface.processors.files import (
 from explorer.importers.huggingface.processors.images import ImageProcessor
 from explorer.importers.huggingface.processors.sounds import FeatureExtractor
 from explorer.importers.huggingface.processors.texts import TextSettings, Tokenizer
+from explorer.importers.huggingface.sentence_files import default_prompt, folder_above
 
 
 def preprocessing_beside(model: Path) -> Preprocessing:
@@ -32,6 +33,7 @@ def preprocessing_beside(model: Path) -> Preprocessing:
     length = sentences.get("max_seq_length")
     settings = TextSettings(
         length if isinstance(length, int) and length > 0 else None,
+        prompt=default_prompt(above) if (above := folder_above(model)) else "",
         lower_case=sentences.get("do_lower_case") is True,
     )
     words, media = Tokenizer(Folder(lambda: tokenizer), settings), Folder(lambda: processor)

@@ -21,6 +21,10 @@ from explorer.importers.huggingface.processors.files import (
 )
 from explorer.storage.text_files import read_json_object
 
+_OFFSET = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod", "camembert"),
+    *("mpnet", "longformer", "luke", "ibert", "data2vec-text", "esm", "markuplm", "layoutlmv3"),
+)
 _USUAL_PADS = ("[PAD]", "<pad>", "<|endoftext|>", "</s>")
 
 
@@ -92,7 +96,12 @@ class Tokenizer:
             return self.settings.max_length
         config = config_in(self.folder.path) if self.folder.path else {}
         positions = map(config.get, ("max_position_embeddings", "n_positions"))
-        limits = [self._tokenizer.model_max_length, *positions]
+        # These number their positions from the one after the padding token's.
+        skipped = (
+            (config.get("pad_token_id", 1) or 0) + 1 if config.get("model_type") in _OFFSET else 0
+        )
+        limits = [n - skipped for n in positions if isinstance(n, int)]
+        limits.append(self._tokenizer.model_max_length)
         # A tokenizer without a limit states 1e30.
         return min((n for n in limits if isinstance(n, int) and 0 < n < 2**31), default=None)
 
