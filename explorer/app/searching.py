@@ -1,7 +1,7 @@
 """``Explorer.search``: checking what the user asks for, and starting the search."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ MoreData = Callable[[Any, Any], Evaluator]  # The same model, on other inputs an
 class Request:
     formats: object
     budget: Budget
-    pinned: str | Iterable[str] = ()
+    pinned: frozenset[str]
     target: str | None = None
     validate: Any = None
     validate_labels: Any = None
@@ -88,13 +88,7 @@ def _formats(evaluator: Evaluator, request: Request) -> Formats:
 def _choices(
     evaluators: Sequence[Evaluator], plan: Plan, request: Request, formats: Formats
 ) -> Choices:
-    graph = evaluators[0].graph
-    patterns = () if request.pinned is None else request.pinned
-    patterns = (
-        patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
-    )
-    pinned = {path for pattern in patterns for path in plan.select(pattern)}
-
+    graph, pinned = evaluators[0].graph, request.pinned
     target = None if request.target is None else target_named(request.target)
 
     def allowed(path: str, precision: Precision) -> bool:

@@ -37,8 +37,9 @@ def select_device(name: str) -> Device:
         raise DeviceError(f"Cannot use a GPU: {error}{remedy}. Or pass device='cpu'.") from error
 
 
-def device_of(array: Array) -> Device:
-    return _gpu() if is_on_gpu(array) else CPU
+def device_of(*arrays: Array) -> Device:
+    """Return the device on which to compute with some arrays: a GPU, if any of them is there."""
+    return _gpu() if any(map(is_on_gpu, arrays)) else CPU
 
 
 def is_on_gpu(array: object) -> bool:

@@ -40,7 +40,7 @@ class Device(abc.ABC):
     name: str  # "cpu" or "gpu"
     label: str  # For people: the library and the hardware.
     xp: ModuleType
-    is_host: bool  # Its arrays are NumPy's, in the process's memory, with 16 bits emulated.
+    most_idle_bytes = 0  # Of freed buffers that wait for reuse, and count towards a cache's budget.
     workspace_values: int  # How many values an operator may gather at once.
     fuses_from: int  # The fewest values for which a fused kernel is worth its call.
 
@@ -69,6 +69,10 @@ class Device(abc.ABC):
 
     def release_idle(self) -> None:  # noqa: B027
         """Give back the memory that the device's allocator keeps for later use."""
+
+    def owns(self, array: object) -> bool:
+        """Whether an array is in this device's memory, so that reading it needs no transfer."""
+        return isinstance(array, self.xp.ndarray)
 
     @abc.abstractmethod
     def upload(self, array: Array) -> Array:
@@ -141,7 +145,8 @@ class Device(abc.ABC):
     def erf(self, x: Array) -> Array: ...
 
     @abc.abstractmethod
-    def free_bytes(self) -> int: ...
+    def free_bytes(self, process_limit: float = math.inf) -> int:
+        """Return the memory left for arrays, if the process may take only so much of the host's."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Make a copy or a pickle give the same object, since devices are compared by identity."""
@@ -152,9 +157,12 @@ class Device(abc.ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the work that was asked for is done."""
 
-    def profile(self, work: Callable[[], object]) -> tuple[int, float]:
-        """Return the most bytes that some work holds at once, and its seconds. It runs twice."""
-        raise NotImplementedError(f"the {self.label} keeps no count of its memory")
+    def profile(self, work: Callable[[], object], lock: Any) -> tuple[int, float] | None:
+        """Return the peak bytes and the seconds of some work, warmed up and under a lock.
+
+        A device that emulates formats predicts neither, and returns None without running it.
+        """
+        return None
 
     def widen(self, x: Array) -> Array:
         """Return ``x`` in the dtype that arithmetic uses: 16-bit floats become float32."""

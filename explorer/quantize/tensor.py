@@ -77,7 +77,7 @@ class QuantizedTensor:
         layout, shape = self.key.layout, self.source.shape
         if not self.is_encoded:
             x = device.upload(self.source) if resident is None else resident
-            scales = self.host_scales() if device.is_host else self.scales
+            scales = self.scales if device.owns(self.scales.first) else self.host_scales()
             return fake_quantize(device, x, layout, probe, fmt, scales)
         values = self.source.astype(np.float32)
         if layout.format.is_scaled and values.size:

@@ -82,7 +82,7 @@ class Cache:
 
     def _limit(self, budget: int, shortage: int) -> None:
         self.budget, self._shortage = budget, shortage
-        self._idle = min(budget // 8, buffers.MOST_IDLE) if self._device.is_host else 0
+        self._idle = min(budget // 8, self._device.most_idle_bytes)
         for weights, allowance in self._allowances.items():
             weights.capacity = (
                 0 if shortage > 1 else allowance + budget // 2 // len(self._allowances)

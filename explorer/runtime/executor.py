@@ -218,7 +218,7 @@ class Executor:
         if slot in node.operator.shapes or slot in node.operator.sizes:
             return self.graph.stored[name] if stored else values[name]
         x = None if stored else values[name]
-        if not device.is_host and isinstance(x, np.ndarray) and node.within is None:
+        if not device.owns(x) and isinstance(x, np.ndarray) and node.within is None:
             # A copy from the host would wait for the device, in every run.
             x = self.weights.placed(x, device) if name in self._roles.static else x
         if fmt is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from explorer.devices import Array, Device
@@ -27,23 +28,18 @@ class Inference:
 def inference_of(program: Program, batches: Sequence[Batch], lock: Any) -> Inference | None:
     """Return None on the CPU, whose emulation predicts nothing, or if the pass does not fit."""
     device, graph = program.executor.device, program.graph
-    if device.is_host:
-        return None
     batch = max(batches, key=lambda each: sum(x.size for x in each.values()))
     resident, outputs = _Resident(program.executor), [port.tensor for port in graph.outputs]
     executor = Executor(graph, device, program.executor.weights, resident)
     try:
-        with lock:
-            feeds = {port.tensor: device.upload(upcast(batch[port.name])) for port in graph.inputs}
-
-            def run() -> None:
-                executor.run(program.compiled, feeds, outputs, verify=False)
-
-            run()  # It converts the weights, and compiles what is new.
-            peak, seconds = device.profile(run)
+        feeds = {port.tensor: device.upload(upcast(batch[port.name])) for port in graph.inputs}
+        run = partial(executor.run, program.compiled, feeds, outputs, verify=False)
+        cost = device.profile(run, lock)
     except MemoryError:
         return None
-    return Inference(peak + resident.bytes + sum(x.nbytes for x in feeds.values()), seconds)
+    if cost is None:
+        return None
+    return Inference(cost[0] + resident.bytes + sum(x.nbytes for x in feeds.values()), cost[1])
 
 
 class _Resident(StoredReader):
@@ -55,7 +51,7 @@ class _Resident(StoredReader):
 
     @property
     def bytes(self) -> int:
-        floats = {id(x): x.nbytes for key, x in self._held.items() if not key[-1].is_host}
+        floats = {id(x): x.nbytes for x in self._held.values() if self._device.owns(x)}
         names = roles_of(self._graph).codes & self._graph.weights.keys()
         codes = (self._weights.master(name, self._device).nbytes for name in names)
         return sum(floats.values()) + sum(codes)

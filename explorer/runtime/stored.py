@@ -54,7 +54,7 @@ class StoredReader:
         A GPU holds the rounded table, as the deployed model does.
         """
         name, step = self._graph.nodes[index].inputs[0], compiled.steps[index]
-        if not self._device.is_host or name not in self._graph.weights or name in values:
+        if name in values or not self._device.owns(self._graph.weights.get(name)):
             return None
         fmt = step.reads[0]
         if not fmt or step.narrows or (name, fmt) in self._graph.prequantized:

@@ -40,7 +40,7 @@ class Weights:
     def master(self, name: str, device: Device) -> Array:
         """Return a stored tensor as it was loaded."""
         stored = self._graph.stored[name]
-        uploads = None if device.is_host else self._uploads
+        uploads = None if device.owns(stored) else self._uploads
         x = self.copies.get((name, None, device)) if uploads is None else uploads.get(name)
         if x is None:
             x = device.upload(upcast(stored))
@@ -48,7 +48,7 @@ class Weights:
                 release(stored)
             if uploads is not None:
                 uploads[name] = x
-            elif device.is_host and x is not stored:
+            elif device.owns(stored) and x is not stored:
                 self.keep((name, None, device), x)
         return x
 

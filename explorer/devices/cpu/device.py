@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from explorer.devices.base import Array, Device, StatsRequest
-from explorer.devices.cpu import memory, products
+from explorer.devices.cpu import buffers, memory, products
 from explorer.devices.fusion import Formula, Window2d
 from explorer.devices.statistics import COLUMNS
 from explorer.formats.elements import Element
@@ -20,7 +20,7 @@ class Cpu(Device):
     name = "cpu"
     label = "CPU (NumPy)"
     xp = np
-    is_host = True
+    most_idle_bytes = buffers.MOST_IDLE
     workspace_values = 2**20
     fuses_from = 2**13
 
@@ -124,8 +124,8 @@ class Cpu(Device):
 
         return erf(x)
 
-    def free_bytes(self) -> int:
-        return memory.free_bytes()
+    def free_bytes(self, process_limit: float = math.inf) -> int:
+        return int(min(memory.free_bytes(), process_limit))
 
     def _is_large(self, x: Array, fmt: FloatFormat, probe: StatsRequest | None) -> bool:
         """Whether the kernel of formulas is the quicker way to round an array."""

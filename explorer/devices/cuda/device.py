@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import cupy
 import numpy as np
@@ -18,7 +19,6 @@ from explorer.formats.layout import QuantLayout
 
 class Gpu(Device):
     name = "gpu"
-    is_host = False
     xp = cupy
     workspace_values = 2**27
     fuses_from = 1
@@ -144,7 +144,7 @@ class Gpu(Device):
     def release_idle(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
 
-    def free_bytes(self) -> int:
+    def free_bytes(self, process_limit: float = math.inf) -> int:
         free, _ = cupy.cuda.Device().mem_info
         pool = cupy.get_default_memory_pool()
         allowed = pool.get_limit() - pool.used_bytes() if pool.get_limit() else math.inf
@@ -153,16 +153,18 @@ class Gpu(Device):
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
-    def profile(self, work: Callable[[], object]) -> tuple[int, float]:
-        with _PoolWatch() as watch:
-            work()
-        # Apart, since the watch slows each allocation.
+    def profile(self, work: Callable[[], object], lock: Any) -> tuple[int, float]:
         start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        self.synchronize()
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
+        with lock:
+            work()
+            with _PoolWatch() as watch:
+                work()
+            # Apart, since the watch slows each allocation.
+            self.synchronize()
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
         return watch.peak, cupy.cuda.get_elapsed_time(start, end) / 1000
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices import CPU, is_on_gpu
+from explorer.devices import CPU, device_of
 from explorer.formats.floats import FLOAT32, format_of, widest
 from explorer.gluon.state import STATE
 from explorer.gluon.tensors.base import (
@@ -32,8 +32,7 @@ class Eager:
         operator = checked_operator(op, OPSET, len(inputs), count, attributes)
         given = {slot: x for slot, x in enumerate(inputs) if x is not None}
         unread = (*operator.sizes, *operator.shapes)
-        on_gpu = [x for slot, x in given.items() if slot not in unread and is_on_gpu(x._values)]
-        device = on_gpu[0]._device if on_gpu else CPU
+        device = device_of(*(x._values for slot, x in given.items() if slot not in unread))
         dtypes = [None if x is None else x.dtype for x in inputs]
         literals = [x is not None and x._literal for x in inputs]
         fmt = native_format(operator, dtypes, [False] * len(inputs), literals)

@@ -4,6 +4,7 @@ Each payload is Dask data of that one worker, so what the worker builds from it 
 client lets go of it.
 """
 
+import math
 import pickle
 import threading
 from dataclasses import dataclass, field
@@ -46,8 +47,7 @@ class ModelPayload(Payload):
             if budget is None:
                 # Several workers may share a machine's memory.
                 limit = distributed.get_worker().memory_manager.memory_limit
-                free = device.free_bytes()
-                budget = int(CACHE_SHARE * (min(free, limit) if limit and device.is_host else free))
+                budget = int(CACHE_SHARE * device.free_bytes(limit or math.inf))
             self.built = LocalWorker(
                 self.graph, self.reference_graph, self.reference_plan, device, budget
             )
