@@ -38,8 +38,8 @@ class Session:
     def apply(self, plan: Plan) -> str | None:
         """Put a whole plan in force. Return a sentence if pins kept some layers from it."""
         found = self.history.found
-        searched = (found, *found.frontier) if found else ()
-        is_searched = any(self.editor.are_equal(plan, each.plan) for each in searched)
+        searched = (found.plan, *(point.plan for point in found.frontier)) if found else ()
+        is_searched = any(self.editor.are_equal(plan, each) for each in searched)
         return self.editor.apply(plan, is_searched=is_searched)
 
     def resume(self, earlier: "Session") -> None:
