@@ -85,7 +85,7 @@ def use_the_keyboard(widget):
     # In JupyterLab's own command mode, B would add a cell.
     for key in ("b", "w", "ArrowDown", "Enter", "p"):
         widget.page.keyboard.press(key)
-    expect(widget.root.locator(".pe-search")).to_contain_text("3 pinned")
+    expect(widget.root.locator(".pe-toolbar")).to_contain_text("3 pinned")
     expect(widget.field("weights of stage1.first.conv")).to_have_text("tf32")
     expect(widget.field("weights of stage3")).to_have_text("mixed")
     expect(widget.field("weights of stage3")).to_have_attribute("title", "2 none, 1 tf32")
