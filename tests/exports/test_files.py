@@ -106,7 +106,7 @@ def spoil_onnx_tensors(patch):
 
 
 def spoil_onnx_nodes(patch):
-    patch.setitem(lowering._LOWERINGS, "Relu", lambda g, site, x: g.emit("Abs", x))
+    patch.setitem(lowering._LOWERINGS, "Relu", lambda g, context, x: g.emit("Abs", x))
 
 
 def spoil_safetensors(patch):

@@ -13,7 +13,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import explorer
-from explorer.runtime.cluster import backend as site
+from explorer.runtime.cluster import backend as dask_backend
 from explorer.runtime.cluster import remote
 from tests.scale.support import batches_of, figures, residual_network
 from tests.support import f32, node, onnx_model
@@ -161,7 +161,7 @@ def test_a_lost_worker_changes_nothing(client, load, tmp_path):
 
 
 def test_a_cluster_without_workers_is_given_up(client, load, monkeypatch):
-    monkeypatch.setattr(site, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(dask_backend, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(client, "nthreads", dict)
     with pytest.raises(explorer.ExplorerError, match="has had no worker"):
         load().sensitivity(client=client)

@@ -37,7 +37,7 @@ def likely_plans(
     choices: Choices, knapsack: Knapsack, totals: Estimates, names: Sequence[str], limit: float
 ) -> list[Likely]:
     """Return the plans whose predicted error is within a limit, the smallest first."""
-    moves = [
+    projections = [
         [
             totals.signed(
                 (path, names.index(name)) for path in group.layers for name in option.names
@@ -50,13 +50,15 @@ def likely_plans(
     found: dict[int, Likely] = {}  # By a hash of the picks, which each step updates.
     for start, steps in knapsack.descents((_MOST_CANCELLING * limit) ** 2, _DESCENTS, _DISORDER):
         picks = list(start)
-        total = sum((moves[place][pick] for place, pick in enumerate(picks)), totals.signed(()))
+        total = sum(
+            (projections[place][pick] for place, pick in enumerate(picks)), totals.signed(())
+        )
         size, key = knapsack.bytes(picks), sum(map(_hashed, enumerate(picks)))
         for count in range(len(steps) + 1):
             if count:
                 place, pick = steps[count - 1]
                 before, picks[place] = picks[place], pick
-                total += moves[place][pick] - moves[place][before]
+                total += projections[place][pick] - projections[place][before]
                 size += sizes[place][pick] - sizes[place][before]
                 key += _hashed((place, pick)) - _hashed((place, before))
             if (error := totals.error_of(total)) <= limit:

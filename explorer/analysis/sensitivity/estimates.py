@@ -1,4 +1,4 @@
-"""What the probes of all batches add up to."""
+"""Summing the projections of all batches into estimated errors."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from explorer.analysis.sensitivity.estimator import Key, Projections
 from explorer.objectives.base import Directions
 
-_MOST_SIGNED = 8192  # Moves, over all batches, for which signs are kept.
+_MOST_SIGNED = 8192  # Projections, over all batches, for which signs are kept.
 
 
 class Estimates:
@@ -28,8 +28,8 @@ class Estimates:
         self._ranked_samples += batch.samples * share
         self._unknown |= batch.unknown
         with np.errstate(all="ignore"):
-            for key, moves in batch.values.items():
-                squares = self._sums(batch.groups, (moves * moves * columns).sum(1))
+            for key, values in batch.values.items():
+                squares = self._sums(batch.groups, (values * values * columns).sum(1))
                 self._squares[key] = self._squares.get(key, 0) + squares
         kept = None if self._signed is None or not batch.is_exact else [*self._signed, batch]
         fits = kept is not None and sum(math.prod(each.shape) for each in kept) <= _MOST_SIGNED
@@ -45,11 +45,11 @@ class Estimates:
 
     @property
     def has_signs(self) -> bool:
-        """Whether the outputs are so few that each had a probe of its own."""
+        """Whether the outputs are so few that each had a backward pass of its own."""
         return bool(self._signed) and not self._unknown
 
     def signed(self, keys: Iterable[Key]) -> np.ndarray:
-        """Return how some changes move all outputs together. Such moves can be added."""
+        """Return the summed projections of some changes, in which errors can cancel."""
         assert self._signed
         keys = list(keys)
         parts = [
@@ -58,9 +58,9 @@ class Estimates:
         ]
         return np.concatenate([part.ravel() for part in parts])
 
-    def error_of(self, moves: np.ndarray) -> float:
+    def error_of(self, values: np.ndarray) -> float:
         """Return the error of a sum of what ``signed`` returns."""
-        return self._directions.error(self._sums(self._signed_groups, moves * moves))
+        return self._directions.error(self._sums(self._signed_groups, values * values))
 
     def _sums(self, groups: np.ndarray, squares: np.ndarray) -> np.ndarray:
         return np.bincount(groups, squares, self._directions.groups)

@@ -202,7 +202,7 @@ class SensitivityEstimator:
     def _along(self, gradients: Sequence[Array], error: Array, samples: int) -> Array:
         xp = self._device.xp
         error = xp.broadcast_to(error, gradients[0].shape)
-        moves = xp.zeros((len(gradients), samples + 1), np.float64)
+        projections = xp.zeros((len(gradients), samples + 1), np.float64)
         axis = next((axis for axis, size in enumerate(error.shape[:2]) if size == samples), None)
         if axis is None and error.ndim > 1 and error.shape[0] % samples == 0:
             axis = 0  # Heads or positions, folded into the batch.
@@ -210,7 +210,7 @@ class SensitivityEstimator:
         columns = slice(samples, None) if axis is None else slice(samples)
         with np.errstate(all="ignore"):
             for row, gradient in enumerate(gradients if error.size else ()):
-                moves[row, columns] = xp.einsum(
+                projections[row, columns] = xp.einsum(
                     "asb,asb->s", gradient.reshape(shape), error.reshape(shape)
                 )
-        return moves
+        return projections

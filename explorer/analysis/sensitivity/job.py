@@ -24,10 +24,10 @@ def probed(
     job = _ProbeJob(reference, plans, evaluator.objective.ports, directions, probes)
     if evaluator.engine.backend is evaluator.engine.worker:
         job.progress = lambda share: progress((done + share) / count)
-    for moves in evaluator.engine.map([job], evaluator.states, cancelled):
+    for projections in evaluator.engine.map([job], evaluator.states, cancelled):
         done += 1
         progress(done / count)
-        yield moves
+        yield projections
 
 
 @dataclass

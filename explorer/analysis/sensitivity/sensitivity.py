@@ -101,10 +101,10 @@ def estimates(
     probes = max(probes, _probes_for_few_samples(evaluator))
     directions = evaluator.directions()
     totals = Estimates(directions)
-    for number, moves in enumerate(
+    for number, projections in enumerate(
         probed(evaluator, plans, directions, probes, cancelled, progress)
     ):
-        totals.add(moves, None if ranked is None else ranked[number])
+        totals.add(projections, None if ranked is None else ranked[number])
     found = totals.errors
     errors = {}
     for position, (name, precision) in enumerate(formats.items()):
