@@ -159,6 +159,8 @@ def test_sample_that_reads_like_a_header_or_a_total_is_a_sample(
 def test_unquoted_row_of_usual_names_is_a_sample(tmp_path):
     path = saved(tmp_path, "text,intent\nname,input\nhello,greet\nid,text\nbye,leave")
     assert texts_and_labels(path) == (["name", "hello", "id", "bye"], None)
+    lines = ["Good", "name, text", "Fine"]
+    assert texts_and_labels(saved(tmp_path, "\n".join(lines), "t.txt")) == (lines, None)
 
 
 def test_last_label_of_a_table_of_texts_is_no_total(tmp_path):

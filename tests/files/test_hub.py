@@ -158,3 +158,19 @@ def test_errors_keep_their_advice(hub, monkeypatch, fails_listing, status, code,
 def test_revision_is_refused_for_a_file():
     with pytest.raises(ExplorerError, match="only for a model that is given by its"):
         output("m.onnx", revision="main")
+
+
+def test_onnx_sentence_model_comes_with_its_pooling(hub):
+    tokens = {"x": np.float32([[[1, 2], [3, 4], [9, 9]]]), "attention_mask": np.array([[1, 1, 0]])}
+    model = onnx_model([node("Relu", "x", "last_hidden_state")], tokens, None, "last_hidden_state")
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": path}
+        for kind, path in (("Transformer", ""), ("Pooling", "1_Pooling"))
+    ]
+    hub.branches["main"] = {
+        "onnx/model.onnx": model.SerializeToString(),
+        "modules.json": json.dumps(modules).encode(),
+        "1_Pooling/config.json": b'{"pooling_mode_mean_tokens": true}',
+    }
+    outputs = explorer.load("me/m", inputs=tokens, device="cpu").run().outputs
+    assert outputs["sentence_embedding"].tolist() == [[2, 3]]

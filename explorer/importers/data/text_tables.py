@@ -17,8 +17,11 @@ def text_header(lines: Sequence[str], path: Path) -> Header | None:
     if header is None or path.suffix.lower() in TABLE_SUFFIXES:
         return header
     # Excel saves tab-separated tables as .txt.
-    is_clear = header.delimiter == "\t" or header.known == len(header.names) > 1
-    return header if is_clear else None
+    if header.delimiter == "\t":
+        return header
+    below = [text for _, text in itertools.islice(tables.filled(lines[header.line :]), 30)]
+    has_rows = 2 * sum(header.delimiter in text for text in below) > len(below)
+    return header if has_rows and header.known == len(header.names) > 1 else None
 
 
 def read_texts(
