@@ -481,6 +481,7 @@ def test_layer_that_no_sample_uses_is_unmeasured_and_not_searched(explore, rng, 
     assert run(ex, "int8", "expert").unmeasured == ("expert",)
     assert checked(tmp_path, *model, {"expert": "int8"}, "--max-drift", "1") == 1
     assert checked(tmp_path, *model, {"shared": "int8"}, "--max-drift", "1") == 0
+    assert [checked(tmp_path, *model, {each: "int8"}) for each in ("expert", "shared")] == [1, 0]
 
 
 @pytest.mark.parametrize("form", ["no rows", "only zeros", "other branch"])

@@ -127,7 +127,8 @@ def _check_destinations(given: argparse.Namespace, loaded: Sequence[PathLike] = 
 
 def _check(given: argparse.Namespace) -> Outcome:
     budget = _budget(given)
-    return _conclude(given, _loaded(given, budget), budget)
+    # Even a budget without limits is not met by a plan that the inputs do not measure.
+    return _conclude(given, _loaded(given, budget), budget or Budget())
 
 
 def _search(given: argparse.Namespace) -> Outcome:

@@ -48,7 +48,7 @@ def as_text(result: Result, budget: Budget | None) -> str:
     ]
     if not (is_measured(result) or _passes(result, budget)):
         lines.append("FAIL: these inputs do not measure the plan.")
-    elif budget is not None:
+    elif budget is not None and budget != Budget():
         lines.append(f"{'PASS: within' if budget.holds(result) else 'FAIL: over'} the {budget}.")
     return "\n".join(lines)
 
