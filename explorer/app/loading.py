@@ -97,9 +97,9 @@ def load(
         data = read_data(inputs, labels, source.preprocessing(), any_targets=metric is not None)
     given = data.batches if data else None
     opened, batches = source.open(checkpoint, given)
-    unnarrowed, plan = _reference(reference, opened, batches[0], given, chosen)
-    original = unnarrowed.graph
-    read = *opened.sources, *unnarrowed.sources, *(data or source.preprocessing()).sources
+    wide, plan = _reference(reference, opened, batches[0], given, chosen)
+    original = wide.graph
+    read = *opened.sources, *wide.sources, *(data or source.preprocessing()).sources
     opened = replace(opened, sources=tuple(dict.fromkeys(read)))
     notes = _notes(opened, original, None if data else batches[0])
     with (
@@ -147,7 +147,7 @@ def _source(model: object, device: Device, like: Graph | None = None) -> _Source
         return _Source(partial(module.open, device=device), module.preprocessing, is_pytorch=True)
     if isinstance(model, str | os.PathLike):
         return _Source(
-            partial(_open_file, model, device=device),
+            partial(_open_file, model, device, like),
             lambda: preprocessing_beside(existing_file(model)),
         )
     raise InputError(
@@ -157,10 +157,18 @@ def _source(model: object, device: Device, like: Graph | None = None) -> _Source
 
 
 def _open_file(
-    model: PathLike, checkpoint: PathLike | None, given: list[Given] | None, device: Device
+    model: PathLike,
+    device: Device,
+    like: Graph | None,
+    checkpoint: PathLike | None,
+    given: list[Given] | None,
 ) -> tuple[Model, Sequence[Batch]]:
     path = existing_file(model)
-    read = read_symbol_model if is_json_object(read_bytes(path, 64)) else read_model
+    read = (
+        read_symbol_model
+        if is_json_object(read_bytes(path, 64))
+        else partial(read_model, like=like)
+    )
     return with_batches(read(path, checkpoint), given, device)
 
 

@@ -1,7 +1,9 @@
 """The castable checkpoint: a safetensors file whose metadata holds the graph and the plan."""
 
 import json
-from collections.abc import Mapping
+import math
+import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,14 +21,17 @@ from explorer.graph.graph import Graph
 from explorer.plan.plan import plan_from_json, plan_to_json
 from explorer.storage.destinations import Destination, Kind
 from explorer.storage.files import as_path
-from explorer.storage.safetensors import OWN_PREFIX, metadata_of, read_tensors, write_tensors
+from explorer.storage.mapping import release
+from explorer.storage.safetensors import (
+    OWN_PREFIX,
+    each_tensor,
+    metadata_of,
+    read_tensors,
+    write_tensors,
+)
 
 VERSION = 1
-CASTABLE = Kind(
-    "an earlier export",
-    lambda path: f"{OWN_PREFIX}version" in (metadata_of(path) or {}),
-    is_model=True,
-)
+_CHECKSUM = f"{OWN_PREFIX}checksum"  # Not every export has one.
 
 
 @dataclass(frozen=True)
@@ -43,13 +48,37 @@ class Content:
 
 
 def read_castable(path: Path) -> Castable:
-    castable = castable_from(*read_tensors(path), path)
+    tensors, metadata = read_tensors(path)
+    castable = castable_from(tensors, metadata, path)
     if castable is None:
         raise ModelError(
             f"{path} holds weights but no graph, so Explorer.export did not write it. Pass the "
             "model first, and this file as its checkpoint."
         )
-    return castable
+    is_stale = is_edited(sorted(tensors.items()), metadata)
+    return replace(castable, drift=math.nan) if is_stale else castable
+
+
+def is_edited(tensors: Iterable[tuple[str, np.ndarray]], metadata: Mapping[str, str]) -> bool:
+    """Whether another tool has changed an export's tensors, which come sorted by name."""
+    return _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors)
+
+
+def _checksum(tensors: Iterable[tuple[str, np.ndarray]]) -> str:
+    value = 0
+    for _, array in tensors:
+        value = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, value)
+        release(array)
+    return f"{value:08x}"
+
+
+def _is_unchanged_export(path: Path) -> bool:
+    metadata = metadata_of(path) or {}
+    tensors = each_tensor(path, may_map=False)
+    return f"{OWN_PREFIX}version" in metadata and not is_edited(tensors, metadata)
+
+
+CASTABLE = Kind("an earlier export", _is_unchanged_export, is_model=True)
 
 
 def castable_from(
@@ -89,6 +118,7 @@ def castable_content(graph: Graph, drift: float) -> Content:
         "plan": json.dumps(plan_to_json(graph.plan)),
         "packing": json.dumps(entries, separators=(",", ":")),
         "drift": repr(drift),
+        "checksum": _checksum(sorted(tensors.items())),
     }
     return Content(tensors, entries, {OWN_PREFIX + key: text for key, text in metadata.items()})
 

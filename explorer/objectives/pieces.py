@@ -76,7 +76,7 @@ def apart_from_lowest(
     counted = np.isfinite(reference) & (reference > (-np.inf if floor is None else floor))
     low = counted & (reference <= _VERY_LOW)
     rest = abs(reference[counted & ~low])
-    if not (low.any() and rest.size and reference[low].max() < -_GAP * float(rest.max())):
+    if not (low.any() and rest.size and float(reference[low].max()) < -_GAP * float(rest.max())):
         return pieces
     numbers, names = pieces or (0, (tensor,))
     return _renumbered(np.where(low, np.int32(len(names)), numbers), [*names, f"{tensor} lowest"])

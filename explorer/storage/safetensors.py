@@ -39,7 +39,7 @@ def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         # The library checks every size against the file, but gives NumPy no float8.
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
-        return dict(_tensors(path)), metadata
+        return dict(each_tensor(path)), metadata
     except UnsupportedError:
         raise
     except (safetensors.SafetensorError, ValueError, TypeError) as error:
@@ -82,7 +82,8 @@ def write_tensors(
             raise FileAccessError(f"{path} did not read back as written. Nothing was changed.")
 
 
-def _tensors(path: Path, *, may_map: bool = True) -> Iterator[tuple[str, np.ndarray]]:
+def each_tensor(path: Path, *, may_map: bool = True) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the tensors of a file that the library has checked, in the order of their names."""
     with open_content(path, may_map=may_map) as content:
         stream = content.stream
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
@@ -103,7 +104,7 @@ def _holds(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str,
         return False
     same = {
         name
-        for name, array in _tensors(path, may_map=False)
+        for name, array in each_tensor(path, may_map=False)
         if name in tensors and array.tobytes() == tensors[name].tobytes()
     }
     return same == set(tensors)

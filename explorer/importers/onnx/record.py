@@ -8,7 +8,6 @@ import base64
 import contextlib
 import hashlib
 import json
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from explorer.castable.file import Castable, Content, castable_from
+from explorer.castable.file import Castable, Content, castable_from, is_edited
 from explorer.errors import CorruptFileError, ExplorerError
 from explorer.importers.onnx.tensors import CODES, DTYPES, array_of, parse, raw_bytes
 from explorer.storage.safetensors import OWN_PREFIX
 
 SPARE_BYTES = 2**14  # A tensor that no node reads is kept in the metadata if it is this small.
 _TENSORS, _DIGEST = f"{OWN_PREFIX}tensors", f"{OWN_PREFIX}digest"
-_CHECKSUM = f"{OWN_PREFIX}checksum"  # Of the tensors' values. Not every export has one.
 
 
 def write(model: onnx.ModelProto, content: Content, places: Mapping[str, dict[str, Any]]) -> None:
@@ -33,11 +31,7 @@ def write(model: onnx.ModelProto, content: Content, places: Mapping[str, dict[st
         | (places.get(name) or {"base64": base64.b64encode(array.tobytes()).decode()})
         for name, array in content.tensors.items()
     }
-    own = {
-        _TENSORS: json.dumps(entries, separators=(",", ":")),
-        _DIGEST: _digest(model),
-        _CHECKSUM: _checksum(content.tensors),
-    }
+    own = {_TENSORS: json.dumps(entries, separators=(",", ":")), _DIGEST: _digest(model)}
     for key, text in {**content.metadata, **own}.items():
         model.metadata_props.add(key=key, value=text)
 
@@ -90,15 +84,7 @@ def _recorded_tensors(model: onnx.ModelProto, path: Path) -> dict[str, np.ndarra
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise CorruptFileError(f"The list of tensors in {path} is corrupt: {error}.") from error
-    is_edited = _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors)
-    return None if is_edited else tensors
-
-
-def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
-    value = 0
-    for array in tensors.values():
-        value = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, value)
-    return f"{value:08x}"
+    return None if is_edited(sorted(tensors.items()), metadata) else tensors
 
 
 def _digest(model: onnx.ModelProto) -> str:
