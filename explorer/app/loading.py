@@ -98,8 +98,8 @@ def load(
     given = data.batches if data else None
     opened, batches = source.open(checkpoint, given)
     wide, plan = _reference(reference, opened, batches[0], given, chosen)
-    original = wide.graph
-    read = *opened.sources, *wide.sources, *(data or source.preprocessing()).sources
+    original, known = wide.graph, source.preprocessing()
+    read = *opened.sources, *wide.sources, *(data or known).sources
     opened = replace(opened, sources=tuple(dict.fromkeys(read)))
     notes = _notes(opened, original, None if data else batches[0])
     with (
@@ -111,7 +111,6 @@ def load(
         engine = Engine(LocalWorker(opened.graph, original, plan, chosen, room), batches)
         settings = Settings(judged_outputs(opened.graph, outputs), metric, source.is_pytorch)
         evaluator = Evaluator(engine, _dataset(batches, data, notes), settings)
-    known = source.preprocessing()
     opened = replace(opened, vocabulary=Vocabulary(known.classes, known.text_of))
     more_data = partial(_more_data, evaluator, known)
     return Explorer(opened, evaluator, more_data, Clusters(engine, device, budget))

@@ -72,7 +72,7 @@ def _estimated(
         for product in {each for weight in slots.values() for each in weight.products} - {reader}:
             for name in (name for name, each in formats.items() if each.weights and reader):
                 found[product, name] = math.hypot(found[product, name], found[str(reader), name])
-    base = evaluator.error(evaluator.run(evaluator.reference_plan))
+    base = _base_error(evaluator)
     return {key: math.hypot(found[key], base) for key in keys}
 
 
@@ -112,12 +112,15 @@ def estimates(
         for path in layers:
             errors[path, name] = math.inf if path in too_large else found.get((path, position), 0.0)
     unknown = [(p, name) for p in layers for name in formats if math.isnan(errors[p, name])]
-    base = evaluator.error(
-        evaluator.run(reference)
-    )  # Not 0 if the reference is the original of an export.
+    base = _base_error(evaluator)
     for key, error in _swept(evaluator, formats, unknown, cancelled, progress).items():
         errors[key] = math.sqrt(max(0, error * error - base * base))
     return errors, totals
+
+
+def _base_error(evaluator: Evaluator) -> float:
+    """Return the error with no layer narrowed: not 0 if the reference is an export's original."""
+    return evaluator.error(evaluator.run(evaluator.reference_plan))
 
 
 def _probes_for_few_samples(evaluator: Evaluator) -> int:
@@ -151,7 +154,5 @@ def _swept(
     run = [(path, name) for path, name in keys if _matters(evaluator, path, formats[name])]
     plans = (reference.set(path, formats[name]) for path, name in run)
     found = evaluator.sweep(plans, {"all": None}, cancelled, lambda done: progress(done / len(run)))
-    errors = dict.fromkeys(
-        keys, evaluator.error(evaluator.run(reference)) if len(run) < len(keys) else 0.0
-    )
+    errors = dict.fromkeys(keys, _base_error(evaluator) if len(run) < len(keys) else 0.0)
     return errors | {key: each["all"] for key, each in zip(run, found, strict=True)}
