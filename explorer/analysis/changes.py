@@ -46,6 +46,7 @@ def changes_of(
     """Return the samples that a plan changes most: first those with another answer."""
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise InputError(f"count must be a positive whole number, not {count!r}.")
+    evaluator = evaluator.measuring(plan)
     measured = evaluator.run(evaluator.reference_plan).measured
     name = measured.get("accuracy") or measured.get("kl_divergence") or measured.get("cosine")
     starts = tuple(itertools.accumulate(map(samples_in, evaluator.batches), initial=0))
@@ -53,7 +54,9 @@ def changes_of(
         evaluator.drift, name or evaluator.drift.ports[0].name, vocabulary, count, starts
     )
     changes = itertools.chain.from_iterable(evaluator.reduce(plan, reducer, cancelled))
-    return sorted(changes, key=lambda each: (not each.differs, -each.drift))[:count]
+    worst = sorted(changes, key=lambda each: (not each.differs, -each.drift))[:count]
+    places = evaluator.data.numbers
+    return [replace(each, sample=places[each.sample]) for each in worst] if places else worst
 
 
 @dataclass(frozen=True)

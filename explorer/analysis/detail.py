@@ -46,6 +46,7 @@ class Detail:
 
 def detail_of(evaluator: Evaluator, plan: Plan, path: str, cancelled: Cancel) -> Detail:
     plan[path]  # It raises if there is no such layer.
+    evaluator = evaluator.measuring(plan)
     graph, roles = evaluator.graph, roles_of(evaluator.graph)
     nodes = [graph.nodes[index] for index in graph.layers[path]]
     names = {name for node in nodes for name in (*node.value_inputs(), *node.outputs)}

@@ -1,6 +1,7 @@
 """Evaluating plans on one data set, against the reference."""
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from explorer.analysis.diagnostics.diagnose import Diagnostics
 from explorer.analysis.result import Result
 from explorer.analysis.result_builder import ResultBuilder
 from explorer.analysis.result_cache import ResultCache
+from explorer.errors import InputError
 from explorer.graph.graph import Port
 from explorer.objectives.base import Directions, Objective
 from explorer.objectives.drift import Drift
@@ -27,7 +29,7 @@ from explorer.runtime.padding import find_padding
 from explorer.runtime.program import Program
 from explorer.runtime.replay import Replay
 from explorer.runtime.runner import Outputs, PassJob, Reducer, Run, Runner, Totals
-from explorer.runtime.samples import samples_in
+from explorer.runtime.samples import samples_in, taken
 from explorer.runtime.worker import BatchState, Cancel, never
 from explorer.storage.mapping import release_heap
 
@@ -40,6 +42,22 @@ class Dataset:
     labels: Sequence[np.ndarray] | None = None  # For each batch.
     assumed_classes: int | None = None  # Their number, if the labels are a guess from folders.
     notes: Sequence[str] = ()
+    numbers: Sequence[int] | None = (
+        None  # Each sample's place among the inputs, if some are left out.
+    )
+
+    def subset(self, flags: Sequence[np.ndarray], note: str) -> "Dataset":
+        """Return the samples that are flagged in each batch."""
+        rows = {i: np.flatnonzero(each) for i, each in enumerate(flags) if each.any()}
+        labels = self.labels and [
+            self.labels[i][own] if self.labels[i].shape[:1] == flags[i].shape else self.labels[i]
+            for i, own in rows.items()
+        ]
+        batches = [taken(self.batches[i], own) for i, own in rows.items()]
+        places = np.flatnonzero(np.concatenate(flags)).tolist()
+        numbers = places if self.numbers is None else [self.numbers[each] for each in places]
+        notes = [note, *self.notes] if note else self.notes
+        return Dataset(batches, labels, self.assumed_classes, notes, numbers)
 
 
 @dataclass(frozen=True)
@@ -55,7 +73,7 @@ class Evaluator:
     """Turns plans into Results, from any thread. Making one runs the reference."""
 
     def __init__(self, engine: Engine, data: Dataset, settings: Settings) -> None:
-        self.engine, self.settings, self.batches = engine, settings, data.batches
+        self.engine, self.settings, self.data, self.batches = engine, settings, data, data.batches
         worker, reference = engine.worker, engine.worker.reference
         self.graph, self.device = worker.executor.graph, worker.device
         self.reference_plan, self.samples = reference.plan, sum(map(samples_in, data.batches))
@@ -99,7 +117,36 @@ class Evaluator:
     @rare_full_collections()
     def run(self, plan: Plan, cancelled: Cancel = never) -> Result:
         """Return a plan's Result, computing only what is not cached."""
-        plan = self.engine.calibrator.calibrated(plan)
+        plan = self.engine.calibrator.calibrated(plan, cancelled)
+        return self._measuring(plan)._run(plan, cancelled)
+
+    def measuring(self, plan: Plan) -> "Evaluator":
+        """Return the evaluator of a plan's figures, with no sample that it was fitted to."""
+        return self._measuring(self.engine.calibrator.calibrated(plan))
+
+    def _measuring(self, plan: Plan) -> "Evaluator":
+        is_fitted = any(fit.key and fit.methods for fit in plan.calibration.refinement.fits)
+        with self.engine.lock:
+            return (is_fitted and self._unfitted) or self
+
+    @functools.cached_property
+    def _unfitted(self) -> "Evaluator | None":
+        flags = [self.engine.calibrator.refiner.unfitted(batch) for batch in self.batches]
+        count = sum(int(each.sum()) for each in flags)
+        if not count:
+            raise InputError(
+                "The weights were refined on all of these samples, so no figure can be measured on "
+                "them. Use other data."
+            )
+        note = (
+            f"The figures are of the {count} of {self.samples} inputs that the weights were not "
+            "fitted to. To measure on all, pass other data to load as calibration=."
+        )
+        if count == self.samples:
+            return None
+        return Evaluator(self.engine, self.data.subset(flags, note), self.settings)
+
+    def _run(self, plan: Plan, cancelled: Cancel) -> Result:
         with self.engine.lock:
             if known := self._results.get(plan):
                 program, result = known
@@ -135,6 +182,7 @@ class Evaluator:
         with self.engine.lock:
             self._results.clear()
             self._runner.forget_plans()
+            vars(self).pop("_unfitted", None)
 
     def sweep(
         self,
@@ -155,7 +203,9 @@ class Evaluator:
 
     def local_errors(self, plan: Plan, cancelled: Cancel) -> dict[str, float]:
         """Return each layer's ``own`` error, in a pass that can be cancelled."""
-        return self.diagnostics.local_errors.of(self.engine.program(plan), cancelled)
+        return self.measuring(plan).diagnostics.local_errors.of(
+            self.engine.program(plan), cancelled
+        )
 
     def reduce(self, plan: Plan, reducer: Reducer[Totals], cancelled: Cancel) -> list[Totals]:
         """Return what ``reducer`` makes of each batch's outputs, on this machine."""

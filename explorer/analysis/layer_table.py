@@ -11,8 +11,8 @@ from explorer.storage.destinations import Kind, starting_with
 
 _FIGURES = ("bytes", "output_bytes", "drift", "inherited", "own", "absmax", "headroom")
 _COUNTS = ("overflows", "clipped", "nans")
-COLUMNS = ("layer", "kind", "dtype", "weights", "inputs", "shape", *_FIGURES, *_COUNTS)
-_HEADER = f"\ufeff{','.join(COLUMNS)}\r\n".encode()
+COLUMNS = ("layer", "kind", "dtype", "weights", "inputs", "shape", *_FIGURES, *_COUNTS, "refined")
+_HEADER = f"\ufeff{','.join(COLUMNS[:-1])}".encode()
 LAYER_TABLE = Kind("an earlier table of layers", starting_with(_HEADER))
 _FORMULA_STARTS = tuple("=+-@")
 
@@ -28,6 +28,7 @@ def rows_of(layers: Mapping[str, LayerResult]) -> list[list[Any]]:
             ),
             "×".join(map(str, layer.shape)),
             *(getattr(layer, name) for name in (*_FIGURES, *_COUNTS)),
+            " ".join(layer.refined),
         ]
         for path, layer in layers.items()
     ]

@@ -15,7 +15,7 @@ class Memory:
 
 
 def parameter_bytes(compiled: CompiledPlan) -> int:
-    return sum(
+    return sum(map(len, compiled.balances)) + sum(
         sum(storage.bytes(array.shape) for storage in compiled.copies[name])
         if name in compiled.copies
         else array.nbytes
@@ -33,6 +33,9 @@ def bytes_by_layer(compiled: CompiledPlan) -> dict[str, int]:
     totals = dict.fromkeys(graph.layers, 0)
     for (name, fmt), layer in owners.items():
         totals[layer] += fmt.bytes(graph.weights[name].shape)
+    for content, owner in compiled.balances.items():
+        if owner is not None:
+            totals[owner] += len(content)
     packed = {node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "UnpackCodes"}
     counted: set[str] = set()
     for node in graph.nodes:

@@ -21,12 +21,11 @@ from explorer.analysis.sensitivity.sensitivity import (
 from explorer.app.clusters import Clusters
 from explorer.app.display import Display
 from explorer.app.exporting import Export
-from explorer.app.searching import MoreData
 from explorer.app.session import Session
 from explorer.importers.models import Model
 from explorer.plan.calibration import Calibration
 from explorer.plan.editor import PlanEditor
-from explorer.plan.plan import Plan, describe, with_calibration
+from explorer.plan.plan import Plan, describe, without_ranges
 from explorer.progress import progress
 from explorer.runtime.worker import never
 from explorer.storage.files import PathLike
@@ -38,10 +37,8 @@ class Explorer:
     Exploring never changes the weights, so any plan can be taken back without loss.
     """
 
-    def __init__(
-        self, model: Model, evaluator: Evaluator, more_data: MoreData, clusters: Clusters
-    ) -> None:
-        self._session = Session(model, evaluator, more_data)
+    def __init__(self, session: Session, clusters: Clusters) -> None:
+        self._session = session
         self._display = Display(self._session)
         self._clusters = clusters
 
@@ -89,7 +86,7 @@ class Explorer:
         *,
         weights: object = None,
         inputs: object = None,
-        group_size: int | None = None,
+        group_size: int | str | None = None,
     ) -> None:
         """Give formats to a layer, to a container with all beneath it, or to a glob's matches.
 
@@ -101,9 +98,18 @@ class Explorer:
         self._editor.change(change, self._editor.plan.select(pattern))
 
     def calibrate(self, percentile: float = 100) -> None:
-        """Measure anew the ranges of int8 and float8 inputs: a percentile of their magnitudes."""
-        calibration = Calibration(percentile)
-        self._editor.change(lambda plan: with_calibration(plan, calibration))
+        """Measure anew the fixed ranges of inputs: a percentile of their magnitudes."""
+        checked = Calibration(percentile).percentile
+        self._editor.change(lambda plan: without_ranges(plan, checked))
+
+    def refine(self) -> Result:
+        """Fit the plan's narrow formats to the calibration data, and run the refined plan.
+
+        Each step is kept only where it helps on samples that it was not fitted to. The Result's
+        first note says what changed. Later changes of format refit just their own layers.
+        """
+        with progress("Refining") as announce:
+            return self._session.refine(announce).result
 
     def undo(self) -> None:
         """Take back the latest change of plan or of pins, if there is one."""

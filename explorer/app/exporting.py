@@ -51,6 +51,7 @@ def export(
 ) -> Export:
     check_export(path, overwrite, model.sources)
     target, run = target_of(path), evaluator.run(plan)
+    plan, evaluator = run.plan, evaluator.measuring(run.plan)
     graph = evaluator.engine.deployed(plan, target)
     first, shapes = evaluator.batches[0], evaluator.shapes
     sample = Sample(
@@ -68,7 +69,8 @@ def report(
 
     destination = report_destination(path, overwrite, model.sources)
     destination.check()
-    page = report_of(name_of(model), evaluator.samples, evaluator.run(plan), model.sources)
+    run = evaluator.run(plan)
+    page = report_of(name_of(model), evaluator.measuring(run.plan).samples, run, model.sources)
     destination.write(page.encode(errors="replace"))
 
 
@@ -128,6 +130,7 @@ def _recorded_drift(model: Model, evaluator: Evaluator, run: Result) -> float:
 def _summary(written: Written, run: Result) -> Export:
     entries = written.entries
     scales = {name for entry in entries.values() for name in entry.get("scales", ())}
+    scales |= {entry.get("zero_points") for entry in entries.values()}
     formats = Counter(
         entries[name]["format"] if name in entries else array.dtype.name
         for name, array in written.tensors.items()

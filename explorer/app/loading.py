@@ -6,11 +6,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from explorer.analysis.evaluator import Dataset, Evaluator, Settings
+from explorer.analysis.refinement.refiner import Refiner
 from explorer.app.clusters import Clusters
 from explorer.app.explorer import Explorer
+from explorer.app.session import Session
 from explorer.devices import Device, select_device
 from explorer.errors import InputError, ModelError, PlanError
 from explorer.formats.floats import FLOAT32, FLOAT64, parse_format
@@ -50,6 +53,7 @@ def load(
     *,
     inputs: Any = None,
     labels: Any = None,
+    calibration: Any = None,
     outputs: str | Sequence[str] | None = None,
     metric: Metric | None = None,
     device: str = "auto",
@@ -70,6 +74,8 @@ def load(
             or a folder. Without them, seeded random ones are used.
         labels: Class numbers or names for accuracy: an array, a ``.npy``, text or CSV file, or a
             list for batches. False leaves out those that come with the inputs.
+        calibration: Other data, in any form that ``inputs`` takes, for the ranges of inputs and for
+            ``refine``. No figure is measured on it.
         outputs: The names of the outputs on which a plan is judged. By default all are, or a
             sentence-transformers model's pooled embedding.
         metric: ``metric(outputs, reference, labels)`` gives a number for one batch, from two
@@ -108,12 +114,48 @@ def load(
     ):
         notes += check_token_ids(opened.graph, batches)
         room = int(chosen.free_bytes() * CACHE_SHARE) if budget is None else budget
-        engine = Engine(LocalWorker(opened.graph, original, plan, chosen, room), batches)
+        fitted_to = _calibration(calibration, opened.graph, known, chosen)
+        worker = LocalWorker(opened.graph, original, plan, chosen, room)
+        engine = Engine(worker, fitted_to.batches if fitted_to else batches)
+        notes += fitted_to.notes if fitted_to else ()
         settings = Settings(judged_outputs(opened.graph, outputs), metric, source.is_pytorch)
         evaluator = Evaluator(engine, _dataset(batches, data, notes), settings)
-    opened = replace(opened, vocabulary=Vocabulary(known.classes, known.text_of))
+    engine.calibrator.refiner = refiner = Refiner(
+        engine,
+        settings.outputs,
+        fitted_to and fitted_to.batches,
+        batches if data else None,
+        evaluator.padding,
+    )
+    read = *opened.sources, *(fitted_to.sources if fitted_to else ())
+    vocabulary = Vocabulary(known.classes, known.text_of)
+    opened = replace(opened, vocabulary=vocabulary, sources=tuple(dict.fromkeys(read)))
     more_data = partial(_more_data, evaluator, known)
-    return Explorer(opened, evaluator, more_data, Clusters(engine, device, budget))
+    return Explorer(
+        Session(opened, evaluator, refiner, more_data), Clusters(engine, device, budget)
+    )
+
+
+class _Calibration(NamedTuple):
+    batches: Sequence[Batch]
+    notes: list[str]
+    sources: Sequence[Path]
+
+
+def _calibration(
+    given: Any, graph: Graph, preprocessing: Preprocessing, device: Device
+) -> _Calibration | None:
+    if given is None:
+        return None
+    try:
+        data = read_data(given, False, preprocessing)
+        batches, _ = bound_with_answers(graph, data.batches, device)
+        check_token_ids(graph, batches)
+    except InputError as error:
+        raise InputError(f"In the calibration data: {error}") from error
+    return _Calibration(
+        batches, [f"In the calibration data: {x}" for x in data.notes], data.sources
+    )
 
 
 def _more_data(

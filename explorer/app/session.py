@@ -7,6 +7,8 @@ from typing import Any
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.fix import Repair, fix
 from explorer.analysis.history import History
+from explorer.analysis.refinement.refine import Refined, refine
+from explorer.analysis.refinement.refiner import Refiner
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.result import SearchResult
@@ -15,9 +17,9 @@ from explorer.analysis.sensitivity.sensitivity import Errors, named_formats, sen
 from explorer.app import exporting, searching
 from explorer.app.naming import name_of
 from explorer.importers.models import Model
-from explorer.plan.calibration import Calibration
+from explorer.plan.calibration import Refinement
 from explorer.plan.editor import PlanEditor
-from explorer.plan.plan import Plan, with_calibration
+from explorer.plan.plan import Plan, with_refinement, without_ranges
 from explorer.runtime.worker import Cancel, never
 from explorer.storage.files import PathLike
 
@@ -25,10 +27,13 @@ from explorer.storage.files import PathLike
 class Session:
     """A model with its evaluator, the plan in force, and the history of what has been run."""
 
-    def __init__(self, model: Model, evaluator: Evaluator, more_data: searching.MoreData) -> None:
+    def __init__(
+        self, model: Model, evaluator: Evaluator, refiner: Refiner, more_data: searching.MoreData
+    ) -> None:
+        self._refiner = refiner
         self.model, self.evaluator, self._more_data = model, evaluator, more_data
         self.name, self.history = name_of(model), History()
-        self.editor = PlanEditor(model.graph.plan, evaluator.engine.calibrator.calibrated)
+        self.editor = PlanEditor(model.graph.plan, evaluator.engine.calibrator.with_ranges)
 
     @property
     def has_work(self) -> bool:
@@ -37,6 +42,8 @@ class Session:
 
     def apply(self, plan: Plan) -> str | None:
         """Put a whole plan in force. Return a sentence if pins kept some layers from it."""
+        if self.evaluator.engine.calibrator.needs_fitting(plan):
+            self._refiner.data  # noqa: B018  It raises if there is too little.
         found = self.history.found
         searched = (found.plan, *(point.plan for point in found.frontier)) if found else ()
         is_searched = any(self.editor.are_equal(plan, each) for each in searched)
@@ -45,15 +52,15 @@ class Session:
     def resume(self, earlier: "Session") -> None:
         """Continue a session of the same model on other inputs, and measure its kept plans anew."""
 
-        def without_ranges(plan: Plan) -> Plan:
+        def anew(plan: Plan) -> Plan:
             """Drop the ranges that were measured on the earlier inputs."""
             if self.model.graph.plan.calibration.ranges:  # They came with the model.
                 return plan
-            return with_calibration(plan, Calibration(plan.calibration.percentile))
+            return without_ranges(plan)
 
         for name, result in earlier.history.kept.items():
-            self.keep(without_ranges(result.plan), name)
-        self.editor.resume(earlier.editor, without_ranges)
+            self.keep(anew(result.plan), name)
+        self.editor.resume(earlier.editor, anew)
 
     def run(self, plan: Plan, cancelled: Cancel = never) -> Result:
         result = self.evaluator.run(plan, cancelled)
@@ -69,6 +76,13 @@ class Session:
         if repair.widened:
             self.editor.propose(repair.result.plan, start)
         return repair
+
+    def refine(self, report: Report, cancelled: Cancel = never) -> Refined:
+        start = self.editor.plan
+        refined = refine(self.evaluator, self._refiner, start, cancelled, report)
+        self._update_history(lambda history: history.with_try(refined.result))
+        self.editor.propose(refined.result.plan, start)
+        return refined
 
     def sensitivity(
         self, formats: object, report: Report, cancelled: Cancel = never, exact: bool = False
@@ -90,6 +104,8 @@ class Session:
     ) -> SearchResult:
         """Search with a Request of ``fields``. ``pinned`` adds to the pins, for this search."""
         plan = self.editor.plan
+        if self.evaluator.engine.calibrator.needs_fitting(plan):
+            plan = with_refinement(plan, Refinement())
         request = searching.Request(pinned=self.editor.pinned.union(pinned), **fields)
         found = searching.search(self.evaluator, plan, request, self._more_data, cancelled, report)
         self._update_history(lambda history: replace(history, found=found, target=request.target))

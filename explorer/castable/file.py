@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from explorer.castable.fits import Names, fits_from_json, fits_to_json
 from explorer.castable.graph_json import graph_from_json, graph_to_json
 from explorer.castable.tensors import Entries, Tensors, packed, unpacked
 from explorer.errors import (
@@ -18,7 +19,9 @@ from explorer.errors import (
     UnsupportedError,
 )
 from explorer.graph.graph import Graph
-from explorer.plan.plan import plan_from_json, plan_to_json
+from explorer.plan.plan import plan_from_json, plan_to_json, with_refinement
+from explorer.plan.serialization import weights_of_version_1
+from explorer.runtime.compile import compile
 from explorer.storage.destinations import Destination, Kind
 from explorer.storage.files import as_path
 from explorer.storage.mapping import release
@@ -30,8 +33,9 @@ from explorer.storage.safetensors import (
     write_tensors,
 )
 
-VERSION = 1
+VERSION = 2
 _CHECKSUM = f"{OWN_PREFIX}checksum"  # Not every export has one.
+_REFINED = f"{OWN_PREFIX}refined"
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Content:
     tensors: Tensors
     entries: Entries
     metadata: dict[str, str]
+    factors: Names
 
 
 def read_castable(path: Path) -> Castable:
@@ -88,19 +93,25 @@ def castable_from(
     version = metadata.get(f"{OWN_PREFIX}version")
     if version is None:
         return None
-    if version != str(VERSION):
+    if version not in ("1", str(VERSION)):
         raise CorruptFileError(
-            f"{path} has format version {version}, and this release reads version {VERSION}. "
+            f"{path} has format version {version}, and this release reads up to {VERSION}. "
             "Upgrade precision-explorer."
         )
     try:
         plan = plan_from_json(
             json.loads(metadata[f"{OWN_PREFIX}plan"]), source=f"The plan in {path}"
         )
-        weights, prequantized = unpacked(
-            tensors, json.loads(metadata.get(f"{OWN_PREFIX}packing", "{}"))
-        )
+        entries = json.loads(metadata.get(f"{OWN_PREFIX}packing", "{}"))
+        for entry in entries.values() if version == "1" else ():
+            entry["format"] = weights_of_version_1(entry["format"])
+        refined = json.loads(metadata.get(_REFINED, '{"factors": [], "fits": []}'))
+        factors = {name: tensors[name] for name in refined["factors"]}
+        weights, prequantized = unpacked(tensors, entries, factors)
         graph = graph_from_json(json.loads(metadata[f"{OWN_PREFIX}graph"]), weights, plan)
+        if fits := fits_from_json(refined["fits"], factors, graph):
+            refinement = replace(plan.calibration.refinement, fits=fits)
+            graph = replace(graph, plan=with_refinement(plan, refinement))
         drift = float(metadata.get(f"{OWN_PREFIX}drift", "nan"))
     except (UnsupportedError, CorruptFileError):
         raise
@@ -110,8 +121,8 @@ def castable_from(
 
 
 def castable_content(graph: Graph, drift: float) -> Content:
-    """Return a graph with its weights in the formats of its plan, as a file holds it."""
-    tensors, entries = packed(graph)
+    """Return a deployed graph with its weights in the formats of its plan, as a file holds it."""
+    tensors, entries, factors = packed(compiled := compile(graph, graph.plan))
     metadata = {
         "version": str(VERSION),
         "graph": json.dumps(graph_to_json(graph), separators=(",", ":"), allow_nan=False),
@@ -120,7 +131,11 @@ def castable_content(graph: Graph, drift: float) -> Content:
         "drift": repr(drift),
         "checksum": _checksum(sorted(tensors.items())),
     }
-    return Content(tensors, entries, {OWN_PREFIX + key: text for key, text in metadata.items()})
+    metadata = {OWN_PREFIX + key: text for key, text in metadata.items()}
+    if factors or compiled.fits:
+        refined = {"factors": list(factors.values()), "fits": fits_to_json(compiled.fits, factors)}
+        metadata[_REFINED] = json.dumps(refined, separators=(",", ":"))
+    return Content(tensors, entries, metadata, factors)
 
 
 def write_castable(destination: Destination, content: Content) -> None:

@@ -119,14 +119,16 @@ class Device(abc.ABC):
         block: int,
         element: Element,
         *,
+        zeros: Array | None = None,
         rescale: bool = True,
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
     ) -> Array:
         """Divide each block by its scale, round to an element, saturate, and multiply back.
 
-        The arithmetic is float32's. ``scales`` are laid out as ``block_absmax`` returns them.
-        The result saturates in ``fmt``, which must compute in float32.
+        The arithmetic is float32's. ``scales`` may be negative, and they and any ``zeros`` are laid
+        out as ``block_absmax`` returns them. Without ``rescale``, the result is the elements less
+        their zero points. It saturates in ``fmt``, which must compute in float32.
         """
 
     @abc.abstractmethod
@@ -196,31 +198,21 @@ class Device(abc.ABC):
             return self.hold(x, fmt)
         return self.round(x, fmt, saturate=True, overwrite=True)
 
-    def quantize_into(
-        self,
-        fmt: FloatFormat,
-        x: Array,
-        scales: Array,
-        block: int,
-        element: Element,
-        probe: StatsRequest | None,
-    ) -> Array:
-        """``quantize`` into any format: in one pass, unless it computes in float64."""
-        if fmt.arithmetic == np.float32:
-            return self.quantize(x, scales, block, element, fmt=fmt, probe=probe)
-        return self.from_float32(self.quantize(x, scales, block, element, probe=probe), fmt)
+    def gram(self, rows: Array, total: Array) -> None:
+        """Add ``rows.T @ rows`` to ``total``, at least on and above its diagonal."""
+        total += self.matmul(rows.T, rows)
 
     def fused_quantize(
         self,
         x: Array,
         layout: QuantLayout,
-        scale: float | None,
+        fixed: tuple[float, float] | None,
         fmt: FloatFormat,
         probe: StatsRequest | None,
     ) -> Array | None:
         """Fake-quantise in fused kernels, or return None if the device has none for this case.
 
-        ``scale`` is that of a calibrated range.
+        ``fixed`` has the scale and the zero point of a calibrated range.
         """
         return None
 

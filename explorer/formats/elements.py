@@ -26,22 +26,26 @@ class Element:
     has_nan: bool = False
 
     @property
+    def is_unsigned(self) -> bool:
+        return self.lowest == 0
+
+    @property
     def smallest(self) -> float:
         """The smallest positive value."""
         return float(self.smallest_normal * 2.0**-self.mantissa_bits)
 
 
-def integers(bits: int) -> Element:
-    """Return signed integers of 2 to 8 bits."""
-    half = 2.0 ** (bits - 1)
+def integers(bits: int, *, signed: bool = True) -> Element:
+    """Return integers of 2 to 8 bits."""
+    digits, prefix = bits - signed, "" if signed else "u"
     return Element(
-        name=f"int{bits}",
+        name=f"{prefix}int{bits}",
         bits=bits,
-        mantissa_bits=bits - 1,
-        smallest_normal=half,
-        lowest=-half,
-        max=half - 1,
-        dtype=np.dtype(ml_dtypes.int4 if bits == 4 else np.int8),
+        mantissa_bits=digits,
+        smallest_normal=2.0**digits,
+        lowest=-(2.0**digits) if signed else 0.0,
+        max=2.0**digits - 1,
+        dtype=np.dtype(getattr(ml_dtypes, f"{prefix}int4") if bits == 4 else f"{prefix}int8"),
         is_integer=True,
     )
 

@@ -1,8 +1,9 @@
 """A quantised format as it applies to one tensor: which values share a scale."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from explorer.formats.balance import Balance
 from explorer.formats.quantized import QuantFormat
 
 Shape = tuple[int, ...]
@@ -16,12 +17,28 @@ class QuantLayout:
     # The axes that the product sums over; for an activation they may count from the end.
     # A channel is all of them. Blocks run along the first of them that are adjacent, flattened.
     axes: Shape = ()
-    range: float | None = None  # The calibrated magnitude of an activation with a fixed scale.
+    # An activation with a fixed scale is calibrated to this magnitude, or with a zero point to the
+    # values from `low` up to it.
+    range: float | None = None
+    low: float = 0
+    balance: Balance | None = None  # The tensor is rounded with its channels rescaled by it.
+    fit: str = ""  # Tells a refined weight from the one that is rounded to nearest.
 
     @classmethod
     def of_weight(cls, fmt: QuantFormat, summed: Shape) -> "QuantLayout":
         """Return the layout of a weight whose product sums over these axes."""
         return cls(fmt, summed if fmt.granularity in ("channel", "block") else ())
+
+    @classmethod
+    def of_range(cls, fmt: QuantFormat, low: float, high: float) -> "QuantLayout":
+        """Return the layout of an activation with a fixed scale, for values within a range."""
+        if fmt.has_zero_point:
+            return cls(fmt, range=max(high, 0), low=min(low, 0))
+        return cls(fmt, range=max(high, -low))
+
+    @property
+    def unrefined(self) -> "QuantLayout":
+        return replace(self, balance=None, fit="") if self.balance or self.fit else self
 
     @property
     def has_channels(self) -> bool:
@@ -38,7 +55,8 @@ class QuantLayout:
 
     def summed(self, shape: Shape) -> list[int]:
         """Return `axes` for a tensor of this shape. A vector has only its one axis to sum over."""
-        return sorted({max(axis + len(shape), 0) if axis < 0 else axis for axis in self.axes})
+        axes = {max(axis + len(shape), 0) if axis < 0 else axis for axis in self.axes}
+        return sorted(axis for axis in axes if axis < len(shape))
 
     def span(self, shape: Shape) -> tuple[int, int]:
         """Return the start and the stop of the axes along which blocks run."""
@@ -70,11 +88,13 @@ class QuantLayout:
         return (*shape[:start], -(-self.folded(shape)[1] // self.block(shape)), *shape[stop:])
 
     def bytes(self, shape: Shape) -> int:
-        """Count packed elements and their scales."""
+        """Count packed elements, their scales and their packed zero points."""
         fmt = self.format
         elements = -(-math.prod(shape) * fmt.element.bits // 8)
         scales = math.prod(self.scale_shape(shape)) if fmt.is_scaled else 0
-        return elements + scales * fmt.scale.dtype.itemsize + 4 * fmt.scale.has_tensor_scale
+        zeros = -(-scales * fmt.element.bits // 8) * fmt.has_zero_point
+        return elements + scales * fmt.scale.dtype.itemsize + zeros + 4 * fmt.scale.has_tensor_scale
 
     def __repr__(self) -> str:
-        return f"QuantLayout({self.format.key}, {self.axes}, {self.range})"
+        fields = self.format.key, self.axes, self.range, self.low, self.balance, self.fit
+        return f"QuantLayout{fields}"

@@ -15,7 +15,7 @@ def pack_elements(codes: np.ndarray, element: Element) -> np.ndarray:
     if element.bits >= 8:
         return codes
     packed = _pack(codes.reshape(-1), element.bits, lambda chunk: chunk.view(np.uint8))
-    *leading, last = codes.shape
+    *leading, last = codes.shape or (1,)
     return packed.reshape(*leading, last // 2) if element.bits == 4 and not last % 2 else packed
 
 
@@ -24,7 +24,7 @@ def unpack_elements(packed: np.ndarray, count: int, element: Element) -> np.ndar
         return packed
 
     def decode(codes: np.ndarray) -> np.ndarray:
-        if not element.is_integer:
+        if element.is_unsigned or not element.is_integer:
             return codes.view(element.dtype)
         spare = 8 - element.bits  # Shifting up and down again extends the sign.
         return (codes << spare).view(np.int8) >> spare

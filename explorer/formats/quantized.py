@@ -1,7 +1,7 @@
 """Quantised formats, for the operands of a layer's products. docs/formats.md has their rules."""
 
 import functools
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal
 
 import ml_dtypes
@@ -19,13 +19,32 @@ class ScaleType:
     rule: str  # As a saved plan states it. These words are part of the file format.
     dtype: np.dtype[Any]
     has_tensor_scale: bool = False  # A second scale in float32, which multiplies all the others.
+    is_searched: bool = False  # A weight's scales are those, of many tried, with the least error.
 
 
 FLOAT_SCALE = ScaleType(name="float32", rule="float32(absmax / max)", dtype=np.dtype(np.float32))
+RANGE_SCALE = ScaleType(
+    name="range", rule="float32((high - low) / max)", dtype=np.dtype(np.float32)
+)
+BEST_HALF_SCALE = ScaleType(
+    name="best float16",
+    rule="float16 with the least squared error",
+    dtype=np.dtype(np.float16),
+    is_searched=True,
+)
+BEST_FLOAT_SCALE = ScaleType(
+    name="best float32",
+    rule="float32 with the least squared error",
+    dtype=np.dtype(np.float32),
+    is_searched=True,
+)
 POWER_SCALE = ScaleType(
     name="e8m0",
     rule="2^(floor(log2 absmax) - floor(log2 max))",
     dtype=np.dtype(ml_dtypes.float8_e8m0fnu),
+)
+POWER_UP_SCALE = ScaleType(
+    name="e8m0 up", rule="2^ceil(log2(absmax / max))", dtype=POWER_SCALE.dtype
 )
 TWO_LEVEL_SCALE = ScaleType(
     name="e4m3",
@@ -37,7 +56,10 @@ TWO_LEVEL_SCALE = ScaleType(
 
 @dataclass(frozen=True, repr=False)
 class QuantFormat:
-    """A value is an element times the scale that it shares with its tensor, channel or block."""
+    """A value is an element times the scale that it shares with its tensor, channel or block.
+
+    An unsigned element first has a zero point taken away, which is shared like the scale.
+    """
 
     name: str
     element: Element
@@ -45,6 +67,7 @@ class QuantFormat:
     block: int = 0  # How many values share a scale, along the axes that the product sums over.
     scale: ScaleType = FLOAT_SCALE
     resizable: bool = False  # Whether the user may choose `block`.
+    per_token: bool = False  # For `inputs` alone: each token is a channel, scaled as it comes.
 
     @property
     def is_scaled(self) -> bool:
@@ -58,7 +81,18 @@ class QuantFormat:
     @property
     def is_static(self) -> bool:
         """Whether, as `inputs`, it has one scale for each operand, which is calibrated."""
-        return self.is_scaled and not self.has_blocks
+        return self.is_scaled and not (self.has_blocks or self.per_token)
+
+    @property
+    def has_zero_point(self) -> bool:
+        return self.element.is_unsigned
+
+    @functools.cached_property
+    def for_inputs(self) -> "QuantFormat":
+        """The format as activations get it: a runtime has no time to search for their scales."""
+        if not self.scale.is_searched:
+            return self
+        return replace(self, scale=RANGE_SCALE if self.has_zero_point else FLOAT_SCALE)
 
     @functools.cached_property
     def key(self) -> str:
@@ -68,7 +102,8 @@ class QuantFormat:
     @property
     def rules(self) -> dict[str, Any]:
         """What a plan stores of the format. These words are part of the file format."""
-        scale = {"scale_per": self.block or self.granularity, "scale": self.scale.rule}
+        per = "token" if self.per_token else self.block or self.granularity
+        scale = {"scale_per": per, "scale": self.scale.rule}
         return {
             "element": self.element.name,
             **(scale if self.is_scaled else {}),

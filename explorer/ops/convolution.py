@@ -1,7 +1,7 @@
 """Convolution as a gather and a matrix product, in any number of dimensions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from explorer.devices import Array, device_of, namespace
@@ -175,6 +175,12 @@ def _(
         dweight[:, 0, tap] = (dout * joined[seen]).sum((0, 2))
     held = joined.shape[2] - length
     return djoined[..., held:], dweight, dout.sum((0, 2)), djoined[..., :held]
+
+
+def window_of(op: str, x: Array, weight: Array, attributes: Mapping[str, Any]) -> Window:
+    """Return the window of a Conv over its input, or of a ConvTranspose over its output."""
+    geometry = {name: value for name, value in attributes.items() if name != "group"}
+    return (_window if op == "Conv" else _transposed_window)(x, weight, **geometry)
 
 
 def _window(x: Array, weight: Array, kernel_shape: Sizes | None = None, **geometry: Any) -> Window:

@@ -36,6 +36,9 @@ def as_code(plan: Plan, loaded: Plan, pinned: Set[str] = frozenset()) -> str:
             lines.append(_set(path, [], plan[path]))
     if plan.calibration.percentile != loaded.calibration.percentile:
         lines.append(f"ex.calibrate({plan.calibration.percentile!r})")
+    refinement = plan.calibration.refinement
+    if refinement.methods and refinement != loaded.calibration.refinement:
+        lines.append("ex.refine()")
     for pattern, pins in _fewest_calls(patterns, {path: path in pinned for path in plan}, pinned):
         lines.append(f"ex.{'pin' if pins else 'unpin'}({_quoted(pattern)})")
     return "\n".join(lines)

@@ -52,7 +52,8 @@ class PlanEditor:
     def are_equal(self, a: Plan, b: Plan) -> bool:
         """Whether two plans are equal once each has just the ranges that it needs."""
         # Ranges take a run to measure, so the cheap tests come first.
-        if a.calibration.percentile != b.calibration.percentile or not same_formats(a, b):
+        settings = {(x.calibration.percentile, x.calibration.refinement.methods) for x in (a, b)}
+        if len(settings) > 1 or not same_formats(a, b):
             return False
         return a.calibration == b.calibration or self._calibrated(a) == self._calibrated(b)
 

@@ -1,13 +1,14 @@
 """The precision of a whole model."""
 
 import copy
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from explorer.errors import PlanError, UnknownLayerError
 from explorer.plan import serialization
-from explorer.plan.calibration import Calibration
+from explorer.plan.calibration import Calibration, Refinement
 from explorer.plan.patterns import LayerIndex, check_named, unknown_layer
 from explorer.plan.precision import Precision as Precision
 from explorer.plan.precision import as_precision, changed, keeps_dtype
@@ -60,7 +61,7 @@ class Plan(Mapping[str, Precision]):
 
     @property
     def calibration(self) -> Calibration:
-        """The percentile and the measured ranges that give int8 and float8 inputs their scales."""
+        """The ranges that give inputs their fixed scales, and how the plan is refined."""
         if callable(calibration := self._calibration):
             self._calibration = calibration = calibration()
         return calibration
@@ -72,7 +73,7 @@ class Plan(Mapping[str, Precision]):
         *,
         weights: object = None,
         inputs: object = None,
-        group_size: int | None = None,
+        group_size: int | str | None = None,
     ) -> "Plan":
         """Return a plan in which a layer, a container or a glob's matches have these formats."""
         check_named(pattern)
@@ -182,10 +183,26 @@ def same_formats(a: Plan, b: Plan) -> bool:
 
 def with_calibration(plan: Plan, calibration: Calibration | Callable[[], Calibration]) -> Plan:
     """Return the plan with another calibration, or with a function that gives it on first use."""
-    if plan._calibration != calibration:
+    own = plan._calibration
+    if own != calibration or (
+        isinstance(own, Calibration)
+        and isinstance(calibration, Calibration)
+        and own.refinement.fits != calibration.refinement.fits
+    ):
         plan = copy.copy(plan)
         plan._calibration = calibration
     return plan
+
+
+def with_refinement(plan: Plan, refinement: Refinement) -> Plan:
+    return with_calibration(plan, dataclasses.replace(plan.calibration, refinement=refinement))
+
+
+def without_ranges(plan: Plan, percentile: float | None = None) -> Plan:
+    """Return the plan with its ranges to be measured anew, at its own percentile or another."""
+    own = plan.calibration
+    wanted = own.percentile if percentile is None else percentile
+    return with_calibration(plan, Calibration(wanted, refinement=own.refinement))
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:

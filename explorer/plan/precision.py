@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from explorer.errors import PlanError, did_you_mean
 from explorer.formats.floats import FLOAT32, FloatFormat, find_format
-from explorer.formats.presets import TF32, find_quant_format, in_groups_of, unknown_format
+from explorer.formats.presets import PRESETS, TF32, find_quant_format, in_groups_of, unknown_format
 from explorer.formats.quantized import QuantFormat
 
 
@@ -13,7 +13,8 @@ class Precision:
     """The number formats of one layer.
 
     ``dtype`` holds the layer's tensors and parameters. ``weights`` and ``inputs`` are narrower
-    formats for the operands of its products, and ``group_size`` is for int4 in either.
+    formats for the operands of its products, and ``group_size`` is for integers: those
+    that have groups anyway, or else the weights.
 
     With a narrow format in the dtype's place, or no dtype, it changes only what it names when
     it is set on a layer.
@@ -30,7 +31,7 @@ class Precision:
         weights: object = None,
         inputs: object = None,
         *,
-        group_size: int | None = None,
+        group_size: int | str | None = None,
     ) -> None:
         fmt = None if dtype is None else find_format(dtype)
         narrow = [_narrow("weights", weights), _narrow("inputs", inputs)]
@@ -38,18 +39,23 @@ class Precision:
             alone = find_quant_format(dtype)
             if alone is None:
                 raise unknown_format(dtype, dtypes=True)
-            if narrow[0] not in (None, alone):
+            if alone.per_token:
+                narrow = [narrow[0] or PRESETS[alone.element.name], narrow[1] or alone]
+            elif narrow[0] not in (None, alone):
                 raise PlanError(f"Both {alone} and {narrow[0]} were given for the weights.")
-            narrow = [alone, narrow[1] or (TF32 if alone == TF32 else None)]
+            else:
+                narrow = [alone, narrow[1] or (TF32 if alone == TF32 else None)]
+        if narrow[0] and narrow[0].per_token:
+            raise PlanError(
+                f"{narrow[0]} is for inputs. For weights, use {narrow[0].element.name}."
+            )
         if fmt is None and not any(narrow):
             raise PlanError(
                 "No format was given. Name float64, float32, float16 or bfloat16, or a narrow "
                 "format such as int8."
             )
         if group_size is not None:
-            if not any(each and each.resizable for each in narrow):
-                raise PlanError("group_size is for int4 weights or inputs, and there are none.")
-            narrow = [in_groups_of(n, group_size) if n and n.resizable else n for n in narrow]
+            narrow = _in_groups(narrow, group_size)
         vars(self).update(
             dtype=fmt or FLOAT32, weights=narrow[0], inputs=narrow[1], _is_partial=fmt is None
         )
@@ -96,6 +102,14 @@ def as_precision(value: object) -> Precision:
             raise PlanError(f"Unknown key {key!r}.{did_you_mean(str(key), fields)}")
         return Precision(**value)
     return value if isinstance(value, Precision) else Precision(value)
+
+
+def _in_groups(narrow: list[QuantFormat | None], size: object) -> list[QuantFormat | None]:
+    sized = {place: fmt for place, fmt in enumerate(narrow) if fmt and fmt.resizable}
+    if not sized:
+        raise PlanError("group_size is for integer weights or inputs, and there are none.")
+    places = [place for place, fmt in sized.items() if fmt.has_blocks] or [min(sized)]
+    return [in_groups_of(sized[p], size) if p in places else fmt for p, fmt in enumerate(narrow)]
 
 
 def _narrow(field: str, spelling: object) -> QuantFormat | None:

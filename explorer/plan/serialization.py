@@ -2,13 +2,15 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from explorer.errors import CorruptFileError, PlanError, did_you_mean
 from explorer.formats.presets import find_quant_format, unknown_format
-from explorer.plan.calibration import Calibration
+from explorer.plan.calibration import METHODS, Calibration, Refinement
 from explorer.plan.precision import Precision, keeps_dtype, narrow_fields
 from explorer.storage.files import PathLike, read_bytes
 
@@ -16,23 +18,26 @@ LARGEST_FILE = 2**24  # Bytes: about 100,000 layers with their ranges.
 DEEPEST = 16  # Lists and objects within each other. A plan needs four.
 _TOO_LARGE = f"is over {LARGEST_FILE >> 20} MiB, which is the limit for a plan's file."
 _FORMAT = "precision-explorer-plan"
-_VERSION = 1
-_KEYS = ("format", "version", "layers", "upcasts", "formats", "calibration")
+_VERSION = 2
+_KEYS = ("format", "version", "layers", "upcasts", "formats", "calibration", "refinement")
 
 
 def to_document(
     layers: Mapping[str, Precision], upcasts: Collection[str], calibration: Calibration
 ) -> dict[str, Any]:
     used = {fmt.name: fmt for each in layers.values() for fmt in narrow_fields(each).values()}
+    refinement = calibration.refinement
     optional = {
         "upcasts": sorted(upcasts),
         "formats": {name: used[name].rules for name in sorted(used)},
-        "calibration": calibration != Calibration()
+        "calibration": calibration != Calibration(refinement=refinement)
         and {
             "percentile": calibration.percentile,
             "fingerprint": calibration.fingerprint,
             "ranges": dict(calibration.ranges),
         },
+        "refinement": refinement.methods
+        and {"methods": list(refinement.methods), "fingerprint": refinement.source},
     }
     return {
         "format": _FORMAT,
@@ -48,10 +53,10 @@ def from_document(document: Any, source: str) -> tuple[dict[str, Any], list[str]
         raise CorruptFileError(f'{source} is not a plan: it lacks "format": "{_FORMAT}".')
     if type(document.get("version")) is not int or document["version"] < 1:
         raise CorruptFileError(f'{source} needs "version": {_VERSION}, as a number.')
-    if document["version"] != _VERSION:
+    if document["version"] > _VERSION:
         raise CorruptFileError(
             f"{source} is a plan of version {document.get('version')!r}, and this release reads "
-            f"version {_VERSION}. Upgrade precision-explorer."
+            f"versions up to {_VERSION}. Upgrade precision-explorer."
         )
     _check_keys(document, _KEYS, source)
     layers, upcasts = document.get("layers"), document.get("upcasts", [])
@@ -59,8 +64,27 @@ def from_document(document: Any, source: str) -> tuple[dict[str, Any], list[str]
         raise CorruptFileError(f'{source} needs "layers", a map from layer path to dtype.')
     if not isinstance(upcasts, list) or not all(isinstance(path, str) for path in upcasts):
         raise CorruptFileError(f'"upcasts" in {source} must be a list of layer paths.')
-    _check_rules(document.get("formats", {}), source)
-    return layers, upcasts, _calibration(document.get("calibration", {}), source)
+    _check_rules(document.get("formats", {}), document["version"], source)
+    if document["version"] == 1:
+        layers = {path: _upgraded(entry) for path, entry in layers.items()}
+    calibration = _calibration(document.get("calibration", {}), source)
+    refinement = _refinement(document.get("refinement", {}), source)
+    return layers, upcasts, replace(calibration, refinement=refinement)
+
+
+def weights_of_version_1(name: Any) -> Any:
+    """Return today's name of a format for weights. In version 1, int4 had absmax scales."""
+    if isinstance(name, str) and (fmt := find_quant_format(name)):
+        return re.sub(r"^int4(?=$|_g)", "int4_absmax", fmt.name)
+    return name
+
+
+def _upgraded(entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return weights_of_version_1(entry)
+    return {
+        k: weights_of_version_1(x) if k in ("dtype", "weights") else x for k, x in entry.items()
+    }
 
 
 def to_text(document: dict[str, Any]) -> str:
@@ -122,12 +146,12 @@ def _check_keys(given: dict[str, Any], known: tuple[str, ...], source: str) -> N
         raise CorruptFileError(f"{source} has the unknown key {key!r}.{did_you_mean(key, known)}")
 
 
-def _check_rules(formats: Any, source: str) -> None:
+def _check_rules(formats: Any, version: int, source: str) -> None:
     """Refuse a plan whose recorded format rules are not those of this release."""
     if not isinstance(formats, dict):
         raise CorruptFileError(f'"formats" in {source} must map each format to its rules.')
     for name, rules in formats.items():
-        if (fmt := find_quant_format(name)) is None:
+        if (fmt := find_quant_format(weights_of_version_1(name) if version == 1 else name)) is None:
             raise PlanError(f'"formats" in {source}: {unknown_format(name, dtypes=False)}')
         if rules != fmt.rules:
             raise PlanError(
@@ -148,14 +172,34 @@ def _calibration(given: Any, source: str) -> Calibration:
         and all(isinstance(each, list) and all(map(_is_range, each)) for each in ranges.values())
     ):
         raise CorruptFileError(
-            f"{where} needs a fingerprint as text, and for each layer a list of magnitudes."
+            f"{where} needs a fingerprint as text, and for each layer a list of ranges."
         )
-    found = {path: tuple(each) for path, each in ranges.items()}
+    found = {
+        path: tuple(tuple(x) if isinstance(x, list) else x for x in each)
+        for path, each in ranges.items()
+    }
     return Calibration(given.get("percentile", 100), fingerprint, found)
 
 
+def _refinement(given: Any, source: str) -> Refinement:
+    where = f'"refinement" in {source}'
+    if isinstance(given, dict):
+        _check_keys(given, ("methods", "fingerprint"), where)
+        methods, fingerprint = given.get("methods", []), given.get("fingerprint", "")
+        is_list = isinstance(methods, list) and all(each in METHODS for each in methods)
+        if is_list and isinstance(fingerprint, str):
+            return Refinement(tuple(each for each in METHODS if each in methods), fingerprint)
+    raise CorruptFileError(f'{where} must be like {{"methods": {json.dumps(METHODS)}}}.')
+
+
 def _is_range(value: Any) -> bool:
-    return value is None or (type(value) in (int, float) and 0 <= value <= math.ldexp(1, 128))
+    if isinstance(value, list) and len(value) == 2 and type(value[0]) in (int, float):
+        return _is_magnitude(-value[0]) and _is_magnitude(value[1])
+    return value is None or _is_magnitude(value)
+
+
+def _is_magnitude(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value <= math.ldexp(1, 128)
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

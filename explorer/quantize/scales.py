@@ -1,13 +1,15 @@
-"""Choosing a tensor's scales from its largest magnitudes, and rounding it under them."""
+"""Choosing a tensor's scales by its format's rule, and rounding it under them."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from explorer.devices import CPU, Array, Device
 from explorer.devices.base import StatsRequest
+from explorer.formats.balance import Balance
 from explorer.formats.elements import E4M3, TF32_VALUES, Element
 from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout, Shape
@@ -20,16 +22,36 @@ class Scales(NamedTuple):
 
     first: Array | None = None  # Of `layout.scale_shape`. None for a format without scales.
     second: Array | None = None  # The whole tensor's, which multiplies the first.
+    zeros: Array | None = None  # The zero points, of the first's shape.
 
-    def per_block(self, device: Device, layout: QuantLayout, shape: Shape) -> Array:
-        """Return the effective scale of each block of ``layout.folded(shape)``."""
+    def per_block(
+        self, device: Device, layout: QuantLayout, shape: Shape
+    ) -> tuple[Array, Array | None]:
+        """Return the effective scale and any zero point of each block of the folded shape."""
         assert self.first is not None
-        scales = self.first if self.second is None else _as_float32(self.first * self.second)
-        scales = device.upload(scales)
-        if layout.has_channels:
-            scales = device.xp.broadcast_to(scales, _without_span(layout, shape))
         outer, _, inner = layout.folded(shape)
-        return device.xp.ascontiguousarray(scales).reshape(outer, -1, inner)
+
+        def arranged(values: Array) -> Array:
+            values = device.upload(values)
+            if layout.has_channels:
+                values = device.xp.broadcast_to(values, _without_span(layout, shape))
+            return device.xp.ascontiguousarray(values).reshape(outer, -1, inner)
+
+        scales = self.first if self.second is None else _as_float32(self.first * self.second)
+        return arranged(scales), None if self.zeros is None else arranged(self.zeros)
+
+    def per_value(self, layout: QuantLayout, shape: Shape) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return each value's scale and any zero point, in float32. They may be broadcast views."""
+        folded = layout.folded(shape)
+
+        def spread(values: np.ndarray) -> np.ndarray:
+            values = values.astype(np.float32)
+            if values.shape[1] > 1:
+                values = values.repeat(layout.block(shape), axis=1)[:, : folded[1]]
+            return np.broadcast_to(values, folded).reshape(shape)
+
+        scales, zeros = self.per_block(CPU, layout, shape)
+        return spread(scales), None if zeros is None else spread(zeros)
 
 
 def fake_quantize(
@@ -44,7 +66,13 @@ def fake_quantize(
 
     Without ``scales``, they follow from ``x`` or a calibrated range. A probe counts clipping.
     """
-    fixed = None if layout.range is None else float(static_scale(layout))
+    if layout.balance:
+        factors = _factors(device, layout.balance, x.ndim)
+        x = device.round(x, FLOAT32, saturate=True) / factors
+        y = fake_quantize(device, x, layout.unrefined, probe)
+        y *= factors
+        return device.from_float32(y, fmt)
+    fixed = None if layout.range is None else static_scale(layout)
     if scales is None and (y := device.fused_quantize(x, layout, fixed, fmt, probe)) is not None:
         return y
     x = device.round(x, FLOAT32, saturate=True)
@@ -52,35 +80,93 @@ def fake_quantize(
         return device.from_float32(device.round(x, TF32_VALUES, saturate=True, probe=probe), fmt)
     if not x.size:
         return device.from_float32(x, fmt)
-    per_block = (scales or absmax_scales(device, x, layout)).per_block(device, layout, x.shape)
-    blocks, element = x.reshape(layout.folded(x.shape)), layout.format.element
-    y = device.quantize_into(fmt, blocks, per_block, layout.block(x.shape), element, probe)
-    return y.reshape(x.shape)
+    steps, zeros = (scales or scales_of(device, x, layout)).per_block(device, layout, x.shape)
+    is_single = fmt.arithmetic == np.float32
+    y = device.quantize(
+        x.reshape(layout.folded(x.shape)),
+        steps,
+        layout.block(x.shape),
+        layout.format.element,
+        zeros=zeros,
+        fmt=fmt if is_single else FLOAT32,
+        probe=probe,
+    ).reshape(x.shape)
+    return y if is_single else device.from_float32(y, fmt)
 
 
 @functools.lru_cache(maxsize=4096)
-def static_scale(layout: QuantLayout) -> np.float32:
-    """Return the scale of an activation whose range was calibrated."""
-    return np.float32(_ratio(CPU, np.float64(layout.range), layout.format.element.max))
+def static_scale(layout: QuantLayout) -> tuple[float, float]:
+    """Return the scale and the zero point of an activation whose range was calibrated."""
+    ends = np.float64(-layout.low), np.float64(layout.range)
+    scale, _, zero = _range_scales(CPU, *ends, layout.format.element)
+    return float(np.asarray(scale)), float(np.asarray(zero))
 
 
-def absmax_scales(device: Device, x: Array, layout: QuantLayout) -> Scales:
+def scales_of(device: Device, x: Array, layout: QuantLayout) -> Scales:
     """Return the scales that the format's rule gives a float32 tensor."""
-    if not layout.format.is_scaled:
+    fmt, xp = layout.format, device.xp
+    if not fmt.is_scaled:
         return Scales()
     if layout.range is not None:
-        return Scales(device.xp.full((), float(static_scale(layout)), np.float64))
-    rule = _RULES[layout.format.scale.name]
-    return rule(device, _absmax(device, x, layout), layout.format.element)
+        scale, zero = (xp.full((), each, np.float64) for each in static_scale(layout))
+        return Scales(scale, zeros=zero if fmt.has_zero_point else None)
+    if fmt.scale.is_searched:
+        return best_scales(device.download(x), layout)
+    if fmt.has_zero_point:
+        below, above = (_absmax(device, part(x, 0), layout) for part in (xp.minimum, xp.maximum))
+        return _range_scales(device, below, above, fmt.element)
+    return _RULES[fmt.scale.name](device, _absmax(device, x, layout), fmt.element)
+
+
+def best_scales(x: np.ndarray, layout: QuantLayout, importance: np.ndarray | None = None) -> Scales:
+    """Search for the scales with the least squared error, which ``importance`` can weight.
+
+    It broadcasts against ``x``. The search is on the host, so all devices make the same file.
+    """
+    from explorer.devices.cpu.fitting import search_scales
+
+    fmt, shape = layout.format, layout.scale_shape(x.shape)
+    if not x.size:
+        return Scales(np.ones(shape), zeros=np.zeros(shape) if fmt.has_zero_point else None)
+    outer, _, inner = folded = layout.folded(x.shape)
+    summed = layout.summed(x.shape)
+
+    def as_rows(values: np.ndarray) -> np.ndarray:
+        values = np.broadcast_to(values, x.shape)
+        if layout.has_channels:
+            return np.moveaxis(values, summed, range(-len(summed), 0)).reshape(math.prod(shape), -1)
+        return values.reshape(folded).swapaxes(1, 2).reshape(outer * inner, -1)
+
+    def arranged(found: np.ndarray) -> np.ndarray:
+        found = found if layout.has_channels else found.reshape(outer, inner, -1).swapaxes(1, 2)
+        return found.reshape(shape).astype(np.float64)
+
+    rows, weights = as_rows(x), None if importance is None else as_rows(importance)
+    scales, zeros = search_scales(
+        rows, weights, min(fmt.block, rows.shape[1]) or rows.shape[1], fmt
+    )
+    return Scales(arranged(scales), zeros=arranged(zeros) if fmt.has_zero_point else None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _factors(device: Device, balance: Balance, rank: int) -> Array:
+    return device.upload(balance.shaped((1,) * rank))
+
+
+def _range_scales(device: Device, below: Array, above: Array, element: Element) -> Scales:
+    """Spread the codes from ``-below`` to ``above``, with one of them exactly zero."""
+    scales = _ratio(device, below + above, element.max)
+    return Scales(scales, zeros=device.xp.rint(below / scales).clip(0, element.max))
 
 
 def _float_scales(device: Device, absmax: Array, element: Element) -> Scales:
     return Scales(_ratio(device, absmax, element.max))
 
 
-def _power_scales(device: Device, absmax: Array, element: Element) -> Scales:
+def _power_scales(device: Device, absmax: Array, element: Element, up: bool = False) -> Scales:
     xp = device.xp
-    exponents = xp.frexp(absmax)[1] - math.frexp(element.max)[1]
+    (digits, exponents), (most_digits, top) = xp.frexp(absmax), math.frexp(element.max)
+    exponents = exponents - top + (digits > most_digits if up else 0)
     exponents = xp.where(absmax > 0, exponents, -127).clip(-127, 127)
     return Scales(xp.ldexp(xp.ones_like(absmax), exponents))
 
@@ -98,7 +184,12 @@ def _two_level_scales(device: Device, absmax: Array, element: Element) -> Scales
 
 
 # cuda/quantize.cu has the same rules for activations, to save launches. Change both together.
-_RULES = {"float32": _float_scales, "e8m0": _power_scales, "e4m3": _two_level_scales}
+_RULES: dict[str, Callable[[Device, Array, Element], Scales]] = {
+    "float32": _float_scales,
+    "e8m0": _power_scales,
+    "e8m0 up": functools.partial(_power_scales, up=True),
+    "e4m3": _two_level_scales,
+}
 
 
 def _absmax(device: Device, x: Array, layout: QuantLayout) -> Array:

@@ -1,7 +1,6 @@
 """A weight that has been fitted to a quantised format."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +14,6 @@ from explorer.quantize.scales import Scales, fake_quantize
 _LARGEST = np.float32(FLOAT32.max)
 
 
-class FitKey(NamedTuple):
-    """All that a fitted weight depends on."""
-
-    weight: str
-    layout: QuantLayout
-    method: tuple[str, ...]  # Its name, and a fingerprint of any calibration data that it used.
-
-
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
     """A weight's codes and scales. Runs, exports and ``apply`` all read this one copy.
@@ -31,7 +22,8 @@ class QuantizedTensor:
     under these scales. That takes no memory if it is the weight itself.
     """
 
-    key: FitKey
+    name: str  # Of the weight.
+    layout: QuantLayout
     scales: Scales
     source: np.ndarray
     is_encoded: bool = False  # Whether `source` holds the codes, in the element's dtype.
@@ -50,21 +42,16 @@ class QuantizedTensor:
         """Return the elements in the weight's shape and the element's dtype, not packed."""
         if self.is_encoded:
             return self.source
-        layout, x = self.key.layout, CPU.round(self.source, FLOAT32, saturate=True)
+        layout, x = self.layout, CPU.round(self.source, FLOAT32, saturate=True)
         element = layout.format.element
-        if not layout.format.is_scaled:
-            return fake_quantize(CPU, x, layout)
         if not element.has_nan and np.isnan(x).any():
             raise UnsupportedError(
-                f"{self.key.weight} has NaNs, which {layout.format} cannot hold. Keep it in a "
+                f"{self.name} has NaNs, which {layout.format} cannot hold. Keep it in a "
                 "float dtype."
             )
         if not x.size:
             return x.astype(element.dtype)
-        scales = self.host_scales().per_block(CPU, layout, x.shape)
-        blocks = x.reshape(layout.folded(x.shape))
-        codes = CPU.quantize(blocks, scales, layout.block(x.shape), element, rescale=False)
-        return codes.reshape(x.shape).astype(element.dtype)
+        return encode(x, layout, self.host_scales())
 
     def dequantized(
         self,
@@ -74,17 +61,34 @@ class QuantizedTensor:
         resident: Array | None = None,
     ) -> Array:
         """Return the values that it stands for. ``resident`` is ``source``, if on the device."""
-        layout, shape = self.key.layout, self.source.shape
+        layout, shape = self.layout, self.source.shape
         if not self.is_encoded:
             x = device.upload(self.source) if resident is None else resident
             scales = self.scales if device.owns(self.scales.first) else self.host_scales()
             return fake_quantize(device, x, layout, probe, fmt, scales)
         values = self.source.astype(np.float32)
         if layout.format.is_scaled and values.size:
-            scales = self.scales.per_block(CPU, layout, shape).astype(np.float32)
-            if scales.shape[1] > 1:
-                scales = scales.repeat(layout.block(shape), axis=1)[:, : layout.folded(shape)[1]]
+            steps, zeros = self.scales.per_value(layout, shape)
             with np.errstate(over="ignore", invalid="ignore"):
-                values = (values.reshape(layout.folded(shape)) * scales).reshape(shape)
-            values.clip(-_LARGEST, _LARGEST, out=values)
+                if zeros is not None:
+                    values -= zeros
+                values *= steps
+            if layout.format.element.is_integer:
+                values += 0  # A negative scale must not give zero a sign.
+        if layout.balance:
+            values /= layout.balance.shaped(shape)
+        values.clip(-_LARGEST, _LARGEST, out=values)
         return device.from_float32(device.upload(values), fmt)
+
+
+def encode(x: np.ndarray, layout: QuantLayout, scales: Scales) -> np.ndarray:
+    """Return the nearest codes of a float32 tensor that is not empty."""
+    if not layout.format.is_scaled:
+        return fake_quantize(CPU, x, layout)
+    steps, zeros = scales.per_block(CPU, layout, x.shape)
+    blocks, element = x.reshape(layout.folded(x.shape)), layout.format.element
+    codes = CPU.quantize(blocks, steps, layout.block(x.shape), element, zeros=zeros, rescale=False)
+    codes = codes.reshape(x.shape)
+    if zeros is not None:
+        codes += scales.per_value(layout, x.shape)[1]
+    return codes.astype(element.dtype)

@@ -44,9 +44,9 @@ class Backward:
                 n for n in self._floats.intersection(node.outputs) if follows or n in sources
             )
 
-    def sweep(self) -> Iterator[int]:
+    def sweep(self, start: int = 0, stop: int | None = None) -> Iterator[int]:
         """Yield each unit's position, last first, once the gradients of its outputs are whole."""
-        for position, unit in reversed(list(enumerate(self._graph.units))):
+        for position, unit in reversed(list(enumerate(self._graph.units))[start:stop]):
             yield position
             if not self.used.isdisjoint(unit.outputs):
                 self.used |= unit.inputs

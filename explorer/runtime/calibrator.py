@@ -1,10 +1,12 @@
-"""Measuring the ranges that give int8 and float8 inputs their fixed scales."""
+"""Measuring the ranges that give inputs their fixed scales, and asking for a plan's fits."""
 
 import functools
-import hashlib
+import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -12,54 +14,104 @@ from explorer.devices import Array, Device
 from explorer.errors import listing
 from explorer.formats.floats import FLOAT32
 from explorer.graph.operands import Place, operands_of
-from explorer.plan.calibration import Calibration, Ranges
-from explorer.plan.plan import Plan, with_calibration
+from explorer.plan.calibration import Calibration, Range, Refinement
+from explorer.plan.plan import Plan, with_calibration, with_refinement
+from explorer.quantize.fit import Fit, fingerprint_of
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import Cache
 from explorer.runtime.compile import compile
 from explorer.runtime.executor import Executor
 from explorer.runtime.observer import Observer
-from explorer.storage.mapping import release
+from explorer.runtime.worker import Cancel, never
 
 _DROPPED_BITS = 16  # Of a float32, which leaves bins less than 1% wide.
 _FINITE_BINS = 0x7F800000 >> _DROPPED_BITS
 
 
+Extremes = Mapping[str, tuple[tuple[float, float] | None, ...]]
+Progress = Callable[[float], None]
+
+
+class FitSource(Protocol):
+    @property
+    def source(self) -> str:
+        """A fingerprint of the weights and the data. It raises if the data will not do."""
+
+    def fits(self, plan: Plan, cancelled: Cancel, progress: Progress) -> list[Fit]: ...
+
+    def unfitted(self, batch: Batch) -> np.ndarray:
+        """Return flags for a batch's samples that have no part in the fitting."""
+
+
 class Calibrator:
-    """Measures the ranges of operands at the reference's precision, so no plan changes them."""
+    """Gives plans what they need from the calibration data.
+
+    Ranges are measured at the reference's precision, so no plan changes them.
+    """
 
     def __init__(
         self, executor: Executor, batches: Sequence[Batch], reference: Plan, cache: Cache
     ) -> None:
         self._executor, self._graph, self._cache = executor, executor.graph, cache
         self._batches, self._reference = batches, reference
-        self._measured: dict[float, Ranges] = {}
+        self._measured: dict[float, Extremes] = {}
         self._lock = threading.Lock()
+        self.weights_fingerprint = functools.cache(
+            functools.partial(fingerprint_of, self._graph.weights)
+        )
+        self.refiner: FitSource  # It needs the reference's run, and so is set later.
 
-    def calibrated(self, plan: Plan) -> Plan:
-        """Return the plan with just the ranges that it needs, keeping those that are still true."""
+    def calibrated(
+        self, plan: Plan, cancelled: Cancel = never, progress: Progress = lambda _share: None
+    ) -> Plan:
+        """Return the plan with its ranges and its fits, keeping those that are still true."""
+        plan = self.with_ranges(plan)
+        if not self.needs_fitting(plan):
+            return plan
+        fits = [*self._graph.plan.calibration.refinement.fits]
+        fits += self.refiner.fits(plan, cancelled, progress)
+        return with_refinement(plan, replace(plan.calibration.refinement, fits=fits))
+
+    def with_ranges(self, plan: Plan) -> Plan:
+        """Return a plan that equals the calibrated one, but may lack some fits."""
         given, fixed = plan.calibration, self._static_layers(plan)
+        refinement = self._graph.plan.calibration.refinement
+        if self.needs_fitting(plan):
+            refinement = replace(given.refinement, source=self.refiner.source)
+        elif not given.refinement.methods:
+            refinement = Refinement()
         if not fixed:
-            return with_calibration(plan, Calibration(given.percentile))
-        counts = operands_of(self._graph).counts
+            return with_calibration(plan, Calibration(given.percentile, refinement=refinement))
         # An export's weights are rounded, but the ranges that were exported with them belong.
         exported = self._graph.plan.calibration.fingerprint.partition(" ")[0]
-        fingerprint = f"{exported or self._fingerprint} at {given.percentile}"
+        fingerprint = f"{exported or self.weights_fingerprint()} at {given.percentile}"
         kept = given.ranges if given.fingerprint == fingerprint else {}
-        ranges = {
-            # Zeros say nothing of a range, though a saved plan may have one from them.
-            path: tuple(found or None for found in kept[path])
-            if len(kept.get(path, ())) == counts[path]
-            else self._ranges(given.percentile)[path]
-            for path in fixed
-        }
-        return with_calibration(plan, Calibration(given.percentile, fingerprint, ranges))
+        ranges = {path: self._ranges_of(plan, path, kept.get(path, ())) for path in fixed}
+        return with_calibration(
+            plan, Calibration(given.percentile, fingerprint, ranges, refinement)
+        )
+
+    def needs_fitting(self, plan: Plan) -> bool:
+        """Whether a plan is refined, other than by the export that this model was loaded from."""
+        given, own = plan.calibration.refinement, self._graph.plan.calibration.refinement
+        return bool(given.methods) and given != own
 
     def deferred(self, plan: Plan) -> Plan:
-        """Return the same plan at once. Ranges that are still unknown are measured when read."""
-        if plan.calibration.percentile in self._measured or not self._static_layers(plan):
+        """Return the same plan at once. What is still unknown is measured when it is read."""
+        has_ranges = plan.calibration.percentile in self._measured or not self._static_layers(plan)
+        if has_ranges and not self.needs_fitting(plan):
             return self.calibrated(plan)
         return with_calibration(plan, lambda: self.calibrated(plan).calibration)
+
+    def _ranges_of(self, plan: Plan, path: str, kept: Sequence[Range]) -> tuple[Range, ...]:
+        fmt = plan[path].inputs
+        has_ends = bool(fmt and fmt.has_zero_point)
+        is_usable = all(each is None or isinstance(each, tuple) == has_ends for each in kept)
+        if not is_usable or len(kept) != operands_of(self._graph).counts[path]:
+            extremes = self._extremes(plan.calibration.percentile)[path]
+            kept = [x if x is None or has_ends else max(-x[0], x[1]) for x in extremes]
+        # Zeros say nothing of a range, though a saved plan may have one from them.
+        return tuple(each if each and np.any(each) else None for each in kept)
 
     def _static_layers(self, plan: Plan) -> list[str]:
         static = [path for path, each in plan.items() if each.inputs and each.inputs.is_static]
@@ -94,22 +146,13 @@ class Calibrator:
             )
         return notes
 
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for name, array in sorted(self._graph.weights.items()):
-            digest.update(f"{name} {array.dtype.name} {array.shape}".encode(errors="replace"))
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-            release(array)
-        return digest.hexdigest()[:32]
-
-    def _ranges(self, percentile: float) -> Ranges:
+    def _extremes(self, percentile: float) -> Extremes:
         with self._lock:
             if percentile not in self._measured:
                 self._measured[percentile] = self._cache.retrying(lambda: self._measure(percentile))
             return self._measured[percentile]
 
-    def _measure(self, percentile: float) -> Ranges:
+    def _measure(self, percentile: float) -> Extremes:
         graph, device = self._graph, self._executor.device
         seen: dict[Place, _Magnitudes] = defaultdict(_Magnitudes)
 
@@ -121,12 +164,12 @@ class Calibrator:
         compiled = compile(graph, self._reference.set("*", inputs="mxfp8"))
         for batch in self._batches:
             executor.run(compiled, graph.feeds(batch), [port.tensor for port in graph.outputs])
-        ranges: dict[str, list[float | None]] = defaultdict(list)
+        ranges: dict[str, list[tuple[float, float] | None]] = defaultdict(list)
         for index, slots in operands_of(graph).activations.items():
             for slot in slots:
                 found = seen.get((index, slot))
                 ranges[str(graph.nodes[index].layer)].append(
-                    (found.at(percentile) or None) if found else None
+                    found.extremes(percentile) if found else None
                 )
         return {path: tuple(found) for path, found in ranges.items()}
 
@@ -135,26 +178,31 @@ class _Magnitudes:
     """A tensor's finite magnitudes over all batches, in memory that does not grow with them."""
 
     def __init__(self) -> None:
-        self._absmax = 0.0
+        self._low = self._high = 0.0
         self._bins: Counter[int] = Counter()
 
     def add(self, device: Device, x: Array, *, histogram: bool) -> None:
         if not x.size:
             return
         x = device.round(x, FLOAT32, saturate=True).reshape(1, -1, 1)
-        self._absmax = max(self._absmax, float(device.block_absmax(x, 1024).max()))
+        low, high = float(x.min()), float(x.max())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            finite = device.xp.where(device.xp.isfinite(x), x, 0)
+            low, high = float(finite.min()), float(finite.max())
+        self._low, self._high = min(self._low, low), max(self._high, high)
         if histogram:
             bins = (device.download(x).reshape(-1).view(np.int32) & 0x7FFFFFFF) >> _DROPPED_BITS
             counts = np.bincount(bins)[:_FINITE_BINS]
             used = np.flatnonzero(counts)
             self._bins.update(dict(zip(used.tolist(), counts[used].tolist(), strict=True)))
 
-    def at(self, percentile: float) -> float:
-        if not self._bins:
-            return self._absmax
-        bins = sorted(self._bins)
-        totals = np.cumsum([self._bins[each] for each in bins])
-        chosen = bins[int(np.searchsorted(totals, totals[-1] * percentile / 100))]
-        upper = float(np.int32((chosen + 1 << _DROPPED_BITS) - 1).view(np.float32))
-        # Where that share of the values is zero, a range of zero would lose all the others.
-        return min(upper, self._absmax) if chosen else self._absmax
+    def extremes(self, percentile: float) -> tuple[float, float]:
+        """Return the lowest and the highest value, both within a percentile of the magnitudes."""
+        limit = math.inf
+        if self._bins:
+            bins = sorted(self._bins)
+            totals = np.cumsum([self._bins[each] for each in bins])
+            # Where that share of the values is zero, a range of zero would lose all the others.
+            if chosen := bins[int(np.searchsorted(totals, totals[-1] * percentile / 100))]:
+                limit = float(np.int32((chosen + 1 << _DROPPED_BITS) - 1).view(np.float32))
+        return max(self._low, -limit), min(self._high, limit)

@@ -5,8 +5,10 @@ as the notebook showed.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
 
 from explorer.formats.floats import FLOAT32, FLOAT64, FloatFormat, format_of, widest
 from explorer.formats.layout import QuantLayout
@@ -14,8 +16,14 @@ from explorer.graph.graph import Graph, Node, Storage
 from explorer.graph.operands import Operands, operands_of
 from explorer.graph.roles import roles_of
 from explorer.plan.plan import Plan
+from explorer.quantize.fit import Fit
+from explorer.quantize.tensor import QuantizedTensor
 
 Formats = tuple[FloatFormat | None, ...]
+
+# A convolution sums over neighbours, so what shares a scale there is the whole sample.
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv", "CausalConvWithState")
+_OF_A_SAMPLE = tuple(range(1, 8))
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +34,7 @@ class Step:
     writes: Formats
     # By slot, the operands that pass through a narrow format, and then back to the one read.
     narrows: Mapping[int, QuantLayout]
+    corrections: tuple[str, ...] = ()  # The keys of the fits that changed a bias which it reads.
 
     def storage(self, slot: int) -> Storage | None:
         """How the copy of a weight that this input reads is stored."""
@@ -39,6 +48,20 @@ class CompiledPlan:
     steps: tuple[Step, ...]  # One for each node.
     formats: dict[str, FloatFormat]  # Of each float tensor as it is produced, or was loaded.
     copies: dict[str, tuple[Storage, ...]]  # The formats needed of each float weight.
+    # The weights that are not simply rounded to nearest: from an export, or refined.
+    fitted: Mapping[tuple[str, QuantLayout], QuantizedTensor] = field(default_factory=dict)
+    fits: tuple[Fit, ...] = ()  # Those of the plan that changed something.
+    biases: Mapping[str, np.ndarray] = field(default_factory=dict)  # As those corrected them.
+
+    @property
+    def balances(self) -> dict[bytes, str | None]:
+        """Each different set of balancing factors, with the first layer that needs it."""
+        found: dict[bytes, str | None] = {}
+        for node, step in zip(self.graph.nodes, self.steps, strict=True):
+            for layout in step.narrows.values():
+                if layout.balance:
+                    found.setdefault(layout.balance.content, node.layer)
+        return found
 
 
 class Restrictions(Protocol):
@@ -68,6 +91,7 @@ def compile(
         if all(formats[state] is fmt for state, fmt in found.items()):
             break
         fed_back = found
+    compiled = _refined(compiled)
     if target:
         target.check(compiled)
     return compiled
@@ -125,11 +149,55 @@ def _narrows(
     if own and own.inputs and own.inputs.changes(dtype):
         ranges = plan.calibration.ranges.get(str(node.layer), ())
         for slot, activation in operands.activations.get(position, {}).items():
-            if not own.inputs.is_static:
-                narrows[slot] = QuantLayout(own.inputs, activation.axes)
-            elif ranges and ranges[activation.ordinal] is not None:
-                narrows[slot] = QuantLayout(own.inputs, range=ranges[activation.ordinal])
+            fmt = own.inputs.for_inputs
+            if not fmt.is_static:
+                by_sample = fmt.per_token and node.op in _CONVOLUTIONS and slot == 0
+                narrows[slot] = QuantLayout(fmt, _OF_A_SAMPLE if by_sample else activation.axes)
+            elif ranges and (found := ranges[activation.ordinal]) is not None:
+                low, high = found if isinstance(found, tuple) else (-found, found)
+                narrows[slot] = QuantLayout.of_range(fmt, low, high)
     return narrows
+
+
+def _refined(compiled: CompiledPlan) -> CompiledPlan:
+    """Put an export's weights and the plan's fits in place, where their formats still hold."""
+    graph, steps = compiled.graph, list(compiled.steps)
+
+    def holds(fit: Fit) -> bool:
+        layouts = (steps[index].narrows.get(slot) for index, slot in fit.formats)
+        return [each and each.format for each in layouts] == list(fit.formats.values())
+
+    fits = tuple(x for x in compiled.plan.calibration.refinement.fits if x.methods and holds(x))
+    stored = (each for each in graph.prequantized.values() if isinstance(each, QuantizedTensor))
+    weights = {
+        (each.name, each.layout.unrefined): each
+        for each in (*stored, *(fit.weight for fit in fits if fit.weight))
+    }
+    if not fits and not weights:
+        return compiled
+    inputs = {place: layout for fit in fits for place, layout in fit.inputs.items()}
+    correctors = {name: fit.key for fit in fits for name in fit.biases}
+
+    def fitted(name: str, storage: Storage) -> Any:
+        found = weights.get((name, storage)) if isinstance(storage, QuantLayout) else None
+        return found.layout if found else storage
+
+    for index, (node, step) in enumerate(zip(graph.nodes, compiled.steps, strict=True)):
+        corrections = tuple(correctors[name] for name in node.inputs if name in correctors)
+        if step.narrows or corrections:
+            narrows = {
+                slot: inputs.get((index, slot)) or fitted(node.inputs[slot], layout)
+                for slot, layout in step.narrows.items()
+            }
+            steps[index] = replace(step, narrows=narrows, corrections=corrections)
+    return replace(
+        compiled,
+        steps=tuple(steps),
+        copies={n: tuple(fitted(n, x) for x in each) for n, each in compiled.copies.items()},
+        fitted={(each.name, each.layout): each for each in weights.values()},
+        fits=fits,
+        biases={name: bias for fit in fits for name, bias in fit.biases.items()},
+    )
 
 
 def reference_plan(graph: Graph, fmt: FloatFormat | None = None) -> Plan:

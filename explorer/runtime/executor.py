@@ -225,8 +225,7 @@ class Executor:
             return self.master(name, device) if stored else on_each(device.upload, x)
         if stored:
             layout = compiled.steps[index].narrows.get(slot)
-            source = compiled.formats[name]
-            return self._stored.read(name, source, fmt, layout, device, measurements)
+            return self._stored.read(compiled, name, fmt, layout, device, measurements)
 
         source, saturate = compiled.formats[name], name in self._roles.saturating
         probe: StatsRequest | None = None

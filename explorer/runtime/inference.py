@@ -11,6 +11,7 @@ from explorer.formats.layout import QuantLayout
 from explorer.graph.roles import roles_of
 from explorer.ops.narrow import upcast
 from explorer.runtime.batch_pass import Batch
+from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.executor import Executor
 from explorer.runtime.measurements import Measurements
 from explorer.runtime.program import Program
@@ -58,8 +59,8 @@ class _Resident(StoredReader):
 
     def read(
         self,
+        compiled: CompiledPlan,
         name: str,
-        source: FloatFormat,
         fmt: FloatFormat,
         layout: QuantLayout | None,
         device: Device,
@@ -67,5 +68,5 @@ class _Resident(StoredReader):
     ) -> Array:
         key = name, fmt, layout, device
         if key not in self._held:
-            self._held[key] = super().read(name, source, fmt, layout, device, None)
+            self._held[key] = super().read(compiled, name, fmt, layout, device, None)
         return self._held[key]

@@ -25,7 +25,9 @@ class Program:
             history = [self.keys[name] for name in sorted(unit.inputs)]
             for index in unit.nodes:
                 step = self.compiled.steps[index]
-                history.append(_describe(step.reads, step.writes, *step.narrows.items()))
+                history.append(
+                    _describe(step.reads, step.writes, *step.narrows.items(), step.corrections)
+                )
             upstream = b"".join(history)
             if len(unit.nodes) > 1:
                 upstream = _digest("", upstream)

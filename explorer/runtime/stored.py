@@ -21,22 +21,24 @@ class StoredReader:
 
     def read(
         self,
+        compiled: CompiledPlan,
         name: str,
-        source: FloatFormat,
         fmt: FloatFormat,
         layout: QuantLayout | None,
         device: Device,
         measurements: Measurements | None,
     ) -> Array:
         exported = self._graph.prequantized.get((name, fmt))
-        source = source if exported is None else fmt
+        source = compiled.formats[name] if exported is None else fmt
         probe: StatsRequest | None = None
         if measurements and not fmt.holds(source) and measurements.lacks((name, fmt)):
             probe = measurements.probe((name, fmt))
         if layout:
             if probe:
                 device.measure(self._weights.master(name, device), fmt, probe)
-            return self._narrow_weight(name, layout, fmt, measurements)
+            return self._narrow_weight(compiled, name, layout, fmt, measurements)
+        if (bias := compiled.biases.get(name)) is not None:
+            return device.round(self._weights.placed(bias, device), fmt, saturate=True, probe=probe)
         key = name, fmt, device
         if not probe and (y := self._weights.copies.get(key)) is not None:
             return y
@@ -69,15 +71,19 @@ class StoredReader:
         return x
 
     def _narrow_weight(
-        self, name: str, layout: QuantLayout, fmt: FloatFormat, measurements: Measurements | None
+        self,
+        compiled: CompiledPlan,
+        name: str,
+        layout: QuantLayout,
+        fmt: FloatFormat,
+        measurements: Measurements | None,
     ) -> Array:
         key, tag = (name, layout, fmt), (name, layout)
         probe = measurements.probe(tag) if measurements and measurements.lacks(tag) else None
         if not probe and (y := self._weights.copies.get(key)) is not None:
             return y
-        is_stored = tag in self._graph.prequantized
-        resident = None if is_stored else self._weights.master(name, self._device)
-        weight = self._weights.quantized(name, layout, resident, keep=self._keeps_copies)
+        resident = None if tag in compiled.fitted else self._weights.master(name, self._device)
+        weight = self._weights.quantized(compiled, name, layout, resident, keep=self._keeps_copies)
         y = weight.dequantized(self._device, fmt, probe, resident)
         if self._keeps_copies:
             self._weights.keep(key, y)

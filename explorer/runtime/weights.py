@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.recast import recast
 from explorer.ops.narrow import upcast
-from explorer.quantize.fitting import fit_key, fitted
+from explorer.plan.plan import with_refinement
+from explorer.quantize.methods.nearest import nearest
 from explorer.quantize.tensor import QuantizedTensor
 from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.priority_cache import PriorityCache
@@ -53,30 +55,43 @@ class Weights:
         return x
 
     def quantized(
-        self, name: str, layout: QuantLayout, resident: Array | None = None, *, keep: bool = True
+        self,
+        compiled: CompiledPlan,
+        name: str,
+        layout: QuantLayout,
+        resident: Array | None = None,
+        *,
+        keep: bool = True,
     ) -> QuantizedTensor:
         """Return a weight fitted to a layout. ``resident`` is its master, if that is at hand."""
-        key = fit_key(name, layout)
-        if (found := self.copies.get(key)) is None:
-            graph = self._graph
-            found = fitted(name, graph.stored[name], layout, graph.prequantized, resident)
-            if keep and not found.is_encoded:
+        key = name, layout, "nearest"
+        if (found := compiled.fitted.get((name, layout)) or self.copies.get(key)) is None:
+            found = nearest(name, self._graph.stored[name], layout, resident)
+            if keep:
                 self.keep(key, found)
         return found
 
     def deployed(self, compiled: CompiledPlan) -> Graph:
         """Return the graph that an export holds: with this plan, and these very fitted weights."""
-        fits: dict[tuple[str, Storage], QuantizedTensor] = {
-            (name, storage): self.quantized(name, storage)
+        fitted: dict[tuple[str, Storage], Any] = {
+            (name, storage): self.quantized(compiled, name, storage)
             for name, copies in compiled.copies.items()
             for storage in copies
             if isinstance(storage, QuantLayout)
         }
-        graph = recast(self._graph, compiled.plan)
-        return replace(graph, prequantized={**graph.prequantized, **fits})
+        fits = [fit.exported() for fit in compiled.fits]
+        refinement = replace(compiled.plan.calibration.refinement, fits=fits)
+        graph = recast(self._graph, with_refinement(compiled.plan, refinement))
+        kept = {
+            (name, storage): x
+            for (name, storage), x in graph.prequantized.items()
+            if name not in compiled.biases
+        }
+        weights = {**graph.weights, **compiled.biases}
+        return replace(graph, weights=weights, prequantized=kept | fitted)
 
     def placed(self, x: np.ndarray, device: Device) -> Array:
-        """Return what was computed on the host from shapes alone, sent to the device just once."""
+        """Return a small array that was computed on the host, sent to the device just once."""
         key = "", None, (x.shape, x.dtype, hashlib.blake2b(x.tobytes()).digest())
         if (y := self.copies.get(key)) is None:
             self.keep(key, y := device.upload(x))

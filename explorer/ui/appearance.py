@@ -1,6 +1,7 @@
 """How formats and numbers look, everywhere in the widget."""
 
 import math
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -42,7 +43,12 @@ _LOOKS = {
     "float8_e4m3fn": Look("#b5651d", _star(3, 90)),
     "float8_e5m2": Look("#c9a27c", _star(3, 270)),
     "int8": Look("#cc79a7", _star(4)),
+    "int7": Look("#d98f8f", _star(7)),
+    "int6": Look("#c46ac4", _star(6, 30)),
+    "int5": Look("#a666d1", _star(10, 180, 0.6)),
     "int4": Look("#8a5fdc", _star(3, 180)),
+    "int3": Look("#6a6fe8", _star(3)),
+    "int2": Look("#7d8ca3", _star(6, 180, 0.3)),
     "mxfp8": Look("#2ab7b0", _star(5)),
     "mxfp6": Look("#1b7f96", _star(6, 0, 0.4)),
     "mxfp4": Look("#b8306f", _star(10, 0, 0.5)),
@@ -52,8 +58,12 @@ CUSTOM = Look("#a09a55", _star(8, 45, 0.45))
 
 
 def look_of(fmt: Format) -> Look:
-    """Return a format's colour and marker. All int4 look alike, and so do all custom floats."""
-    name = preset_of(fmt).name if isinstance(fmt, QuantFormat) else fmt.name
+    """Return a format's colour and marker. One element looks alike under any scales."""
+    name = re.sub(
+        r"^u|_(absmax|dynamic|ceil)$",
+        "",
+        preset_of(fmt).name if isinstance(fmt, QuantFormat) else fmt.name,
+    )
     return _LOOKS.get(name, CUSTOM)
 
 

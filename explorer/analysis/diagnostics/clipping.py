@@ -23,9 +23,13 @@ class Clip:
 
     @property
     def is_heavy(self) -> bool:
-        calibrated = self.layout.range
-        if calibrated is not None and self.found.absmax >= _FAR_OUT * calibrated:
+        layout = self.layout
+        if layout.range is not None and self.found.absmax >= _FAR_OUT * max(
+            layout.range, -layout.low
+        ):
             return True
+        if layout.format.scale.is_searched:  # It clips just where that lowers the error.
+            return False
         share = _HEAVY_IN_BLOCKS if self.layout.format.has_blocks else _HEAVY
         return self.found.overflows >= share * self.found.count
 

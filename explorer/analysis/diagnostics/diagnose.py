@@ -24,6 +24,7 @@ from explorer.graph.operands import operands_of
 from explorer.graph.roles import roles_of
 from explorer.objectives.drift import Drift
 from explorer.objectives.parts import Parts
+from explorer.plan.calibration import METHODS
 from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.measurements import COMPARED, Tag
 from explorer.runtime.program import Program
@@ -121,6 +122,10 @@ class Diagnostics:
         local_errors = functools.cache(functools.partial(self.local_errors.of, program))
         # A layer that gives an output shows that output's drift, with its parts.
         final = {_unmoved(graph, tensor): drift for tensor, drift in outputs.items()}
+        refined: dict[str, set[str]] = {}
+        for fit in program.compiled.fits:
+            for path in fit.layers:
+                refined.setdefault(path, set()).update(fit.methods)
         results = {}
         for path, indices in graph.layers.items():
             nodes = [graph.nodes[index] for index in indices]
@@ -145,6 +150,7 @@ class Diagnostics:
                 dtype=program.plan[path].dtype,
                 precision=program.plan[path],
                 effective=operands_of(graph).effective(path, program.plan[path]),
+                refined=tuple(each for each in METHODS if each in refined.get(path, ())),
                 shape=shapes.get(layer_outputs[-1], ()),
                 bytes=sizes[path],
                 output_bytes=math.prod(shapes.get(layer_outputs[-1], (0,))) * bits // 8,

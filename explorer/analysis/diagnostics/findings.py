@@ -155,9 +155,10 @@ def _clips(clip: Clip) -> str:
     amount = f"{100 * share:.3g}%" if share > 0 else f"{clipped.overflows:,.0f}"
     fact = f"clips {amount} of the values of {operand}, which reach {clipped.absmax:.6g}"
     if layout.range is not None:
+        low = f"{layout.low:.6g} to " * fmt.has_zero_point
         return (
-            f"{fact}, to the {layout.range:.6g} for which {fmt} was calibrated: calibrate it on "
-            "these inputs with a higher percentile, or leave the layer's inputs in its dtype"
+            f"{fact}, to the {low}{layout.range:.6g} for which {fmt} was calibrated: calibrate "
+            "it on these inputs with a higher percentile, or leave the layer's inputs in its dtype"
         )
     scaled = " times their scale" if fmt.is_scaled else ""
     return f"{fact}, to {fmt}'s limit of {fmt.element.max:g}{scaled}: choose another format"

@@ -13,6 +13,7 @@ class LayerResult:
     dtype: FloatFormat
     precision: Precision
     effective: Precision  # The same, without the narrow formats that have no effect on it.
+    refined: tuple[str, ...] = ()  # The methods of refining that it kept: balance, gptq and bias.
     shape: tuple[int, ...]  # Of its output, for the first batch.
     bytes: int  # Of its parameters.
     output_bytes: int  # For the first batch.

@@ -92,6 +92,7 @@ class Cpu(Device):
         block: int,
         element: Element,
         *,
+        zeros: Array | None = None,
         rescale: bool = True,
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
@@ -99,7 +100,7 @@ class Cpu(Device):
         from explorer.devices.cpu import scaling
 
         limits = _limits(fmt, FLOAT32.dtype, True)
-        y, absmax, clipped = scaling.quantize(x, scales, block, element, rescale, limits)
+        y, absmax, clipped = scaling.quantize(x, scales, zeros, block, element, rescale, limits)
         if probe:
             for name, value in (("absmax", absmax), ("overflows", clipped), ("count", x.size)):
                 probe.row[COLUMNS[name]] = value
@@ -107,6 +108,9 @@ class Cpu(Device):
 
     def matmul(self, a: Array, b: Array) -> Array:
         return products.matmul(a, b)
+
+    def gram(self, rows: Array, total: Array) -> None:
+        products.add_gram(rows, total)
 
     def convolve(self, x: Array, weight: Array, window: Window2d, group: int) -> Array:
         from explorer.devices.cpu import windows

@@ -1,6 +1,7 @@
 """Matrix products on the CPU, cut into tiles that one thread of BLAS computes."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -37,6 +38,19 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
     parallel_for(multiply, _tiles(batch, m, k, n))
     return y
+
+
+def add_gram(rows: np.ndarray, total: np.ndarray) -> None:
+    """Add the tiles of ``rows.T @ rows`` that are on or above the diagonal, for half the work."""
+    count, width = rows.shape
+    most = min(_ROWS * 2, math.ceil(width / 2)) if count * width**2 > 2 * TASK else width
+    parts = slices(width, most)
+
+    def add(tile: tuple[slice, slice]) -> None:
+        total[tile] += rows[:, tile[0]].T @ rows[:, tile[1]]
+
+    # Those on the diagonal take half as long, and so come last.
+    parallel_for(add, [*itertools.combinations(parts, 2), *zip(parts, parts, strict=True)])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,6 +13,7 @@ from explorer.devices.cpu.products import slices
 from explorer.formats.elements import Element
 
 _PART, _SHARED_PART = 2**18, 2**14  # Values.
+_NO_ZEROS = np.empty((0, 0, 0), np.float32)
 
 Subscript = tuple[slice, ...]
 
@@ -29,6 +30,7 @@ def block_absmax(x: np.ndarray, block: int) -> np.ndarray:
 def quantize(
     x: np.ndarray,
     scales: np.ndarray,
+    zeros: np.ndarray | None,
     block: int,
     element: Element,
     rescale: bool,
@@ -37,13 +39,16 @@ def quantize(
     """Return the rounded values, their largest finite magnitude before, and the count clipped."""
     y, each = buffers.empty(x.shape), max(_SHARED_PART // x.shape[2], 1)
     found = np.empty((math.ceil(x.shape[0] * x.shape[1] / each), 2))
-    given = readable(x), scales.astype(np.float32, order="C"), block, _described(element), rescale
+    scales = scales.astype(np.float32, order="C")
+    zeros = _NO_ZEROS if zeros is None else zeros.astype(np.float32, order="C")
+    given = readable(x), scales, zeros, block, described(element), rescale
     parallel_kernel(functools.partial(kernels.quantize, *given, limits, y, found, each), len(found))
     return y, found[:, 0].max(), found[:, 1].sum()
 
 
 @functools.cache
-def _described(element: Element) -> tuple[np.float32, ...]:
+def described(element: Element) -> tuple[np.float32, ...]:
+    """Return an element as the kernels take it."""
     # Adding +0 turns -0 into +0, and adding -0 changes nothing.
     zero, to_shifter = 0.0 if element.is_integer else -0.0, 2.0 ** (23 - element.mantissa_bits)
     limits = element.smallest_normal, to_shifter, element.lowest, element.max, zero

@@ -89,25 +89,26 @@ class Gpu(Device):
         block: int,
         element: Element,
         *,
+        zeros: Array | None = None,
         rescale: bool = True,
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
     ) -> Array:
-        given = scaling.scaling_by("given", of_blocks=scales)
+        given = scaling.scaling_by("given", of_blocks=scales, zeros=zeros)
         return scaling.quantize(x, given, block, element, rescale, fmt, probe)
 
     def fused_quantize(
         self,
         x: Array,
         layout: QuantLayout,
-        scale: float | None,
+        fixed: tuple[float, float] | None,
         fmt: FloatFormat,
         probe: StatsRequest | None,
     ) -> Array | None:
         fits = x.dtype in KINDS and x.size and fmt.arithmetic == np.float32
-        if not fits or (scale is None and not layout.format.has_blocks):
+        if not fits or (fixed is None and not scaling.has_rule(layout, x.shape)):
             return None
-        return scaling.fake_quantize(x, layout, scale, fmt, probe)
+        return scaling.fake_quantize(x, layout, fixed, fmt, probe)
 
     def matmul(self, a: Array, b: Array) -> Array:
         if format_of(a.dtype) is None:

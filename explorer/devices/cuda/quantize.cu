@@ -9,13 +9,13 @@ struct Grid {
   double smallest_normal, max;
 };
 
-// Where a block's scale comes from. The last three derive it from the block's absmax.
-enum Rule { FIXED, GIVEN, RATIO, POWER, TWO_LEVELS };
+// Where a block's scale comes from. The last four derive it from the block's absmax.
+enum Rule { FIXED, GIVEN, RATIO, POWER, POWER_UP, TWO_LEVELS };
 
 struct Scaling {
   long long rule;
-  double fixed;
-  const double *of_blocks, *tensor_absmax;
+  double fixed, fixed_zero;
+  const double *of_blocks, *zeros, *tensor_absmax;  // `zeros` may be null.
 };
 
 __device__ inline double power_in(double size) {
@@ -90,7 +90,11 @@ __device__ inline double scale_of(const Scaling& scaling, long long block, doubl
   const double found = scaling.of_blocks[block];
   if (scaling.rule == GIVEN) return found;
   if (scaling.rule == RATIO) return ratio(found, max);
-  if (scaling.rule == POWER) return fmax(power_in(found) / power_in(max), SMALLEST_SINGLE / 2);
+  if (scaling.rule != TWO_LEVELS) {
+    const double down = power_in(found) / power_in(max);
+    const bool doubled = scaling.rule == POWER_UP && found > down * max;
+    return fmax(doubled ? 2 * down : down, SMALLEST_SINGLE / 2);
+  }
   const double wanted = fmin(fmax(found / as_single(max * second), 1.0 / 512), 448.0);
   return as_single(rounded_to(as_single(wanted), 3, 1.0 / 64) * second);  // In E4M3.
 }
@@ -116,19 +120,22 @@ extern "C" __global__ void quantize(const void* x, long long x_kind, void* y, lo
       store_bits(y, y_kind, i, bits);
       continue;
     }
-    double scale = scaling.fixed;
+    double scale = scaling.fixed, zero = scaling.fixed_zero;
     if (scaling.rule != FIXED) {
       const long long line = i / inner, part = line / length * parts + line % length / block;
       scale = scale_of(scaling, part * inner + i % inner, element.max, second);
+      if (scaling.zeros) zero = scaling.zeros[part * inner + i % inner];
     }
-    const double limit = bits >> 31 ? -lowest : element.max;
-    double size = as_single(fmin(from_bits(magnitude) / scale, 2 * limit));
+    const u32 scaled_sign = (bits ^ magnitude) ^ (scale < 0 ? 0x80000000u : 0u);
+    const double limit = scaled_sign ? zero - lowest : element.max - zero;
+    scale = fabs(scale);
+    double size = as_single(fmin(from_bits(magnitude) / scale, 2 * element.max - lowest));
     size = rounded_to(size, element.mantissa_bits, element.smallest_normal);
     clipped += size > limit;
     size = fmin(size, limit);
     if (rescale) size = as_single(size * scale);
     // An integer's zero has no sign, but a value that only the target rounds to zero keeps its own.
-    const u32 sign = size > 0 || signed_zero ? bits ^ magnitude : 0u;
+    const u32 sign = size > 0 || signed_zero ? (rescale ? bits ^ magnitude : scaled_sign) : 0u;
     size = fmin(rounded_to(size, target.mantissa_bits, target.smallest_normal), target.max);
     u32 result;
     convert(double_bits(size), result);

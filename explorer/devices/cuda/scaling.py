@@ -25,7 +25,7 @@ from explorer.formats.layout import QuantLayout
 
 _VALUES_PER_THREAD = 16
 _SHORTEST_FOR_A_WARP = 128
-_RULES = ("fixed", "given", "float32", "e8m0", "e4m3")  # As `Rule` in quantize.cu.
+_RULES = ("fixed", "given", "float32", "e8m0", "e8m0 up", "e4m3")  # As `Rule` in quantize.cu.
 
 
 def block_absmax(x: Array, block: int, tensor_absmax: Array | None = None) -> Array:
@@ -45,27 +45,43 @@ def block_absmax(x: Array, block: int, tensor_absmax: Array | None = None) -> Ar
     return absmax
 
 
+def has_rule(layout: QuantLayout, shape: tuple[int, ...]) -> bool:
+    """Whether the kernel can find a tensor's scales itself."""
+    if layout.is_whole or layout.format.scale.name not in _RULES:
+        return False
+    return layout.format.has_blocks or layout.summed(shape) == list(range(*layout.span(shape)))
+
+
 def fake_quantize(
-    x: Array, layout: QuantLayout, scale: float | None, fmt: FloatFormat, probe: StatsRequest | None
+    x: Array,
+    layout: QuantLayout,
+    fixed: tuple[float, float] | None,
+    fmt: FloatFormat,
+    probe: StatsRequest | None,
 ) -> Array:
-    """Round ``x`` under a fixed ``scale``, or else under scales found from each block's values."""
+    """Round ``x`` under a ``fixed`` scale and zero point, or else under each block's own scale."""
     blocks, block = contiguous(x).reshape(layout.folded(x.shape)), layout.block(x.shape)
-    if scale is None:
+    if fixed is None:
         rule = layout.format.scale.name
         tensor_absmax = cupy.zeros((), np.float64) if layout.format.scale.has_tensor_scale else None
         absmax = block_absmax(blocks, block, tensor_absmax)
         scaling = scaling_by(rule, of_blocks=absmax, tensor_absmax=tensor_absmax)
     else:
-        scaling = scaling_by("fixed", fixed=scale)
+        scaling = scaling_by("fixed", fixed)
     y = quantize(blocks, scaling, block, layout.format.element, True, fmt, probe)
     return y.reshape(x.shape)
 
 
 def scaling_by(
-    rule: str, fixed: float = 0, of_blocks: Array | None = None, tensor_absmax: Array | None = None
+    rule: str,
+    fixed: tuple[float, float] = (0, 0),
+    of_blocks: Array | None = None,
+    zeros: Array | None = None,
+    tensor_absmax: Array | None = None,
 ) -> np.ndarray:
     """Return the kernel's ``Scaling``. The caller must keep the arrays alive until the launch."""
-    return record("qdPP", _RULES.index(rule), fixed, address(of_blocks), address(tensor_absmax))
+    arrays = map(address, (of_blocks, zeros, tensor_absmax))
+    return record("qddPPP", _RULES.index(rule), *fixed, *arrays)
 
 
 def quantize(

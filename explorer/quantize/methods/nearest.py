@@ -1,22 +1,22 @@
-"""Rounding to nearest, under scales that fit the largest magnitudes."""
-
-from collections.abc import Mapping
+"""Rounding to nearest, under the scales of the format's own rule."""
 
 import numpy as np
 
 from explorer.devices import Array, device_of
 from explorer.formats.floats import FLOAT32
-from explorer.quantize.scales import absmax_scales
-from explorer.quantize.tensor import FitKey, QuantizedTensor
+from explorer.formats.layout import QuantLayout
+from explorer.quantize.scales import Scales, scales_of
+from explorer.quantize.tensor import QuantizedTensor
 
 
-class Nearest:
-    name = "nearest"
-    statistics: tuple[str, ...] = ()
-
-    def fit(
-        self, key: FitKey, weight: np.ndarray, resident: Array, statistics: Mapping[str, Array]
-    ) -> QuantizedTensor:
-        device = device_of(resident)
-        x = device.round(resident, FLOAT32, saturate=True)
-        return QuantizedTensor(key, absmax_scales(device, x, key.layout), weight)
+def nearest(
+    name: str, weight: np.ndarray, layout: QuantLayout, resident: Array | None = None
+) -> QuantizedTensor:
+    """Fit a weight. ``resident`` is the same weight on the device that is to read the result."""
+    resident = weight if resident is None else resident
+    device = device_of(resident)
+    source = weight if layout.format.scale.is_searched else resident  # The search is on the host.
+    worker = device_of(source)
+    scales = scales_of(worker, worker.round(source, FLOAT32, saturate=True), layout)
+    placed = Scales(*(each if each is None else device.upload(each) for each in scales))
+    return QuantizedTensor(name, layout, placed, weight)

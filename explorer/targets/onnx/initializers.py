@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from explorer.castable.tensors import Entries, Tensors
+from explorer.castable.file import Content
+from explorer.formats.balance import Balance
 from explorer.formats.layout import QuantLayout, Shape
 from explorer.graph.graph import Node, Storage
 from explorer.importers.onnx.tensors import from_raw_bytes, raw_bytes
@@ -22,12 +23,17 @@ class Initializer:
 
 
 class Initializers:
-    def __init__(self, tensors: Tensors, entries: Entries, g: NodeEmitter) -> None:
-        self.tensors, self.entries, self._g = tensors, entries, g
+    def __init__(self, content: Content, g: NodeEmitter) -> None:
+        self.tensors, self.entries, self._factors = (
+            content.tensors,
+            content.entries,
+            content.factors,
+        )
+        self._g = g
         self.written: dict[str, Initializer] = {}  # By the keys of the checkpoint.
         self._keys = {
             (entry["of"], entry["format"], tuple(entry.get("axes", ()))): key
-            for key, entry in entries.items()
+            for key, entry in self.entries.items()
         }
 
     def key(self, name: str, storage: Storage | None) -> str:
@@ -39,6 +45,20 @@ class Initializers:
     def plain(self, key: str) -> Value:
         array = self.tensors[key]
         return self.typed(key, array.dtype, array.shape)
+
+    def factors(self, balance: Balance, shape: Shape) -> Value:
+        """Return a balance's factors in float32, to broadcast against a tensor of this shape."""
+        g = self._g
+
+        def shaped() -> Value:
+            if balance.groups > 1:
+                return g.constant(balance.shaped(shape))
+            x = g.cast(self.plain(self._factors[balance.content]), np.float32)
+            wanted = balance.shaped(shape).shape
+            return x if len(wanted) == 1 else g.emit("Reshape", x, g.integers(*wanted))
+
+        with g.in_main_graph():
+            return g.shared((balance, shape if balance.groups > 1 else len(shape)), shaped)
 
     def typed(
         self, key: str, dtype: Dtype, shape: Shape, *, transposed: bool = False, name: str = ""

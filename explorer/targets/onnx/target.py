@@ -18,7 +18,7 @@ from explorer.plan.precision import Precision
 from explorer.storage.destinations import Destination
 from explorer.targets.base import Deployment, Reasons, Target, Written, refusal
 
-_RUNTIME_ELEMENTS = frozenset(("int8", "int4", "float8_e4m3fn", "float8_e5m2"))
+_RUNTIME_ELEMENTS = frozenset(("int8", "uint8", "int4", "uint4", "float8_e4m3fn", "float8_e5m2"))
 _ELEMENTS = _RUNTIME_ELEMENTS | {"float4_e2m1fn"}  # Those that DequantizeLinear is written for.
 
 
@@ -40,7 +40,7 @@ class Onnx(Target):
         return None if dtype.is_native else dtype.name
 
     def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
-        if fmt.element.name not in _ELEMENTS or not (is_weight or fmt.is_static):
+        if fmt.element.name not in _ELEMENTS or (fmt.has_blocks and not is_weight):
             return f"{fmt} {'weights' if is_weight else 'inputs'}"
         is_inside = node.op == "Attention" and not is_weight
         return f"{fmt} inputs inside a fused Attention" if is_inside else None
@@ -67,6 +67,6 @@ class OnnxRuntime(Onnx):
     name, _must_load = "onnxruntime", True
 
     def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
-        """Also refuse FP4 elements and non-float32 scales, which its DequantizeLinear lacks."""
-        has_kernel = fmt.element.name in _RUNTIME_ELEMENTS and fmt.scale.dtype == np.float32
+        """Also refuse FP4 elements and 8-bit scales, which its DequantizeLinear lacks."""
+        has_kernel = fmt.element.name in _RUNTIME_ELEMENTS and fmt.scale.dtype.itemsize > 1
         return super().operand_objection(node, fmt, is_weight=is_weight) if has_kernel else fmt.name

@@ -18,6 +18,7 @@ from explorer.targets.onnx import (
     quantization,
     regions,
 )
+from explorer.targets.onnx.balancing import Balancing
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.initializers import Initializers
 from explorer.targets.onnx.lowering import LoweringContext, Shapes, lower
@@ -34,7 +35,8 @@ class Writer:
         graph = compiled.graph
         self.graph, self.compiled, self.shapes = graph, compiled, shapes
         self.g = NodeEmitter(opset, (port.name for port in (*graph.inputs, *graph.outputs)))
-        self.initializers = Initializers(content.tensors, content.entries, self.g)
+        self.initializers = Initializers(content, self.g)
+        self._balancing = Balancing(compiled, shapes)
         self.values = {port.tensor: Value(port.name, port.dtype) for port in graph.inputs}
         self.refusals: dict[str, list[str]] = {}  # For each reason, the layers.
         self._saturation = Saturation(compiled)
@@ -79,14 +81,27 @@ class Writer:
             # Any copy will do, and a narrow one may not have the weight's shape.
             return g.emit("ConstantOfShape", g.integers(*self.graph.weights[name].shape))
         with g.naming(None, f"{name}_{layout.format if layout else fmt}"):
+            place, stored, balancing = (index, slot), self.initializers, self._balancing
+            restores, divisor = place not in balancing.cancelled, balancing.divided.get(place)
             if layout and fmt and name in self.graph.weights:
-                key = self.initializers.key(name, layout)
-                transposed = (name, layout) in self._transposed
+                form = quantization.Form((name, layout) in self._transposed, restores, divisor)
                 return quantization.narrow_weight(
-                    g, self.initializers, key, layout, fmt, transposed=transposed
+                    g, stored, stored.key(name, layout), layout, fmt, form
                 )
             x = self.converted(name, self._found(name, fmt), fmt)
-            return quantization.narrow_input(g, x, layout, fmt) if layout and fmt else x
+            if divisor:
+                x = g.emit("Div", x, stored.factors(divisor, self.graph.stored[name].shape))
+            if not (layout and fmt):
+                return x
+            if (rank := self.rank(name)) is None and (layout.balance or layout.range is None):
+                raise Inexpressible(f"{layout.format} inputs that no batch has reached")
+            shape = (1,) * (rank or 0)
+            factors = stored.factors(layout.balance, shape) if layout.balance else None
+            before, after = (
+                None if place in balancing.folded else factors,
+                factors if restores else None,
+            )
+            return quantization.narrow_input(g, x, layout, fmt, shape, (before, after))
 
     def converted(self, name: str, x: Value, fmt: FloatFormat | None) -> Value:
         """Take ``x``, which holds the tensor ``name``, to a format as a run does."""

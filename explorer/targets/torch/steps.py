@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from explorer.errors import listing
+from explorer.errors import PlanError, listing
 from explorer.formats.floats import FLOAT32, FloatFormat, format_of, widest
 from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph
@@ -22,7 +22,9 @@ from explorer.importers.huggingface.sentence_files import EMBEDDING, has_embeddi
 from explorer.importers.torch.snapshot import Snapshot, uncompiled, unwrapped
 from explorer.importers.torch.state import load_state, matched
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
+from explorer.plan.calibration import Refinement
 from explorer.plan.plan import Plan
+from explorer.quantize.fit import fingerprint_of
 from explorer.runtime.compile import compile
 from explorer.storage.files import PathLike
 from explorer.targets.torch.applied import Applied
@@ -89,6 +91,11 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
     if graph is not None and not graph.weights.keys() >= values.keys():
         graph = None  # It is of a wrapper or a part of the module, so its names do not serve.
     if graph is not None:
+        if plan.calibration.refinement not in (Refinement(), graph.plan.calibration.refinement):
+            raise PlanError(
+                "The plan is refined, but the checkpoint is not its export. Export this plan, and "
+                "pass that file."
+            )
         plan = graph.plan.updated(plan)
     own_plan = plan
     if lacks_head and (left_out := list(filter(is_in_head, plan))):
@@ -157,6 +164,8 @@ def _formats(module: torch.nn.Module, values: Mapping[str, np.ndarray]) -> dict[
 def _is_source(values: Mapping[str, np.ndarray], exported: Graph) -> bool:
     """Whether exporting these weights would give the export's."""
     original = replace(exported, weights={**exported.weights, **values}, prequantized={})
+    if (refinement := exported.plan.calibration.refinement).fits:
+        return refinement.source.startswith(fingerprint_of(original.weights))
     copies = compile(exported, exported.plan).copies
     return all(
         not np.isnan(values[name]).any()

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from explorer.devices import CPU
+from explorer.errors import PlanError
 from explorer.formats.floats import FLOAT32, FloatFormat, format_of, widest
 from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph, Storage
@@ -21,7 +22,9 @@ from explorer.importers.torch.snapshot import Snapshot
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_tensor
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
-from explorer.quantize.fitting import fitted
+from explorer.quantize.fit import fingerprint_of
+from explorer.quantize.methods.nearest import nearest
+from explorer.quantize.tensor import QuantizedTensor
 from explorer.runtime.compile import compile
 from explorer.targets.torch.placement import Placement, is_batch_norm
 
@@ -30,6 +33,10 @@ _WEIGHT = re.compile(r"\w*weight|weight_(ih|hh|hr)\w*")
 UNTIED = "Their tied weights need several formats, so they were untied"
 NOT_NARROWED = "Their weights were not narrowed, which needs their export as the checkpoint"
 ONE_COPY = "They share one tensor with a wider layer, and read it in that layer's format"
+_NEEDS_EXPORT = (
+    "The plan is refined, and does not have the fitted weights of this module. Export it as "
+    ".safetensors, and pass that file as the checkpoint."
+)
 
 
 class Held(NamedTuple):
@@ -66,10 +73,13 @@ class Weights:
         self.held: dict[str, Held] = {}
         self._root, self._values, self._graph = root, values, graph
         self._views = Sharing(root).views
+        self._fitted: dict[tuple[str, QuantLayout], QuantizedTensor] = {}
 
     def set(self, plan: Plan, placement: Placement, rounded: Collection[str]) -> None:
         """Give each weight its format. ``rounded`` names those that had lost digits already."""
         self.held = self._wanted(plan, placement)
+        if self._graph is None and plan.calibration.refinement.methods:
+            rounded = {*rounded, *self._take_fits(plan)}
         history, tensors = History(self._views, rounded=set(rounded)), tensors_of(self._root)
         wholes: dict[tuple[str, Held], torch.Tensor] = {}
         copies: dict[int, dict[Held, torch.Tensor]] = {}  # What takes each old tensor's place.
@@ -96,6 +106,26 @@ class Weights:
                 self.unfollowed += [(each.rpartition(".")[0] or each, UNTIED) for each in pair]
         vars(self._root)[_HISTORY] = history
 
+    def _take_fits(self, plan: Plan) -> Collection[str]:
+        """Use the weights that a refined plan has in memory. Return the biases that it corrects."""
+        held = {(self._view(name).owner, each.storage) for name, each in self.held.items()}
+        narrow = {(name, x.format) for name, x in held if isinstance(x, QuantLayout)}
+        names, biases = {name for name, _ in narrow}, dict[str, np.ndarray]()
+        fits = [fit for fit in plan.calibration.refinement.fits if fit.name in names]
+        for fit in fits:
+            is_same = fit.origin == fingerprint_of({fit.name: self._values[fit.name]})
+            if not is_same or not fit.biases.keys() <= self._values.keys():
+                raise PlanError(_NEEDS_EXPORT)
+            if (fit.name, next(iter(fit.formats.values()))) in narrow:
+                biases |= fit.biases
+                if fit.weight:
+                    self._fitted[fit.name, fit.weight.layout.unrefined] = fit.weight
+        made = {(fit.name, next(iter(fit.formats.values()))) for fit in fits}
+        if narrow and (not fits or any(name in dict(made) for name, _ in narrow - made)):
+            raise PlanError(_NEEDS_EXPORT)
+        self._values = {**self._values, **biases}
+        return biases
+
     def _view(self, name: str) -> View:
         return self._views.get(name, View(name))
 
@@ -108,7 +138,8 @@ class Weights:
         if self._graph is not None and owner in self._graph.weights:
             values = values_in(self._graph, owner, held.storage)
         elif isinstance(held.storage, QuantLayout):
-            values = fitted(owner, values, held.storage, {}).dequantized()
+            fitted = self._fitted.get((owner, held.storage))
+            values = (fitted or nearest(owner, values, held.storage)).dequantized()
         if format_of(values.dtype) is not held.dtype:
             values = CPU.round(values, held.dtype, saturate=True)
         return torch.empty_like(like, dtype=torch_dtype(held.dtype)).copy_(to_tensor(values))
@@ -193,7 +224,8 @@ def retie(root: nn.Module) -> set[str]:
 
 def values_in(graph: Graph, name: str, storage: Storage) -> np.ndarray:
     if isinstance(storage, QuantLayout):
-        return fitted(name, graph.stored[name], storage, graph.prequantized).dequantized()
+        fitted = graph.prequantized.get((name, storage))
+        return (fitted or nearest(name, graph.stored[name], storage)).dequantized()
     return stored_as(graph, name, storage)
 
 

@@ -63,20 +63,23 @@ def block_absmax(x: Any, block: int, sizes: Any) -> None:
 
 
 @inlined
-def _quantized(values: Any, scales: Any, element: Any, rescale: bool) -> tuple[Any, Any]:
+def _quantized(
+    values: Any, scales: Any, zeros: Any, element: Any, rescale: bool
+) -> tuple[Any, Any]:
     """Return the results, and which of them were clipped."""
     smallest_normal, to_shifter, lowest, highest, zero = element
     scaled = values / scales
-    limit = where(scaled < 0, splat(-lowest), highest)
-    size = smaller(limit + limit, reinterpreted(reinterpreted(scaled) & _UNSIGNED))
+    limit = where(scaled < 0, zeros - lowest, highest - zeros)
+    size = smaller(highest + highest - lowest, reinterpreted(reinterpreted(scaled) & _UNSIGNED))
     power = reinterpreted(reinterpreted(size) & _INFINITY)
     # Adding a number whose last bit is the element's makes the FPU do the rounding.
     shifter = larger(power, smallest_normal) * to_shifter
     rounded = (size + shifter) - shifter
-    kept = smaller(limit, rounded)
-    kept = smaller(_LARGEST, kept * scales) if rescale else kept
-    signed = reinterpreted(kept) | reinterpreted(values) & ~_UNSIGNED
-    return reinterpreted(signed) + zero, rounded > limit
+    kept, signs = smaller(limit, rounded), reinterpreted(scaled)
+    if rescale:
+        kept = smaller(_LARGEST, kept * reinterpreted(reinterpreted(scales) & _UNSIGNED))
+        signs = reinterpreted(values)
+    return reinterpreted(reinterpreted(kept) | signs & ~_UNSIGNED) + zero, rounded > limit
 
 
 @inlined
@@ -94,6 +97,7 @@ def _in_dtype(values: Any, dtype: Any) -> Any:
 def quantize(
     x: Any,
     scales: Any,
+    zeros: Any,
     block: int,
     element: Any,
     rescale: bool,
@@ -106,31 +110,37 @@ def quantize(
     """Fill ``y``, with results that are rounded once more, to the dtype that ``limits`` describe.
 
     A part is ``each`` places along the first two axes. Its row of ``found`` gets the largest finite
-    magnitude and the count clipped.
+    magnitude and the count clipped. ``zeros`` is empty if there are no zero points.
     """
     outer, length, inner = x.shape
     dtype = limits[0], limits[1], limits[2], limits[3], limits[4], limits[5]
     # No bit is dropped, and no exponent either.
-    spare, is_float32 = np.empty(2 * WIDTH, np.float32), limits[1] == 0 and limits[3] == 0
+    spare, is_float32 = np.empty(3 * WIDTH, np.float32), limits[1] == 0 and limits[3] == 0
+    has_zeros, nothing = zeros.size > 0, splat(np.float32(0))
     part = claim(counter)
     while part >= 0:
         place, stop = part * each, min((part + 1) * each, outer * length)
         position, sizes = place % length, splat(np.int32(0))
-        own = at(scales, (place // length * scales.shape[1] + position // block) * inner)
+        own = (place // length * scales.shape[1] + position // block) * inner
         block_end, clips = min((position // block + 1) * block, length), sizes
         while place < stop:
             places = min(block_end - position, stop - place) if inner == 1 else 1
             count = places * inner
             for start in range(0, count, WIDTH):
                 source, target = at(x, place * inner + start), at(y, place * inner + start)
-                across, rest = at(own, start if inner > 1 else 0), count - start
+                first, rest = own + (start if inner > 1 else 0), count - start
+                across, points = at(scales, first), at(zeros if has_zeros else scales, first)
                 if rest < WIDTH:
                     for lane in range(WIDTH):
                         spare[lane] = source[lane] if lane < rest else 0
-                        spare[WIDTH + lane] = across[lane if lane < min(rest, inner) else 0]
-                    source, across = at(spare, 0), at(spare, WIDTH)
+                        other = lane if lane < min(rest, inner) else 0
+                        spare[WIDTH + lane], spare[2 * WIDTH + lane] = across[other], points[other]
+                    source, across, points = at(spare, 0), at(spare, WIDTH), at(spare, 2 * WIDTH)
                 values, divisors = load(source), load(across) if inner > 1 else splat(across[0])
-                results, clipped = _quantized(values, divisors, element, rescale)
+                shifts = nothing
+                if has_zeros:
+                    shifts = load(points) if inner > 1 else splat(points[0])
+                results, clipped = _quantized(values, divisors, shifts, element, rescale)
                 results = results if is_float32 else _in_dtype(results, dtype)
                 sizes, clips = larger(sizes, _finite_sizes(values)), clips + counted(clipped)
                 store(target if rest >= WIDTH else at(spare, 0), results)
@@ -139,6 +149,6 @@ def quantize(
             place, position = place + places, position + places
             if position == block_end:
                 position = position if position < length else 0
-                own, block_end = at(own, inner), min(position + block, length)
+                own, block_end = own + inner, min(position + block, length)
         found[part, 0], found[part, 1] = reinterpret(largest(sizes)), total(clips)
         part = claim(counter)

@@ -1,0 +1,65 @@
+"""Trying the methods on one weight, and keeping those that help on the held-out rows."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from explorer.devices import CPU
+from explorer.formats.layout import QuantLayout
+from explorer.formats.quantized import QuantFormat
+from explorer.plan.calibration import BALANCE, BIAS, ROUNDING
+from explorer.quantize.methods.bias import with_corrected_bias
+from explorer.quantize.methods.compensation import compensated
+from explorer.quantize.methods.nearest import nearest
+from explorer.quantize.problem import UNSCALED, Candidate, Problem, Scaling
+from explorer.quantize.rows import as_matrices, weight_balance
+from explorer.quantize.scales import scales_of
+from explorer.quantize.tensor import QuantizedTensor, encode
+
+_MARGIN = 1.02  # A method must lower the squared error so much, or it may have won by chance.
+
+
+def best_candidate(
+    problem: Problem,
+    layout: QuantLayout | None,
+    inputs: QuantFormat | None,
+    scaling: Scaling,
+    methods: Collection[str],
+) -> Candidate:
+    """Return the best of what ``methods`` allow. ``scaling`` is what balancing has proposed."""
+
+    def candidate(used: tuple[str, ...], how: Scaling, weight: QuantizedTensor | None) -> Candidate:
+        if weight is None:
+            return Candidate(used, how)
+        difference = as_matrices(problem.use, weight.dequantized() - problem.weight)
+        return Candidate(used, how, weight, difference)
+
+    plain = nearest(problem.use.weight, problem.weight, layout) if layout else None
+    candidates, used = [candidate((), UNSCALED, plain)], tuple[str, ...]()
+    if scaling is not UNSCALED:
+        used, is_same = (BALANCE,), layout is None or scaling.factors is None
+        candidates.append(
+            candidate(used, scaling, plain if is_same else _balanced(problem, layout, scaling))
+        )
+    corrects = BIAS in methods and layout is not None
+    if layout and ROUNDING in methods and problem.inputs.upper is not None:
+        weight = compensated(problem, layout, scaling, centred=corrects)
+        candidates.append(candidate((*used, ROUNDING), scaling, weight))
+    if corrects:
+        candidates += [with_corrected_bias(problem, each) for each in candidates]
+    best = min(candidates, key=lambda x: problem.error(x, inputs) * _MARGIN ** len(x.methods))
+    return replace(best, weight=None if best.weight is plain else best.weight, difference=None)
+
+
+def _balanced(problem: Problem, layout: QuantLayout | None, scaling: Scaling) -> QuantizedTensor:
+    """Round a balanced weight to nearest."""
+    assert layout
+    assert scaling.factors is not None
+    balance = weight_balance(problem.use, scaling.factors)
+    values = np.asarray(problem.weight * balance.shaped(problem.weight.shape))
+    scales = scales_of(CPU, values, layout)
+    codes = encode(values, layout, scales)
+    return QuantizedTensor(
+        problem.use.weight, replace(layout, balance=balance), scales, codes, True
+    )

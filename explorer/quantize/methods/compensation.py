@@ -1,0 +1,133 @@
+"""Rounding in which each value makes up for the errors of those before it.
+
+Along the inputs this is GPTQ (Frantar et al. 2022), with rows weighted by their gradients as in
+GuidedQuant (Kim et al. 2025). Along the outputs it is YAQA (Tseng et al. 2025).
+"""
+
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from explorer.devices import CPU
+from explorer.formats.layout import QuantLayout
+from explorer.quantize.problem import Problem, Scaling
+from explorer.quantize.rows import as_matrices, as_weight, weight_balance
+from explorer.quantize.scales import best_scales, scales_of
+from explorer.quantize.statistics import Hessian
+from explorer.quantize.tensor import QuantizedTensor
+
+_FLOOR = float(
+    os.environ.get("FL", 0.003)
+)  # Of the diagonal's mean, added so that dead channels leave no Hessian singular.
+# Correlations that few rows show are mostly chance. The diagonal grows by this factor times the
+# root of the channels for each row, which weakens them.
+_INPUT_DAMPING, _OUTPUT_DAMPING = (
+    float(os.environ.get("DI", 0.25)),
+    float(os.environ.get("DO", 1.0)),
+)
+
+
+class Feedback(NamedTuple):
+    order: np.ndarray  # The channels that matter most come first, and so get most made up for.
+    upper: np.ndarray  # How much of each one's error goes to each later one.
+    remainder: np.ndarray  # What each channel's error costs once later ones have made up for it.
+
+
+def compensated(
+    problem: Problem, layout: QuantLayout, scaling: Scaling, *, centred: bool
+) -> QuantizedTensor:
+    """Fit a weight. With ``centred``, the rows' mean is left for a bias to correct."""
+    from explorer.devices.cpu.fitting import round_with_feedback
+
+    use, weight, hessian = problem.use, problem.weight, problem.inputs
+    factors = np.ones_like(hessian.diagonal)
+    if scaling.factors is not None:
+        layout = replace(layout, balance=(balance := weight_balance(use, scaling.factors)))
+        weight = weight * balance.shaped(weight.shape)
+        factors = problem.per_input(scaling.factors)[:, 0]
+    if layout.format.scale.is_searched:
+        energies = hessian.diagonal / factors**2
+        energies = energies / energies.mean() + np.float32(_FLOOR)
+        scales = best_scales(weight, layout, _importance(problem, energies, weight.shape))
+    else:
+        scales = scales_of(CPU, weight, layout)
+    if layout.format.is_scaled:
+        steps, zeros = scales.per_value(layout, weight.shape)
+    else:
+        steps, zeros = np.ones_like(weight), None
+    matrices = [x if x is None else as_matrices(use, x) for x in (weight, steps, zeros)]
+    element = layout.format.element
+    codes = np.empty(as_matrices(use, weight).shape, element.dtype)
+    for group in range(use.groups):
+        across = input_feedback(hessian, group, factors[group], centred=centred)
+        down = None
+        if problem.outputs:
+            down = _feedback(problem.outputs, group, _OUTPUT_DAMPING)
+        order = slice(None) if down is None else down.order
+        arranged = (x if x is None else _arranged(x[group], order, across.order) for x in matrices)
+        values, sizes, points = arranged
+        assert values is not None
+        assert sizes is not None
+        found = round_with_feedback(
+            values, sizes, points, across.upper, down and down.upper, element
+        )
+        codes[group, order] = found.astype(element.dtype)[np.argsort(across.order)].T
+    return QuantizedTensor(use.weight, layout, scales, as_weight(use, codes, weight.shape), True)
+
+
+def input_feedback(
+    hessian: Hessian, group: int, factors: np.ndarray | None = None, *, centred: bool
+) -> Feedback:
+    return _feedback(hessian, group, _INPUT_DAMPING, factors, centred)
+
+
+def _feedback(
+    hessian: Hessian,
+    group: int,
+    damping: float,
+    factors: np.ndarray | None = None,
+    centred: bool = False,
+) -> Feedback:
+    """Factor a damped Hessian as U D Uᵀ, with U upper triangular."""
+    assert hessian.upper is not None
+    matrix = np.triu(hessian.upper[group])
+    matrix += np.triu(matrix, 1).T
+    noise = 1e-5 * matrix.diagonal()  # Taking the mean away leaves float32's errors behind.
+    if centred:
+        mean = hessian.mean[group] * np.float32(np.sqrt(hessian.weight[group]))
+        matrix -= np.outer(mean, mean)
+    diagonal = np.maximum(matrix.diagonal(), 0)
+    extra = damping * np.sqrt(len(matrix) / max(hessian.rows[group], 1)) * diagonal
+    extra += noise + (_FLOOR * diagonal.mean() or 1)
+    squares = 1 if factors is None else factors**2
+    backwards = np.argsort(diagonal / squares, kind="stable")
+    matrix = matrix[backwards].take(backwards, 1)
+    while True:
+        np.fill_diagonal(matrix, (diagonal + extra)[backwards])
+        try:
+            lower = np.linalg.cholesky(matrix)
+            break
+        except np.linalg.LinAlgError:
+            extra = 10 * extra
+    order, roots = backwards[::-1], lower.diagonal()[::-1].copy()
+    upper = lower[::-1, ::-1] / roots
+    if factors is not None:
+        upper *= factors[order] / factors[order, None]
+    np.fill_diagonal(upper, 0)
+    return Feedback(order, upper, np.square(roots)[np.argsort(order)])
+
+
+def _importance(problem: Problem, energies: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the energy of the input that each weight meets, ready to broadcast."""
+    use = problem.use
+    if use.groups == 1 and not use.summed_first:
+        return energies.reshape(shape[1:])
+    outputs = problem.output_shares.shape[1]
+    return as_weight(use, energies[:, None].repeat(outputs, 1), shape)
+
+
+def _arranged(matrix: np.ndarray, outputs: np.ndarray | slice, inputs: np.ndarray) -> np.ndarray:
+    """Return a copy of (outputs, inputs) as (inputs, outputs), both in the order of rounding."""
+    return np.ascontiguousarray(matrix[outputs].T[inputs])

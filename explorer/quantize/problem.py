@@ -1,0 +1,123 @@
+"""One weight to be fitted, and the error that a candidate makes on rows held out of the fitting."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from explorer.devices import CPU, Device
+from explorer.formats.floats import FLOAT32
+from explorer.formats.layout import QuantLayout
+from explorer.formats.quantized import QuantFormat
+from explorer.graph.weight_uses import Use
+from explorer.quantize.rows import as_matrices
+from explorer.quantize.scales import fake_quantize
+from explorer.quantize.statistics import WeightStatistics
+from explorer.quantize.tensor import QuantizedTensor
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """How a product's activation is fitted to its format."""
+
+    factors: np.ndarray | None = None  # Of a Balance, for each channel.
+    reach: float = 1  # A fixed range, as a multiple of the one that was seen.
+
+
+UNSCALED = Scaling()
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    methods: tuple[str, ...] = ()
+    scaling: Scaling = UNSCALED
+    weight: QuantizedTensor | None = None
+    difference: np.ndarray | None = field(default=None, repr=False)  # As matrices: fitted less own.
+    shift: np.ndarray | None = None  # What the bias adds to each (group, output).
+
+
+class Problem:
+    """A weight with its statistics. It is on the host."""
+
+    def __init__(
+        self, use: Use, weight: np.ndarray, statistics: WeightStatistics, device: Device
+    ) -> None:
+        self.use, self._stored = use, weight
+        self.inputs = statistics.inputs.finished()
+        self.outputs = statistics.outputs.finished() if statistics.outputs else None
+        if self.outputs and not self.outputs.is_usable:
+            self.outputs = None
+        self.extremes = [
+            device.download(x) for x in (statistics.low, statistics.high) if x is not None
+        ]
+        self._held = statistics.held_out
+        self.has_bias = use.bias is not None and use.bias.rank in (None, statistics.output_rank)
+
+    @property
+    def weight(self) -> np.ndarray:
+        return CPU.round(self._stored, FLOAT32, saturate=True)
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether data reached it on both sides of the split, and all is finite."""
+        held = self._held.arrays
+        if not (held and held[0].size and self.inputs.is_usable):
+            return False
+        return all(np.isfinite(each).all() for each in (self.weight, *held, *self.extremes))
+
+    @functools.cached_property
+    def output_shares(self) -> np.ndarray:
+        """How much each (group, output) matters. Those of a group sum to 1."""
+        groups, outputs, _ = as_matrices(self.use, self._stored).shape
+        sizes = self.outputs.diagonal if self.outputs else np.ones((groups, outputs), np.float32)
+        sizes = sizes + np.float32(1e-3) * sizes.mean()
+        return np.asarray(sizes / sizes.sum(1, keepdims=True))
+
+    def per_input(self, factors: np.ndarray) -> np.ndarray:
+        """Spread a value for each channel over (groups, 1, inputs), as a kernel's taps need."""
+        groups, inputs = self.inputs.diagonal.shape
+        return factors.reshape(groups, 1, -1).repeat(groups * inputs // factors.size, 2)
+
+    def input_layout(self, fmt: QuantFormat, scaling: Scaling) -> QuantLayout:
+        """Return the layout of the activation once it is divided by the factors, as rows."""
+        if not fmt.is_static:
+            return QuantLayout(fmt, (-1,))
+        factors = 1 if scaling.factors is None else scaling.factors
+        low, high = (scaling.reach * each / factors for each in self.extremes)
+        return QuantLayout.of_range(fmt, float(low.min()), float(high.max()))
+
+    def error(self, candidate: Candidate, inputs: QuantFormat | None) -> float:
+        """Estimate what a candidate adds to the model's squared error, from the held-out rows."""
+        rows = rounded = self._held.arrays[0]
+        errors: np.ndarray | float = 0.0 if candidate.shift is None else candidate.shift[:, None]
+        if inputs:
+            given = candidate.scaling.factors
+            factors = np.float32(1) if given is None else self.per_input(given)
+            layout = self.input_layout(inputs, candidate.scaling)
+            rounded = fake_quantize(CPU, rows / factors, layout) * factors
+            errors = errors + _product(rounded - rows, as_matrices(self.use, self.weight))
+        if candidate.difference is not None:
+            errors = errors + _product(rounded, candidate.difference)
+        errors = np.asarray(errors)
+        each = ((errors * errors) @ self.output_shares[..., None])[..., 0]
+        if (directions := self._directions) is not None:
+            # Errors can also cancel between outputs. Held-out gradients show that without bias,
+            # but they are few, so they get half of the say.
+            each = (each + np.square(_product(errors, directions)).sum(2)) / 2
+        weights = self._held.arrays[1] * self._held.counts
+        total = float((each * weights).sum(dtype=np.float64) / weights.sum(dtype=np.float64))
+        return total * float(self.inputs.weight.sum()) if math.isfinite(total) else math.inf
+
+    @functools.cached_property
+    def _directions(self) -> np.ndarray | None:
+        if self.outputs is None:
+            return None
+        _, weights, gradients = self._held.arrays
+        totals = (weights * self._held.counts).sum(1, keepdims=True)
+        shares = self._held.counts / np.maximum(totals, FLOAT32.smallest_normal)
+        return np.asarray(gradients * np.sqrt(shares)[..., None])
+
+
+def _product(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    return np.asarray(CPU.matmul(rows, matrices.swapaxes(1, 2)))

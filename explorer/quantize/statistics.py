@@ -1,0 +1,148 @@
+"""What fitting needs to know of a weight's data, in memory that does not grow with the data.
+
+If a weight moves by E, the model's squared error grows by the sum of (g·Ex)² over the rows x that
+meet it, where g is the gradient at that row's output. That is taken to be trace(Eᵀ G E H), with H
+the sum of |g|² x xᵀ and G that of g gᵀ. Plain GPTQ has G = I, and leaves out the |g|².
+"""
+
+import numpy as np
+
+from explorer.devices import Array, Device, namespace
+
+WIDEST = 2**14  # Channels. Of more, only the Hessian's diagonal is kept.
+WIDEST_OUTPUT = 2**13
+KEPT_ROWS = 384
+
+
+class Moments:
+    """Weighted sums of rows and of their outer products, for each group."""
+
+    def __init__(self, device: Device, groups: int, width: int) -> None:
+        self._device, xp = device, device.xp
+        self._squares = xp.zeros((groups, width, width)[: 3 if width <= WIDEST else 2], np.float32)
+        self._sums = xp.zeros((groups, width), np.float64)
+        self._totals = xp.zeros((3, groups), np.float64)  # Of weights, energies and their squares.
+
+    def add(self, rows: Array, weights: Array | None = None) -> None:
+        device, xp = self._device, self._device.xp
+        if weights is None:
+            self._totals[0] += rows.shape[1]
+        else:
+            self._totals[0] += weights.sum(1, dtype=np.float64)
+            self._sums += device.matmul(weights[:, None], rows)[:, 0]
+            rows = rows * xp.sqrt(weights)[..., None]
+        energies = squared_norms(rows).astype(np.float64)
+        self._totals[1] += energies.sum(1)
+        self._totals[2] += (energies * energies).sum(1)
+        if self._squares.ndim == 2:
+            self._squares += (rows * rows).sum(1)
+        elif len(rows) == 1:
+            device.gram(rows[0], self._squares[0])
+        else:
+            self._squares += device.matmul(rows.swapaxes(1, 2), rows)
+
+    def finished(self) -> "Hessian":
+        squares, sums, totals = map(
+            self._device.download, (self._squares, self._sums, self._totals)
+        )
+        weight, energy, squared = totals
+        with np.errstate(all="ignore"):
+            mean, rows = np.nan_to_num(sums / weight[:, None]), np.nan_to_num(energy**2 / squared)
+        return Hessian(squares, mean.astype(np.float32), weight, rows)
+
+
+class Hessian:
+    """Finished Moments, on the host."""
+
+    def __init__(
+        self, squares: np.ndarray, mean: np.ndarray, weight: np.ndarray, rows: np.ndarray
+    ) -> None:
+        self.upper = squares if squares.ndim == 3 else None  # Its lower triangles may be missing.
+        self.diagonal = squares if squares.ndim == 2 else squares.diagonal(0, 1, 2).copy()
+        self.mean, self.weight = mean, weight
+        self.rows = rows  # How many equally large rows would tell as much: Kish's effective size.
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(np.isfinite(self.diagonal).all() and self.diagonal.any())
+
+
+class RowSample:
+    """A few rows that stand for all, by priority sampling: large ones are likelier to be kept."""
+
+    def __init__(self, seed: int) -> None:
+        self._rng, self._threshold = np.random.default_rng(seed), 0.0
+        self._sizes, self._priorities = np.empty(0), np.empty(0)
+        self.arrays: list[np.ndarray] = []  # Each of (groups, rows, ...).
+
+    def add(self, device: Device, sizes: Array, arrays: list[Array]) -> None:
+        sizes = np.nan_to_num(device.download(sizes).astype(np.float64), nan=0, posinf=0)
+        old = len(self._sizes)
+        priorities = np.r_[self._priorities, sizes / (1 - self._rng.random(len(sizes)))]
+        order = np.argsort(-priorities, kind="stable")
+        self._threshold = priorities[order[KEPT_ROWS:]].max(initial=self._threshold)
+        kept = np.sort(order[:KEPT_ROWS])
+        kept = kept[priorities[kept] > 0]
+        chosen = device.upload(kept[kept >= old] - old)
+        new = [device.download(each[:, chosen]) for each in arrays]
+        earlier = [each[:, kept[kept < old]] for each in self.arrays]
+        pairs = zip(earlier, new, strict=True)
+        self.arrays = [np.concatenate(pair, 1) for pair in pairs] if earlier else new
+        self._sizes, self._priorities = np.r_[self._sizes, sizes][kept], priorities[kept]
+
+    @property
+    def counts(self) -> np.ndarray:
+        """For how many rows each stands."""
+        return np.maximum(self._threshold / self._sizes, 1).astype(np.float32)
+
+
+class WeightStatistics:
+    """One weight's Hessians, its channels' extremes, and some rows that are held out of both."""
+
+    def __init__(
+        self, device: Device, shape: tuple[int, int, int], *, two_sided: bool, seed: int
+    ) -> None:
+        groups, outputs, inputs = shape
+        self._device, self._shape = device, shape
+        self.inputs = Moments(device, groups, inputs)
+        self.outputs = Moments(device, groups, outputs) if two_sided else None
+        self.held_out = RowSample(seed)  # The rows, their weights, and with `outputs` gradients.
+        self.low: Array | None = None
+        self.high: Array | None = None
+        self.output_rank: int | None = None
+
+    @staticmethod
+    def bytes(shape: tuple[int, int, int]) -> int:
+        groups, outputs, inputs = shape
+        sides = [inputs] * (inputs <= WIDEST) + [outputs] * (outputs <= WIDEST_OUTPUT)
+        return 4 * groups * sum(width * (width + KEPT_ROWS) for width in sides or [1])
+
+    def add(self, rows: Array, gradients: Array | None, *, is_held_out: bool) -> None:
+        """Without ``gradients``, all rows and all outputs count alike."""
+        xp = self._device.xp
+        if rows.shape[2] != self._shape[2] or not rows.size:
+            return
+        if gradients is None:
+            self.outputs, weights = None, xp.ones(rows.shape[:2], np.float32)
+        else:
+            weights = squared_norms(gradients)
+        if is_held_out:
+            arrays = [rows, weights, *([gradients] if self.outputs else [])]
+            self.held_out.arrays = self.held_out.arrays[: len(arrays)]
+            self.held_out.add(self._device, (weights * squared_norms(rows)).sum(0), arrays)
+            return
+        self.inputs.add(rows, weights)
+        if self.outputs:
+            self.outputs.add(gradients)
+
+    def add_extremes(self, x: Array, axis: int) -> None:
+        if x.size:
+            xp = self._device.xp
+            others = tuple(each for each in range(x.ndim) if each != max(axis, -x.ndim) % x.ndim)
+            low, high = x.min(others), x.max(others)
+            self.low = low if self.low is None else xp.minimum(self.low, low)
+            self.high = high if self.high is None else xp.maximum(self.high, high)
+
+
+def squared_norms(rows: Array) -> Array:
+    return namespace(rows).einsum("grc,grc->gr", rows, rows)
