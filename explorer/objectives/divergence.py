@@ -14,6 +14,7 @@ from explorer.objectives.parts import Layout
 from explorer.runtime.runner import Outputs
 
 _LEAST_PROBABILITY = 1e-12
+_CHUNK = 2**17  # Scores at a time, so that they stay in the processor's cache.
 
 
 class Divergence:
@@ -71,22 +72,38 @@ class FisherDirections:
     def seeds(self, outputs: Outputs, probes: int) -> Seeds:
         y, layout = outputs.run[self._name], self._layout(outputs)
         axis, rng = layout.description.axis, np.random.default_rng(outputs.state.number)
-        counted, are_logits = layout.counted(y), layout.description.kind is Kind.LOGITS
-        with np.errstate(all="ignore"):
-            if are_logits:
-                roots = np.where(counted, y, -np.inf)
-                roots -= roots.max(axis, keepdims=True, initial=np.finfo(y.dtype).min)
-                roots *= 0.5
-                np.exp(roots, roots)
-                sums = np.square(roots).sum(axis, keepdims=True)
-                roots /= np.sqrt(np.maximum(sums, 1))
-            else:
-                roots = np.where(counted, 1 / np.sqrt(np.maximum(y, _LEAST_PROBABILITY)), 0)
-        size, directions = (2 * self._positions * probes) ** -0.5, []
-        for _ in range(probes):
-            direction = roots * (rng.integers(0, 2, y.shape, np.int8) * 2 - 1)
-            if are_logits:
-                direction -= np.square(roots) * direction.sum(axis, keepdims=True)
-            direction *= size
-            directions.append(direction.astype(y.dtype, copy=False))
+        size = (2 * self._positions * probes) ** -0.5
+        found = np.empty((probes, *np.moveaxis(y, axis, -1).shape), y.dtype)
+        scores, counted = (
+            np.moveaxis(x, axis, -1).reshape(-1, y.shape[axis]) for x in (y, layout.counted(y))
+        )
+        step = max(_CHUNK // max(y.shape[axis], 1), 1)
+        for start in range(0, len(scores) if y.size else 0, step):
+            rows = slice(start, start + step)
+            for direction in found.reshape(probes, *scores.shape):
+                bits = np.unpackbits(np.frombuffer(rng.bytes(-(-scores[rows].size // 8)), np.uint8))
+                signs = bits[: scores[rows].size].reshape(scores[rows].shape).astype(y.dtype)
+                signs *= 2 * size
+                signs -= size
+                direction[rows] = _along(scores[rows], counted[rows], signs, layout.has_scores)
+        directions = [np.moveaxis(each, -1, axis) for each in found]
         return Seeds({self._name: directions}, np.zeros(probes, int), is_exact=False)
+
+
+def _along(
+    rows: np.ndarray, counted: np.ndarray, signs: np.ndarray, are_logits: bool
+) -> np.ndarray:
+    """Return random signs times a square root of each row's Fisher information."""
+    if not are_logits:
+        return np.where(counted, signs / np.sqrt(np.maximum(rows, _LEAST_PROBABILITY)), 0)
+    roots = np.where(counted, rows, -np.inf)
+    roots -= roots.max(1, keepdims=True, initial=np.finfo(rows.dtype).min)
+    roots *= 0.5
+    np.exp(roots, roots)
+    shares = np.square(roots)
+    totals = np.maximum(shares.sum(1, keepdims=True), 1)  # Only a row of padding has less.
+    signs *= roots
+    shares *= signs.sum(1, keepdims=True) / totals
+    signs -= shares
+    signs /= np.sqrt(totals)
+    return signs

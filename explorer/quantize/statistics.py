@@ -10,16 +10,19 @@ import numpy as np
 from explorer.devices import Array, Device, namespace
 
 WIDEST = 2**14  # Channels. Of more, only the Hessian's diagonal is kept.
-WIDEST_OUTPUT = 2**13
+WIDEST_OUTPUT = 2**13  # Of more, all count alike.
+_FEW_OUTPUTS = (
+    2**10
+)  # Beyond this and the inputs' count, their Hessian costs much and gains little.
 KEPT_ROWS = 384
 
 
 class Moments:
     """Weighted sums of rows and of their outer products, for each group."""
 
-    def __init__(self, device: Device, groups: int, width: int) -> None:
+    def __init__(self, device: Device, groups: int, width: int, is_full: bool) -> None:
         self._device, xp = device, device.xp
-        self._squares = xp.zeros((groups, width, width)[: 3 if width <= WIDEST else 2], np.float32)
+        self._squares = xp.zeros((groups, width, width)[: 2 + is_full], np.float32)
         self._sums = xp.zeros((groups, width), np.float64)
         self._totals = xp.zeros((3, groups), np.float64)  # Of weights, energies and their squares.
 
@@ -35,7 +38,7 @@ class Moments:
         self._totals[1] += energies.sum(1)
         self._totals[2] += (energies * energies).sum(1)
         if self._squares.ndim == 2:
-            self._squares += (rows * rows).sum(1)
+            self._squares += xp.einsum("grc,grc->gc", rows, rows)
         elif len(rows) == 1:
             device.gram(rows[0], self._squares[0])
         else:
@@ -61,6 +64,11 @@ class Hessian:
         self.diagonal = squares if squares.ndim == 2 else squares.diagonal(0, 1, 2).copy()
         self.mean, self.weight = mean, weight
         self.rows = rows  # How many equally large rows would tell as much: Kish's effective size.
+
+    def whole(self, group: int) -> np.ndarray:
+        assert self.upper is not None
+        upper = self.upper[group]
+        return np.where(np.tri(len(upper), dtype=bool), upper.T, upper)
 
     @property
     def is_usable(self) -> bool:
@@ -100,12 +108,14 @@ class WeightStatistics:
     """One weight's Hessians, its channels' extremes, and some rows that are held out of both."""
 
     def __init__(
-        self, device: Device, shape: tuple[int, int, int], *, two_sided: bool, seed: int
+        self, device: Device, shape: tuple[int, int, int], *, is_whole: bool, seed: int
     ) -> None:
         groups, outputs, inputs = shape
         self._device, self._shape = device, shape
-        self.inputs = Moments(device, groups, inputs)
-        self.outputs = Moments(device, groups, outputs) if two_sided else None
+        self.inputs = Moments(device, groups, inputs, inputs <= WIDEST)
+        self.outputs = None
+        if is_whole and 1 < outputs <= WIDEST_OUTPUT:
+            self.outputs = Moments(device, groups, outputs, _is_two_sided(outputs, inputs))
         self.held_out = RowSample(seed)  # The rows, their weights, and with `outputs` gradients.
         self.low: Array | None = None
         self.high: Array | None = None
@@ -114,8 +124,8 @@ class WeightStatistics:
     @staticmethod
     def bytes(shape: tuple[int, int, int]) -> int:
         groups, outputs, inputs = shape
-        sides = [inputs] * (inputs <= WIDEST) + [outputs] * (outputs <= WIDEST_OUTPUT)
-        return 4 * groups * sum(width * (width + KEPT_ROWS) for width in sides or [1])
+        squares = inputs**2 * (inputs <= WIDEST) + outputs**2 * _is_two_sided(outputs, inputs)
+        return 4 * groups * (squares + KEPT_ROWS * (inputs + min(outputs, WIDEST_OUTPUT)))
 
     def add(self, rows: Array, gradients: Array | None, *, is_held_out: bool) -> None:
         """Without ``gradients``, all rows and all outputs count alike."""
@@ -142,6 +152,10 @@ class WeightStatistics:
             low, high = x.min(others), x.max(others)
             self.low = low if self.low is None else xp.minimum(self.low, low)
             self.high = high if self.high is None else xp.maximum(self.high, high)
+
+
+def _is_two_sided(outputs: int, inputs: int) -> bool:
+    return outputs <= min(max(inputs, _FEW_OUTPUTS), WIDEST_OUTPUT)
 
 
 def squared_norms(rows: Array) -> Array:

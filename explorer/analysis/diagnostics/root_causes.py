@@ -15,7 +15,7 @@ from explorer.analysis.diagnostics.lineage import Lineage
 from explorer.analysis.diagnostics.ranges import Ranges
 from explorer.analysis.diagnostics.violations import Fault, RangeViolation, RangeViolations
 from explorer.devices.statistics import Statistics
-from explorer.formats.floats import FloatFormat
+from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.graph.roles import roles_of
 from explorer.plan.precision import narrow_fields
 from explorer.runtime.measurements import Tag
@@ -25,6 +25,7 @@ from explorer.runtime.worker import Cancel
 BROKEN = 0.1  # From this drift on, a tensor is no longer an approximation of the reference.
 _VISIBLE, _LOST = 0.01, 0.5
 _JUMP = 4  # A layer whose drift is this many times what it inherits has lost something.
+_TINY = 1e-18  # Its square is near the end of float32's range.
 _NEARBY = 12  # Steps upstream in which the cause of a mild jump is sought.
 _FEW = 3  # Up to so many suspects, and as many jumps, get ablations of their own.
 
@@ -216,6 +217,9 @@ class RootCauseAnalysis:
         """Return the underflows whose ablation reproduces a jump in the drift."""
         ours = {each.dtype for each in self._program.plan.values()}
         finest = min((p.dtype.smallest_subnormal for p in self._reference.plan.values()), default=0)
+        # A format with float32's exponents, such as bfloat16, loses only what is tiny there too.
+        if not any(0 < self._ranges.of(name) < _TINY for name in self._roles.layer_outputs):
+            finest = max(finest, FLOAT32.smallest_normal)
         coarser = [fmt for fmt in ours if fmt.smallest_subnormal > finest]
         least = min((_noticeable(fmt, BROKEN) for fmt in coarser), default=math.nan)
         if not self._drift >= least:

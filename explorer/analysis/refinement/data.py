@@ -1,5 +1,6 @@
 """Which samples weights are fitted to, which check the fitting, and which give the figures."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from explorer.devices import Array
 from explorer.errors import ExplorerError, InputError
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.padding import Padding, find_padding
@@ -14,7 +16,8 @@ from explorer.runtime.program import Program
 from explorer.runtime.samples import sample_hashes, samples_in, taken
 
 FEWEST = 4  # Samples: three to fit to, and one to check on.
-_ONE_IN, _MOST_CHECKED = 5, 256
+_ONE_IN, _ONE_IN_LARGE, _MOST_CHECKED = 5, 8, 256
+_LARGE = 2**29  # Bytes of one sample's tensors.
 _PIECE_BYTES, _PIECE_SAMPLES = 2**31, 64  # A backward pass holds all tensors of one piece.
 
 
@@ -45,7 +48,9 @@ class FittingData:
         self.padding = padding
         if calibration and not padding.masks:
             self.padding = find_padding(reference, calibration)
-        self._sample_bytes = self._bytes_of_one_sample()
+        self._sample_bytes: int | None = None  # None if batches cannot be cut.
+        self.trial: tuple[Batch, dict[str, Array]] | None = None  # A batch, and its outputs.
+        self._try_one_sample()
         self._hashes = [self._hashed(batch) for batch in self._batches]
         self._pool = dict.fromkeys(each for hashes in self._hashes for each in hashes)
         wanted = list(dict.fromkeys(each for batch in inputs for each in self._hashed(batch)))
@@ -63,7 +68,9 @@ class FittingData:
     def pieces(self) -> list[Piece]:
         """The samples in small batches. A sample that is repeated is always on one side."""
         hashes = list(self._pool)
-        step = min(max(_ONE_IN, len(hashes) // _MOST_CHECKED), len(hashes))
+        # Long texts and large images each tell much, and take long to check.
+        usual = _ONE_IN_LARGE if (self._sample_bytes or 0) > _LARGE else _ONE_IN
+        step = min(max(usual, len(hashes) // _MOST_CHECKED), len(hashes))
         held, pieces = set(hashes[step - 1 :: step]), []
         for batch, own in zip(self._batches, self._hashes, strict=True):
             for is_held in (False, True):
@@ -93,19 +100,19 @@ class FittingData:
         growth = _size(batch) / _size(self._batches[0])  # Of longer texts or larger images.
         return int(np.clip(_PIECE_BYTES / (self._sample_bytes * growth), 1, _PIECE_SAMPLES))
 
-    def _bytes_of_one_sample(self) -> int | None:
-        """Return the size of all tensors of a sample alone, or None if that cannot be run."""
+    def _try_one_sample(self) -> None:
+        """Find out whether the model takes a sample alone, and how large its tensors are then."""
         graph, first = self._reference.graph, self._batches[0]
-        if samples_in(first) > 1 and any(
-            port.shape and port.shape[0] == samples_in(first) for port in graph.inputs
-        ):
-            return None
-        feeds, outputs = graph.feeds(taken(first, np.arange(1))), [p.tensor for p in graph.outputs]
-        events = self._reference.executor.walk(self._reference.compiled, feeds, outputs, True)
-        try:
-            return max(sum(getattr(y, "nbytes", 0) for _, made in events for y in made), 1)
-        except ExplorerError:
-            return None
+        count = samples_in(first)
+        if count > 1 and any(port.shape and port.shape[0] == count for port in graph.inputs):
+            return
+        sample, outputs = taken(first, np.arange(1)), [port.tensor for port in graph.outputs]
+        values = graph.feeds(sample)
+        events = self._reference.executor.walk(self._reference.compiled, values, outputs, True)
+        with contextlib.suppress(ExplorerError):
+            made = (ys for at, ys in events if not graph.nodes[at[-1]].operator.views)
+            self._sample_bytes = max(sum(getattr(y, "nbytes", 0) for ys in made for y in ys), 1)
+            self.trial = sample, values
 
     def _too_little(self) -> str:
         unit = "samples" if self._sample_bytes else "batches, since this model's cannot be cut,"

@@ -12,13 +12,14 @@ from explorer.devices import Array
 from explorer.formats.floats import FLOAT32
 from explorer.graph.graph import Port
 from explorer.graph.weight_uses import Use
-from explorer.objectives.base import Directions, Objective
+from explorer.objectives.base import Objective
 from explorer.objectives.divergence import Divergence
 from explorer.objectives.drift import Drift
 from explorer.quantize.problem import Problem
 from explorer.quantize.rows import gradient_rows, input_rows, matrix_shape
-from explorer.quantize.statistics import WIDEST_OUTPUT, WeightStatistics
+from explorer.quantize.statistics import WeightStatistics
 from explorer.runtime.backward import Backward
+from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import Cache
 from explorer.runtime.program import Program
 from explorer.runtime.runner import Outputs
@@ -27,7 +28,7 @@ from explorer.runtime.worker import BatchState, Cancel
 
 Group = tuple[Uses, ...]  # Weights that are fitted together, since they share an activation.
 
-_STAGES = 8
+_STAGES = 5
 _STAGE_BYTES = 2**23, 2**30  # The least and the most.
 _VOCABULARY = 1000  # Scores for so many classes at each position are a language model's.
 
@@ -44,7 +45,13 @@ class Gatherer:
         self._positions = {i: at for at, unit in enumerate(self._graph.units) for i in unit.nodes}
         self.drift = Drift(self._graph, ports)
         self.objective: Objective[Any] = self.drift
-        first = self.outputs(0, values := self.run(reference, data.pieces[0]), values)
+        feeds, known = data.trial or (data.pieces[0].feeds, {})
+        data.trial, values = None, self.run(reference, feeds, known)
+        first = Outputs(
+            reference, BatchState(-1, feeds, None, data.padding, self._section), values, values
+        )
+        self._expected: dict[int, Mapping[str, np.ndarray]] = {}
+        self._spare_bytes = 0
         for port in ports:
             layout, y = self.drift.layouts(first)[port.name], values[port.name]
             if (
@@ -54,17 +61,29 @@ class Gatherer:
             ):
                 self.objective = Divergence(self.drift, port)
                 break
-        self._directions: Directions = self.objective.directions(self.objective.reduce(first))
+        objective: Objective[Any] = self.objective
+        self._directions = objective.directions(objective.reduce(first))
 
     @property
     def is_drift(self) -> bool:
         return self.objective is self.drift
 
-    def run(self, program: Program, piece: Piece) -> dict[str, np.ndarray]:
-        """Return the judged outputs, by name."""
-        feeds, tensors = self._graph.feeds(piece.feeds), [port.tensor for port in self._ports]
+    def run(
+        self, program: Program, batch: Batch, known: Mapping[str, Array] = {}
+    ) -> dict[str, np.ndarray]:
+        """Return the judged outputs, by name. ``known`` has tensors that need not be computed."""
+        feeds, tensors = (
+            {**self._graph.feeds(batch), **known},
+            [port.tensor for port in self._ports],
+        )
         found = program.executor.run(program.compiled, feeds, tensors, verify=False)
         return {p.name: self._device.download(y) for p, y in zip(self._ports, found, strict=True)}
+
+    def expected(self, number: int) -> Mapping[str, np.ndarray]:
+        """Return the reference's outputs for a held-out piece. The gathering may have left them."""
+        return self._expected.pop(number, None) or self.run(
+            self._reference, self._data.pieces[number].feeds
+        )
 
     def outputs(
         self, number: int, run: Mapping[str, np.ndarray], reference: Mapping[str, np.ndarray]
@@ -79,6 +98,7 @@ class Gatherer:
         """Yield the groups whose statistics are whole, from the last in the model to the first."""
         sizes = {g: sum(WeightStatistics.bytes(self._shape(each[0])) for each in g) for g in groups}
         budget = int(np.clip(sum(sizes.values()) // _STAGES, *_STAGE_BYTES))
+        self._spare_bytes = budget
         stages, size = list[list[Group]](), budget
         for group in sorted(groups, key=self._start, reverse=True):
             is_tied = bool(stages) and self._start(stages[-1][-1]) == self._start(group)
@@ -129,9 +149,8 @@ class Gatherer:
         return matrix_shape(use, self._graph.weights[use.weight].shape)
 
     def _statistics(self, uses: Uses) -> WeightStatistics:
-        shape = self._shape(uses[0])
-        two_sided = all(use.is_whole for use in uses) and 1 < shape[1] <= WIDEST_OUTPUT
-        return WeightStatistics(self._device, shape, two_sided=two_sided, seed=uses[0].node)
+        shape, is_whole = self._shape(uses[0]), all(use.is_whole for use in uses)
+        return WeightStatistics(self._device, shape, is_whole=is_whole, seed=uses[0].node)
 
     def _seeds(self, number: int, values: Mapping[str, Array]) -> dict[str, list[Array]]:
         """Return one direction: the objective's are random, so their sum serves for them all."""
@@ -140,6 +159,9 @@ class Gatherer:
             port.name: self._device.download(values.get(port.tensor, stored.get(port.tensor)))
             for port in self.objective.ports
         }
+        kept = sum(y.nbytes for each in (host, *self._expected.values()) for y in each.values())
+        if self._data.pieces[number].is_held_out and kept <= self._spare_bytes:
+            self._expected[number] = host
         found = self._directions.seeds(self.outputs(number, host, host), 1).directions
         seeds: dict[str, Array] = {}
         for port in self.objective.ports:

@@ -101,11 +101,11 @@ def _held_out_errors(
             engine.worker.mark_recent(program)  # So that their weights' copies are kept.
         for number, piece in enumerate(refiner.data.pieces):
             if piece.is_held_out:
-                reference = gatherer.run(refiner.reference, piece)
+                reference = gatherer.expected(number)
                 for program, found in zip(programs, totals, strict=True):
                     if cancelled():
                         raise Cancelled
-                    run = gatherer.run(program, piece)
+                    run = gatherer.run(program, piece.feeds)
                     found.append(objective.reduce(gatherer.outputs(number, run, reference)))
     errors = [objective.error(objective.combine(each)) for each in totals]
     return [math.inf if math.isnan(each) else each for each in errors]

@@ -1,4 +1,4 @@
-"""``explorer check``, ``search`` and ``export``: the notebook's jobs, for a terminal or CI."""
+"""``explorer check``, ``search``, ``refine`` and ``export``: the notebook's jobs, for a terminal."""
 
 import argparse
 import contextlib
@@ -19,6 +19,7 @@ from explorer.app.explorer import Explorer
 from explorer.app.loading import load
 from explorer.app.terminal import verdict
 from explorer.errors import ExplorerError, InputError
+from explorer.gluon.mxnet.writer import SUFFIX
 from explorer.plan.plan import PLAN_FILE, Plan
 from explorer.quiet import stdout_to
 from explorer.storage.destinations import Destination
@@ -27,8 +28,9 @@ from explorer.targets.registry import TARGETS
 
 _LIMITS = ("max_drift", "max_accuracy_drop", "max_bytes")
 _STATUS = "The status is 1 over the budget, and 2 for an error."
-_READ = ("model", "checkpoint", "inputs", "labels", "reference", "validate", "validate_labels")
-_LOADING = ("inputs", "labels", "reference", "outputs", "revision", "device")
+_DATA = ("inputs", "labels", "calibration", "reference")
+_READ = ("model", "checkpoint", *_DATA, "validate", "validate_labels")
+_LOADING = (*_DATA, "outputs", "revision", "device")
 
 Outcome = tuple[str, int]  # What to print, and the exit status.
 Command = Callable[[argparse.Namespace], Outcome]
@@ -53,6 +55,10 @@ def add_commands(commands: Any) -> None:
     search.add_argument("--target", choices=TARGETS, help="use only what it can take")
     search.add_argument("--validate", help="other inputs, on which the budget must hold too")
     search.add_argument("--validate-labels", help="their labels")
+    refine = add("refine", _refine, "fit a plan to the calibration data, and write the result")
+    refine.add_argument(
+        "--output", "-o", required=True, help=".safetensors or .onnx, or .json for the plan alone"
+    )
     export = add("export", _export, "write the model in a plan's formats, if it meets the budget")
     export.add_argument("--output", "-o", required=True, help=".safetensors, .onnx or -symbol.json")
 
@@ -64,11 +70,17 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
         "--inputs", help="a file of arrays or texts, or a folder of images or sounds"
     )
     parser.add_argument("--labels", help="a .npy, text or CSV file")
+    parser.add_argument("--calibration", help="other inputs, for ranges and for refining")
     parser.add_argument("--reference", help="float32, float64 or the original model")
     parser.add_argument("--outputs", nargs="+", metavar="NAME", help="the outputs that matter")
     parser.add_argument("--revision", help="a branch, tag or commit of a Hugging Face id")
     parser.add_argument("--device", default="auto", help="auto, cpu or gpu")
     parser.add_argument("--plan", help="a plan's JSON file; the default is the model as it is")
+    parser.add_argument("--weights", metavar="FORMAT", help="for all layers, after --plan")
+    parser.add_argument("--activations", metavar="FORMAT", help="the same for their inputs")
+    parser.add_argument(
+        "--refine", action="store_true", help="fit the plan to the calibration data"
+    )
     parser.add_argument("--max-drift", type=float)
     parser.add_argument("--max-accuracy-drop", type=float, help="0.01 for one point")
     parser.add_argument("--max-bytes", type=float, help="of parameters, such as 25e6")
@@ -93,13 +105,23 @@ def _run(command: Command, given: argparse.Namespace) -> int:
     return status
 
 
+def _writes_plan(given: argparse.Namespace) -> bool:
+    name = getattr(given, "output", "").lower()
+    is_plan = name.endswith(".json") and not name.endswith(SUFFIX)
+    return given.command == "search" or (given.command == "refine" and is_plan)
+
+
+def _writes_model(given: argparse.Namespace) -> bool:
+    return given.command != "check" and not _writes_plan(given)
+
+
 def _check_distinct(given: argparse.Namespace) -> None:
     """Refuse a plan or a report at a path that the command has another use for."""
     uses = [(name, getattr(given, name, None)) for name in _READ]
-    if given.command == "search":
+    if _writes_plan(given):
         _check_unused("output", given.output, uses)
     uses += [(name, getattr(given, name, None)) for name in ("plan", "output")]
-    if given.command == "export":
+    if _writes_model(given):
         uses += [("output", path) for path in exporting.export_paths(given.output)]
     if given.report is not None:
         _check_unused("report", given.report, uses)
@@ -117,9 +139,9 @@ def _check_unused(option: str, path: str, uses: list[tuple[str, Any]]) -> None:
 def _check_destinations(given: argparse.Namespace, loaded: Sequence[PathLike] = ()) -> None:
     """Refuse now what could not be written, since after a search that would lose its plan."""
     sources = [*filter(None, (getattr(given, name, None) for name in _READ)), *loaded]
-    if given.command == "search":
+    if _writes_plan(given):
         Destination(given.output, PLAN_FILE, given.overwrite, sources).check()
-    elif given.command == "export":
+    elif _writes_model(given):
         exporting.check_export(given.output, given.overwrite, sources)
     if given.report is not None:
         exporting.report_destination(given.report, given.overwrite, sources).check()
@@ -128,7 +150,8 @@ def _check_destinations(given: argparse.Namespace, loaded: Sequence[PathLike] = 
 def _check(given: argparse.Namespace) -> Outcome:
     budget = _budget(given)
     # Even a budget without limits is not met by a plan that the inputs do not measure.
-    return _conclude(given, _loaded(given, budget), budget or Budget())
+    ex = _loaded(given, budget)
+    return _conclude(given, ex, budget or Budget(), _refined(given, ex))
 
 
 def _search(given: argparse.Namespace) -> Outcome:
@@ -154,17 +177,30 @@ def _search(given: argparse.Namespace) -> Outcome:
     return _conclude(given, ex, budget if found.met else None, text, details)
 
 
+def _refine(given: argparse.Namespace) -> Outcome:
+    given.refine = True
+    return _export(given)
+
+
 def _export(given: argparse.Namespace) -> Outcome:
     budget = _budget(given)
     ex = _loaded(given, budget)
+    said = _refined(given, ex)
     if budget is not None and not budget.holds(ex.run()):
-        return _conclude(given, ex, budget, "Nothing was written.", {"written": []})
-    written = ex.export(given.output, overwrite=given.overwrite)
-    details = {
-        "written": list(map(str, written.paths)),
-        "notes": list(written.notes),
-    }
-    return _conclude(given, ex, budget, repr(written), details)
+        return _conclude(given, ex, budget, f"{said}Nothing was written.", {"written": []})
+    if _writes_plan(given):
+        ex.plan.save(given.output, overwrite=given.overwrite)
+        text, details = f"Wrote {given.output}.", {"written": [given.output]}
+    else:
+        written = ex.export(given.output, overwrite=given.overwrite)
+        text = repr(written)
+        details = {"written": list(map(str, written.paths)), "notes": list(written.notes)}
+    return _conclude(given, ex, budget, said + text, details)
+
+
+def _refined(given: argparse.Namespace, ex: Explorer) -> str:
+    """Refine the plan if that was asked for, and return a line on what changed."""
+    return f"{ex.refine().notes[0]}\n" if given.refine else ""
 
 
 def _limits(given: argparse.Namespace) -> dict[str, Any]:
@@ -185,8 +221,11 @@ def _loaded(given: argparse.Namespace, budget: Budget | None) -> Explorer:
     _check_destinations(given, ex._session.model.sources)
     if plan is not None:
         ex.plan = plan
+    if given.weights or given.activations:
+        ex.set("*", weights=given.weights, inputs=given.activations)
     if budget is not None:
-        budget.check_measurable(ex.run(), "--labels")
+        session = ex._session
+        budget.check_measurable(session.run(session.evaluator.reference_plan), "--labels")
     return ex
 
 

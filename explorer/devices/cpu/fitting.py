@@ -65,6 +65,24 @@ def _divisors(element: Element, is_long: bool) -> np.ndarray:
     return np.array(np.r_[near, far] if is_long else near, np.float32)
 
 
+def cholesky(matrix: np.ndarray) -> np.ndarray | None:
+    """Return the lower factor of a float32 matrix, or None unless it is positive definite.
+
+    NumPy's own works in float64, and SciPy's holds the interpreter's lock. So NumPy gets only the
+    blocks on the diagonal, and products do the rest.
+    """
+    lower = np.zeros_like(matrix)
+    for part in slices(len(matrix), _TILE):
+        done, size = slice(part.start), part.stop - part.start
+        column = matrix[part.start :, part] - lower[part.start :, done] @ lower[part, done].T
+        try:
+            lower[part, part] = block = np.linalg.cholesky(column[:size])
+        except np.linalg.LinAlgError:
+            return None
+        lower[part.stop :, part] = column[size:] @ np.linalg.inv(block).T
+    return lower
+
+
 def round_with_feedback(
     weights: np.ndarray,
     scales: np.ndarray,

@@ -4,7 +4,7 @@ Along the inputs this is GPTQ (Frantar et al. 2022), with rows weighted by their
 GuidedQuant (Kim et al. 2025). Along the outputs it is YAQA (Tseng et al. 2025).
 """
 
-import os
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,15 +18,10 @@ from explorer.quantize.scales import best_scales, scales_of
 from explorer.quantize.statistics import Hessian
 from explorer.quantize.tensor import QuantizedTensor
 
-_FLOOR = float(
-    os.environ.get("FL", 0.003)
-)  # Of the diagonal's mean, added so that dead channels leave no Hessian singular.
-# Correlations that few rows show are mostly chance. The diagonal grows by this factor times the
-# root of the channels for each row, which weakens them.
-_INPUT_DAMPING, _OUTPUT_DAMPING = (
-    float(os.environ.get("DI", 0.25)),
-    float(os.environ.get("DO", 1.0)),
-)
+_FLOOR = 0.01  # Of the diagonal's mean, added so that dead channels leave no Hessian singular.
+# Correlations that few rows show are mostly chance. To weaken them, the diagonal grows by this
+# factor times the root of the channels for each row.
+_INPUT_DAMPING, _OUTPUT_DAMPING = 0.3, 1.2
 
 
 class Feedback(NamedTuple):
@@ -63,7 +58,7 @@ def compensated(
     for group in range(use.groups):
         across = input_feedback(hessian, group, factors[group], centred=centred)
         down = None
-        if problem.outputs:
+        if problem.outputs and problem.outputs.upper is not None:
             down = _feedback(problem.outputs, group, _OUTPUT_DAMPING)
         order = slice(None) if down is None else down.order
         arranged = (x if x is None else _arranged(x[group], order, across.order) for x in matrices)
@@ -91,26 +86,22 @@ def _feedback(
     centred: bool = False,
 ) -> Feedback:
     """Factor a damped Hessian as U D Uᵀ, with U upper triangular."""
-    assert hessian.upper is not None
-    matrix = np.triu(hessian.upper[group])
-    matrix += np.triu(matrix, 1).T
-    noise = 1e-5 * matrix.diagonal()  # Taking the mean away leaves float32's errors behind.
+    from explorer.devices.cpu.fitting import cholesky
+
+    own, mean = hessian.diagonal[group], hessian.mean[group] * math.sqrt(hessian.weight[group])
+    diagonal = np.maximum(own - mean * mean, 0) if centred else own
+    extra = damping * math.sqrt(len(own) / max(hessian.rows[group], 1)) * diagonal
+    # Taking the mean away leaves float32's errors behind.
+    extra += np.float32(1e-5) * own + (_FLOOR * diagonal.mean() or 1)
+    backwards = np.argsort(diagonal if factors is None else diagonal / factors**2, kind="stable")
+    matrix = hessian.whole(group)[backwards].take(backwards, 1)
     if centred:
-        mean = hessian.mean[group] * np.float32(np.sqrt(hessian.weight[group]))
-        matrix -= np.outer(mean, mean)
-    diagonal = np.maximum(matrix.diagonal(), 0)
-    extra = damping * np.sqrt(len(matrix) / max(hessian.rows[group], 1)) * diagonal
-    extra += noise + (_FLOOR * diagonal.mean() or 1)
-    squares = 1 if factors is None else factors**2
-    backwards = np.argsort(diagonal / squares, kind="stable")
-    matrix = matrix[backwards].take(backwards, 1)
+        matrix -= np.outer(mean[backwards], mean[backwards])
     while True:
         np.fill_diagonal(matrix, (diagonal + extra)[backwards])
-        try:
-            lower = np.linalg.cholesky(matrix)
+        if (lower := cholesky(matrix)) is not None:
             break
-        except np.linalg.LinAlgError:
-            extra = 10 * extra
+        extra *= 10
     order, roots = backwards[::-1], lower.diagonal()[::-1].copy()
     upper = lower[::-1, ::-1] / roots
     if factors is not None:
