@@ -7,7 +7,9 @@ import numpy as np
 
 F32 = np.float32
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
-NAMES = "tf32 float8_e4m3fn float8_e5m2 int8 int4 mxfp8 mxfp6 mxfp4 nvfp4".split()
+# Those whose scales follow a formula. test_integer_formats.py has those that are searched for.
+NAMES = """tf32 float8_e4m3fn float8_e5m2 int8 uint8 int4_absmax mxfp8 mxfp6 mxfp4 mxfp8_ceil
+mxfp4_ceil nvfp4""".split()
 
 
 def ieee(exponent_bits, mantissa_bits):
@@ -40,6 +42,14 @@ def fixed(x, name, absmax):
     return np.rint(x / scale).clip(-largest - 1, largest) * scale + F32(0)
 
 
+def with_zero_point(x, low, high, largest=255):
+    """As ONNX's DynamicQuantizeLinear does, for one range or one for each row."""
+    low, high = np.minimum(low, 0).astype(float), np.maximum(high, 0).astype(float)
+    scale = F32(np.where(high > low, (high - low) / largest, 1))
+    zero = F32(np.rint(-low / scale))
+    return ((np.rint(x / scale) + zero).clip(0, largest) - zero) * scale + F32(0)
+
+
 def _blockwise(x, size, function):
     return np.hstack([function(x[:, i : i + size]) for i in range(0, x.shape[1], size)])
 
@@ -55,7 +65,19 @@ def narrowed(x, name):
         return fixed(x, name, abs(x).max())
     if name == "int8":
         return fixed(x, name, _rows(x))
-    if name.startswith("int4"):
+    if name == "uint8":
+        return with_zero_point(x, x.min(1, keepdims=True), x.max(1, keepdims=True))
+    if name.endswith("_ceil"):
+        dtype = {"mxfp8_ceil": E4M3, "mxfp4_ceil": E2M1}[name]
+
+        def rounded_up(block):
+            with np.errstate(divide="ignore"):
+                wanted = np.log2(_rows(block).astype(float) / float(ml_dtypes.finfo(dtype).max))
+            scale = F32(2 ** np.ceil(wanted).clip(-127, 127))
+            return cast(block / scale, dtype) * scale
+
+        return _blockwise(x, 32, rounded_up)
+    if name.startswith("int4"):  # As inputs, int4 has this rule too.
         size = int(name.partition("_g")[2] or 32)
         return _blockwise(x, size, lambda block: fixed(block, "int4", _rows(block)))
     if name == "nvfp4":

@@ -22,12 +22,13 @@ NAMES = {
 }
 
 SIGNATURES = """
-load(model, checkpoint=None, *, inputs=None, labels=None, outputs=None, metric=None, \
+load(model, checkpoint=None, *, inputs=None, labels=None, calibration=None, outputs=None, metric=None, \
 device='auto', reference=None, cache_bytes=None, revision=None)
 demo(*, device='auto')
 apply(plan, module, checkpoint=None, *, inputs=None)
 Explorer.set(pattern, dtype=None, *, weights=None, inputs=None, group_size=None)
 Explorer.calibrate(percentile=100)
+Explorer.refine()
 Explorer.run(*, client=None)
 Explorer.fix(headroom=2)
 Explorer.sensitivity(formats=('float16', 'bfloat16', 'int8', 'int4'), *, exact=False, client=None)
@@ -64,9 +65,9 @@ nn.Tensor.backward(out_grad=None, retain_graph=False, train_mode=True)
 # By an expression that gives one.
 MEMBERS = {
     "ex": """calibrate changes close code detail device export fix keep kept layers plan plot report
-        reset run search sensitivity set undo wait pin pinned unpin rename_kept delete_kept""",
+        reset run search sensitivity set undo wait pin pinned unpin rename_kept delete_kept refine""",
     "ex.plan": "calibration get items keys load save set upcasts updated values",
-    "ex.plan.calibration": "fingerprint percentile ranges",
+    "ex.plan.calibration": "fingerprint percentile ranges refinement",
     "ex.plan['head']": "dtype inputs weights",
     "ex.plan['head'].dtype": """exponent_bits mantissa_bits bits max smallest_normal
         smallest_subnormal name""",
@@ -75,7 +76,7 @@ MEMBERS = {
         measured memory metric notes outputs plan recomputed reference reference_accuracy
         reference_memory reference_metric seconds to_csv to_dataframe output_drifts unmeasured""",
     "result.layers['head']": """absmax bytes clipped drift dtype effective headroom inherited kind
-        measured nans output_bytes overflows own precision shape""",
+        measured nans output_bytes overflows own precision refined shape""",
     "result.memory": "activations parameters",
     "result.findings[0]": "count harmless kind layer message others",
     "found": "drifts frontier met notes plan result runs uniform",
@@ -97,7 +98,7 @@ INTERNAL = {
     "ex.plan": "differences select",
     "ex.plan['head'].dtype": "arithmetic bytes dtype holds is_native",
     "ex.plan['head'].weights": """block changes element granularity has_blocks is_scaled is_static
-        key resizable rules scale""",
+        key resizable rules scale for_inputs has_zero_point per_token""",
     "result.findings[0]": "violation",
     "found.uniform[0]": "description",
 }

@@ -1,5 +1,6 @@
 """Trying the methods on one weight, and keeping those that help on the held-out rows."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -17,7 +18,8 @@ from explorer.quantize.rows import as_matrices, weight_balance
 from explorer.quantize.scales import scales_of
 from explorer.quantize.tensor import QuantizedTensor, encode
 
-_MARGIN = 1.02  # A method must lower the squared error so much, or it may have won by chance.
+_MARGIN = 1.02  # A further method must lower the squared error at least so much.
+_CONFIDENCE = 0.97
 
 
 def best_candidate(
@@ -48,8 +50,26 @@ def best_candidate(
         candidates.append(candidate((*used, ROUNDING), scaling, weight))
     if corrects:
         candidates += [with_corrected_bias(problem, each) for each in candidates]
-    best = min(candidates, key=lambda x: problem.error(x, inputs) * _MARGIN ** len(x.methods))
+    errors = {each: problem.row_errors(each, inputs) for each in candidates}
+    unfitted = errors[candidates[0]]
+    proven = [x for x in candidates if not x.methods or _is_lower(errors[x], unfitted)]
+    best = min(proven, key=lambda x: errors[x].sum() * _MARGIN ** len(x.methods))
     return replace(best, weight=None if best.weight is plain else best.weight, difference=None)
+
+
+def _is_lower(errors: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the rows' errors are lower than chance explains, by a paired t-test.
+
+    Differences show a gain in the few rows that matter most, and ratios one that most rows share.
+    """
+    from scipy.special import stdtrit
+
+    if len(errors) < 2 or not errors.sum() < others.sum():
+        return False
+    least = stdtrit(len(errors) - 1, _CONFIDENCE) / math.sqrt(len(errors))
+    differences = others - errors
+    ratios = differences / np.maximum(others + errors, np.finfo(float).tiny)
+    return any(each.mean() > least * each.std(ddof=1) for each in (differences, ratios))
 
 
 def _balanced(problem: Problem, layout: QuantLayout | None, scaling: Scaling) -> QuantizedTensor:

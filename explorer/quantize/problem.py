@@ -88,7 +88,12 @@ class Problem:
         return QuantLayout.of_range(fmt, float(low.min()), float(high.max()))
 
     def error(self, candidate: Candidate, inputs: QuantFormat | None) -> float:
-        """Estimate what a candidate adds to the model's squared error, from the held-out rows."""
+        """Estimate what a candidate adds to the model's squared error."""
+        total = float(self.row_errors(candidate, inputs).sum())
+        return total if math.isfinite(total) else math.inf
+
+    def row_errors(self, candidate: Candidate, inputs: QuantFormat | None) -> np.ndarray:
+        """Return each held-out row's part of that estimate."""
         rows = rounded = self._held.arrays[0]
         errors: np.ndarray | float = 0.0 if candidate.shift is None else candidate.shift[:, None]
         if inputs:
@@ -106,8 +111,8 @@ class Problem:
             # but they are few, so they get half of the say.
             each = (each + np.square(_product(errors, directions)).sum(2)) / 2
         weights = self._held.arrays[1] * self._held.counts
-        total = float((each * weights).sum(dtype=np.float64) / weights.sum(dtype=np.float64))
-        return total * float(self.inputs.weight.sum()) if math.isfinite(total) else math.inf
+        scale = self.inputs.weight.sum() / weights.sum(dtype=np.float64)
+        return np.asarray((each * weights).sum(0, dtype=np.float64) * scale)
 
     @functools.cached_property
     def _directions(self) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """Backward passes over many batches, a stage of the graph at a time, from the last to the first.
 
 What a caller gathers for one stage can be dropped before the next. The tensors and gradients at the
-stages' borders are kept within a budget, and computed again beyond it.
+stages' borders wait on disk, or are computed again if it is full.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,6 +12,7 @@ from explorer.runtime.backward import Backward, Gradients
 from explorer.runtime.batch_pass import Batch, Cancelled
 from explorer.runtime.compile import CompiledPlan
 from explorer.runtime.executor import Executor
+from explorer.runtime.spill import Spill
 from explorer.runtime.worker import Cancel
 
 # From a batch's number and its outputs by tensor, the directions to start from.
@@ -36,14 +37,12 @@ class StagedBackward:
         outputs: Collection[str],
         sources: Collection[str],
         seeder: Seeder,
-        budget: int,
+        spill: Spill,
     ) -> None:
         """``starts`` has each stage's first unit. Gradients go back as far as ``sources``."""
         self._executor, self._compiled, self._graph = executor, compiled, executor.graph
-        self._outputs, self._sources, self._seeder, self._room = outputs, sources, seeder, budget
+        self._outputs, self._sources, self._seeder, self._spill = outputs, sources, seeder, spill
         self._crossing = {start: self._made_before(start) for start in starts}
-        self._values: dict[tuple[int, int], dict[str, Array]] = {}  # By batch and stage.
-        self._borders: dict[int, _Border] = {}
 
     def sweep(
         self, number: int, batch: Batch, start: int, cancelled: Cancel
@@ -52,9 +51,8 @@ class StagedBackward:
 
         It begins where this batch's last sweep ended, or else at the outputs.
         """
-        border, units = self._borders.pop(number, None), self._graph.units
+        border, units = self._spill.pop(number), self._graph.units
         stop = border.position if border else len(units)
-        self._room += _bytes(border.gradients.values()) if border else 0
         values = self._forward(number, batch, start, stop, border is None, cancelled)
         seeds = border.gradients if border else self._seeder(number, values)
         backward = Backward(self._executor, values, seeds, self._sources, self._outputs)
@@ -64,16 +62,15 @@ class StagedBackward:
             if cancelled():
                 raise Cancelled
             yield position, values, backward
-        if self._take(_bytes(backward.gradients.values())):
-            self._borders[number] = _Border(
-                start, backward.gradients, backward.blocked, backward.used
+        if start > min(self._crossing):
+            self._spill.put(
+                number, _Border(start, backward.gradients, backward.blocked, backward.used)
             )
 
     def _forward(
         self, number: int, batch: Batch, start: int, stop: int, to_end: bool, cancelled: Cancel
     ) -> dict[str, Array]:
-        kept = self._values.pop((number, start), None)
-        self._room += _bytes([kept.values()]) if kept else 0
+        kept = self._spill.pop((number, start))
         values = self._graph.feeds(batch) | (kept or {})
         units = self._graph.units[start:stop]
         wanted = {name for unit in units for name in (*unit.inputs, *unit.outputs)}
@@ -82,28 +79,17 @@ class StagedBackward:
         earlier = [
             each
             for each in reversed(self._crossing)
-            if kept is None and each < start and (number, each) not in self._values
+            if kept is None and each < start and (number, each) not in self._spill
         ]
         passed = set().union(*(self._crossing[each] for each in earlier))
         for _ in self._executor.walk(self._compiled, values, wanted | passed, verify=False):
             if cancelled():
                 raise Cancelled
         for each in earlier:
-            crossing = {name: values[name] for name in self._crossing[each]}
-            if self._take(_bytes([crossing.values()])):
-                self._values[number, each] = crossing
+            self._spill.put((number, each), {name: values[name] for name in self._crossing[each]})
         return {name: x for name, x in values.items() if name in wanted}
 
     def _made_before(self, start: int) -> set[str]:
         units = self._graph.units
         read = set().union(*(unit.inputs for unit in units[start:]), self._outputs)
         return {name for unit in units[:start] for name in unit.outputs if name in read}
-
-    def _take(self, size: int) -> bool:
-        fits = size <= self._room
-        self._room -= size * fits
-        return fits
-
-
-def _bytes(lists: Collection[Collection[Array]]) -> int:
-    return sum(getattr(x, "nbytes", 0) for each in lists for x in each)

@@ -183,3 +183,21 @@ def test_the_layers_convert_to_a_dataframe_and_to_csv(folder):
     rows = list(csv.DictReader((folder / "layers.csv").read_text("utf-8-sig").splitlines()))
     assert [row["layer"] for row in rows] == ["<img src=x>", "$x_$", "'=1+1"]
     assert (rows[0]["weights"], float(rows[0]["own"])) == ("int8", result.layers[NAMES[0]].own)
+
+
+def test_refine_writes_an_export_or_a_plan_that_gives_its_figure(folder, capsys, rng):
+    mixing = rng.normal(size=(5, 40))
+    for name, count in (("x.npy", 30), ("seen.npy", 100), ("few.npy", 2)):
+        np.save(name, f32(rng.normal(size=(count, 5)) @ mixing))
+    given = "m.onnx --inputs x.npy --device cpu --json --calibration"
+    nearest = json.loads(run(capsys, f"check {given} seen.npy --weights int4")[1])["drift"]
+    status, out, _ = run(capsys, f"refine {given} seen.npy --weights int4 -o plan.json")
+    drift = json.loads(out)["drift"]
+    assert (status, drift < nearest / 2) == (0, True)
+    assert json.loads(run(capsys, f"check {given} seen.npy --plan plan.json")[1])["drift"] == drift
+    assert run(capsys, f"refine {given} seen.npy --weights int4 -o r.safetensors")[0] == 0
+    again = explorer.load("r.safetensors", inputs="x.npy", reference="m.onnx", device="cpu")
+    assert again.run().drift == drift
+    status, _, error = run(capsys, f"refine {given} few.npy --weights int4 -o other.json")
+    assert (status, "at least 4" in error) == (2, True)
+    assert run(capsys, f"refine {given} seen.npy --weights int4 -o seen.npy --overwrite")[0] == 2

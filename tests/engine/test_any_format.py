@@ -19,19 +19,30 @@ import explorer
 from explorer import ExplorerError, Precision
 from explorer.formats.elements import floats, integers
 from explorer.formats.packing import pack_elements, unpack_elements
-from explorer.formats.presets import PRESETS
-from explorer.formats.quantized import FLOAT_SCALE, POWER_SCALE, TWO_LEVEL_SCALE, QuantFormat
-from explorer.quantize.methods.nearest import Nearest
+from explorer.formats.presets import PRESETS, in_groups_of
+from explorer.formats.quantized import (
+    FLOAT_SCALE,
+    POWER_SCALE,
+    POWER_UP_SCALE,
+    TWO_LEVEL_SCALE,
+    QuantFormat,
+)
+from explorer.runtime import weights as copies
 from explorer.runtime.executor import Executor
 from explorer.targets.registry import TARGETS
 from tests.support import drift_of, f32, node, only
 
 FLOATS = "float4_e2m1fn float6_e2m3fn float6_e3m2fn float8_e4m3fn float8_e5m2".split()
 ELEMENTS = st.sampled_from([*map(integers, range(2, 9)), *map(floats, FLOATS)])
-SCALES = st.sampled_from([FLOAT_SCALE, POWER_SCALE, TWO_LEVEL_SCALE])
+SCALES = st.sampled_from([FLOAT_SCALE, POWER_SCALE, POWER_UP_SCALE, TWO_LEVEL_SCALE])
 FORMATS = st.one_of(
     st.builds(QuantFormat, st.just("any"), ELEMENTS, st.sampled_from(["tensor", "channel"])),
     st.builds(QuantFormat, st.just("any"), ELEMENTS, st.just("block"), st.integers(2, 40), SCALES),
+    st.builds(
+        lambda name, size: dataclasses.replace(in_groups_of(PRESETS[name], size), name="any"),
+        st.sampled_from([f"{sign}int{bits}" for sign in ("", "u") for bits in range(2, 9)]),
+        st.integers(2, 40) | st.just("channel"),
+    ),
 )
 
 
@@ -63,7 +74,7 @@ def model(seed=0, width=37):
     return nodes, {"x": f32(rng.normal(size=(4, 3, 5)))}, weights
 
 
-@quick(30)
+@quick(45)
 @given(FORMATS, st.sampled_from(["float32", "float16"]), st.integers(1, 70))
 def test_run_export_and_reload_agree_to_the_bit(explore, tmp_path, device, fmt, dtype, width):
     nodes, inputs, weights = model(width=width)
@@ -118,6 +129,7 @@ CHANGES = {
     "block": st.integers(2, 40),
     "scale": SCALES,
     "resizable": st.just(True),
+    "per_token": st.just(False),
 }
 
 
@@ -156,6 +168,7 @@ def test_changing_any_field_changes_the_cache_key(explore, change):
 @example(QuantFormat("any", floats("float4_e2m1fn"), "tensor"), "inputs", "float32")
 @example(QuantFormat("any", floats("float8_e5m2"), "block", 8), "weights", "float16")
 def test_whatever_a_target_accepts_it_writes(tmp_path, fmt, field, dtype):
+    field = "inputs" if fmt.per_token else field
     net = explorer.nn.HybridSequential()
     net.add(explorer.nn.Conv1D(5, 3), explorer.nn.Dense(37), explorer.nn.Dense(7))
     net.initialize()
@@ -179,11 +192,11 @@ def test_whatever_a_target_accepts_it_writes(tmp_path, fmt, field, dtype):
 def test_export_holds_the_weights_that_the_run_fitted(explore, tmp_path):
     ex = explore(*model())
     ex.set("*", "int4")
-    with mock.patch.object(Nearest, "fit", autospec=True, side_effect=Nearest.fit) as fit:
+    with mock.patch.object(copies, "nearest", side_effect=copies.nearest) as fit:
         ex.run()
         ex.export(tmp_path / "m.safetensors")
         ex.export(tmp_path / "m.onnx")
-    assert sorted(call.args[1].weight for call in fit.call_args_list) == ["k", "u", "v"]
+    assert sorted(call.args[0] for call in fit.call_args_list) == ["k", "u", "v"]
 
 
 def test_plans_with_other_ranges_are_not_equal(explore):

@@ -51,7 +51,7 @@ def test_elements_round_as_ml_dtypes_does_at_every_code_and_midpoint(backend, na
     assert_same_bits(backend.download(got).ravel(), want)
 
 
-@pytest.mark.parametrize("name", [*reference.NAMES, "int4_g5"])
+@pytest.mark.parametrize("name", [*reference.NAMES, "int4_absmax_g5"])
 def test_tensors_match_the_reference_along_either_axis(backend, rng, name):
     x = f32(rng.standard_t(3, (7, 75)) * 10.0 ** rng.uniform(-3, 3, (7, 1)))
     x[3] = 0
@@ -125,7 +125,7 @@ def test_nan_stays_and_infinities_saturate_without_spoiling_the_scale(backend, n
     got = through(backend, x, name, probe=StatsRequest(row))
     assert np.isnan(got[0, 0])
     assert 1.5 <= got[0, 1] * 1.000001 < 2
-    assert -2 < got[0, 2] <= -1.499999
+    assert -2 < got[0, 2] <= (-0.749999 if name == "uint8" else -1.499999)
     np.testing.assert_array_equal(got[:, 3:], reference.narrowed(x[:, 3:], name))
     found = Statistics.from_row(backend.download(row))
     assert (found.absmax, found.overflows, found.count) == (1.5, 2, 10)
@@ -177,7 +177,9 @@ def test_a_custom_format_is_one_object_by_any_route():
         (lambda: Precision("mxpf4"), "Did you mean 'mxfp4'"),
         (lambda: Precision("float32", inputs="float16"), "is the layer's dtype"),
         (lambda: Precision("int8", weights="int4"), "Both int8 and int4"),
-        (lambda: Precision("int8", group_size=64), "group_size is for int4"),
+        (lambda: Precision("mxfp8", group_size=64), "group_size is for integer"),
+        (lambda: Precision(weights="int8_dynamic"), "is for inputs. For weights, use int8"),
+        (lambda: Precision("int4", group_size="row"), "whole number or 'channel'"),
         (lambda: Precision("int4", group_size=0), "positive whole number"),
         (lambda: Precision("mxfp4_g16"), "cannot be set"),
         (Precision, "No format"),

@@ -245,7 +245,7 @@ def test_scaled_values_reach_their_dtype_as_numpy_casts_them(backend, name, shap
     element = Precision(weights=name).weights.element
     exact = backend.download(backend.quantize(*given, element))
     for fmt in (FLOAT16, BFLOAT16):
-        got = backend.download(backend.quantize_into(fmt, *given, element, None))
+        got = backend.download(backend.quantize(*given, element, fmt=fmt))
         want = f32(exact.clip(-fmt.max, fmt.max).astype(fmt.dtype))
         np.testing.assert_array_equal(got, want)
         np.testing.assert_array_equal(np.signbit(got.flat[1:]), np.signbit(want.flat[1:]))
@@ -260,7 +260,7 @@ def test_scaled_values_keep_to_the_range_of_a_custom_dtype(backend, bits, rng):
     exact = backend.download(backend.quantize(*given)).astype(float).clip(-fmt.max, fmt.max)
     powers = np.maximum(np.ldexp(0.5, np.frexp(exact)[1]), fmt.smallest_normal)
     steps = powers / 2**fmt.mantissa_bits
-    got = backend.download(backend.quantize_into(fmt, *given, None))
+    got = backend.download(backend.quantize(*given, fmt=fmt))
     np.testing.assert_array_equal(got, np.rint(exact / steps) * steps)
 
 

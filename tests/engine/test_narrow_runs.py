@@ -16,7 +16,7 @@ def normal(rng, *shape):
     return f32(rng.normal(size=shape))
 
 
-@pytest.mark.parametrize("name", [*reference.NAMES, "int4_g16"])
+@pytest.mark.parametrize("name", [*reference.NAMES, "int4_absmax_g16"])
 def test_weights_and_inputs_of_a_product_follow_the_format(explore, rng, name):
     x, w, b = normal(rng, 6, 40), normal(rng, 5, 40), normal(rng, 5)
     ex = explore([node("Gemm", "x w b", "y", "fc", transB=1)], {"x": x}, {"w": w, "b": b})
@@ -26,6 +26,7 @@ def test_weights_and_inputs_of_a_product_follow_the_format(explore, rng, name):
     narrow = (
         reference.fixed(x, name, abs(x).max()) if name == "int8" else reference.narrowed(x, name)
     )
+    narrow = reference.with_zero_point(x, x.min(), x.max()) if name == "uint8" else narrow
     assert error_of(only(ex.run().outputs), narrow @ w.T + b) < 1e-6
     ex.reset()
     assert ex.run().drift == 0
@@ -151,7 +152,7 @@ def test_recurrent_weights_are_narrowed(explore, rng):
     narrow = {n: reference.narrowed(v[0], "int4")[None] for n, v in {"w": w, "r": r}.items()}
     want = only(explore(nodes, {"x": x}, narrow).run().outputs)
     ex = explore(nodes, {"x": x}, {"w": w, "r": r})
-    ex.set("*", "int4")
+    ex.set("*", "int4_absmax")
     assert error_of(only(ex.run().outputs), want) < 1e-6
 
 
@@ -160,7 +161,7 @@ def test_a_blocks_fused_recurrent_weights_are_narrowed(device, rng, kind):
     net, x = kind(5, 2, bidirectional=True), normal(rng, 3, 2, 7)
     net.initialize()
     ex = explorer.load(net, inputs=x, device=device)
-    ex.set("*", "int4", group_size=4)
+    ex.set("*", "int4_absmax", group_size=4)
     result = ex.run()
     net(x)
     for parameter in net.collect_params().values():
@@ -434,7 +435,7 @@ class TestCalibration:
         ({"layers": {"*": {"wieghts": "int8"}}}, "Did you mean 'weights'"),
         ({"layers": {"*": {"dtype": "flaot16"}}}, "Did you mean 'float16'"),
         ({"calibraton": {}}, "Did you mean 'calibration'"),
-        ({"calibration": {"ranges": {"a": [-1]}}}, "list of magnitudes"),
+        ({"calibration": {"ranges": {"a": [-1]}}}, "list of ranges"),
         ({"formats": {"int8": {"overflow": "wrap"}}}, "this release has only"),
         ({"formats": {"itn8": {}}}, "Did you mean 'int8'"),
         ({"calibration": {"ranges": {"haed": [1]}}}, "\"ranges\": 'haed' .* Did you mean 'head'"),

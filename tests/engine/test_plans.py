@@ -96,7 +96,7 @@ HEAD = '{"format": "precision-explorer-plan", "version": 1, '
     [
         (HEAD, "not a plan in JSON"),
         ("[]", "is not a plan"),
-        (HEAD.replace("1", "2") + '"layers": {}}', "version 2.*Upgrade"),
+        (HEAD.replace("1", "3") + '"layers": {}}', "version 3.*Upgrade"),
         (HEAD + '"layer": {}}', "unknown key 'layer'"),
         (HEAD + '"layers": {"a": "fp16", "a": "fp32"}}', "'a' is given 2 times"),
         (HEAD + '"layers": {"a": "flaot16"}}', "'a'.*Did you mean 'float16'"),

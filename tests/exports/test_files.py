@@ -82,15 +82,15 @@ def test_version_1_opens_and_a_newer_one_is_refused(tmp_path):
         "float32 + int8 weights + int8 inputs",
         "float32",
         "float32",
-        "float32 + int4 weights",
+        "float32 + int4_absmax weights",
     ]
     expected = in_runtime(DATA / "export-v1.onnx", {"data": X})[0]
     assert drift_of(only(again.run().outputs), expected) < 1e-5
 
     model = onnx.load(DATA / "export-v1.onnx")
-    next(e for e in model.metadata_props if e.key.endswith(".version")).value = "2"
+    next(e for e in model.metadata_props if e.key.endswith(".version")).value = "3"
     onnx.save(model, tmp_path / "newer.onnx")
-    with pytest.raises(ExplorerError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ExplorerError, match=r"format version 3.*Upgrade"):
         explorer.load(tmp_path / "newer.onnx", inputs=X, device="cpu")
 
 

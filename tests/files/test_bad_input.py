@@ -195,7 +195,7 @@ def test_failed_change_leaves_the_plan_as_it_was(files):
     for change in (
         lambda: ex.set("9", "float16"),
         lambda: ex.set("*", "float12"),
-        lambda: ex.set("*", "float16", weights="int3"),
+        lambda: ex.set("*", "float16", weights="int9"),
         lambda: setattr(ex, "plan", {"1": "float16", "typo": "float16"}),
         lambda: setattr(ex, "plan", "plan.json"),
     ):

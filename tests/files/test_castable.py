@@ -63,7 +63,7 @@ def test_safetensors_library_finds_each_tensor_in_its_layers_dtype(ex, path):
     assert sum(array.nbytes for array in tensors.values()) == ex.run().memory.parameters
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata()
-    assert metadata["precision_explorer.version"] == "1"
+    assert metadata["precision_explorer.version"] == "2"
     assert json.loads(metadata["precision_explorer.plan"])["layers"]["act"] == "float64"
 
 
@@ -175,7 +175,7 @@ def test_graph_that_mxnet_cannot_express_is_refused_by_operator(explore, tmp_pat
 
 
 def test_newer_format_version_is_refused(path):
-    path.write_bytes(path.read_bytes().replace(b'explorer.version":"1"', b'explorer.version":"9"'))
+    path.write_bytes(path.read_bytes().replace(b'explorer.version":"2"', b'explorer.version":"9"'))
     with pytest.raises(ExplorerError, match=r"version 9.*Upgrade"):
         explorer.load(path)
 

@@ -70,7 +70,7 @@ def test_a_tie_in_three_formats_and_a_custom_dtype_survive(explore, device, rng,
     ex = explore(nodes, inputs, {"w": f32(rng.normal(size=(9, 9)))})
     ex.plan = {"a": "int4", "b": FloatFormat(exponent_bits=5, mantissa_bits=5), "y": "int8"}
     written = ex.export(tmp_path / "m.safetensors")
-    assert written.bytes == ex.run().memory.parameters == (41 + 36) + 112 + (81 + 36)
+    assert written.bytes == ex.run().memory.parameters == (41 + 18) + 112 + (81 + 36)
     again = explorer.load(written, inputs=inputs, device=device)
     np.testing.assert_array_equal(only(again.run().outputs), only(ex.run().outputs))
     assert "already float_e5m5 and int4 and int8" in again.run().notes[0]
@@ -165,6 +165,8 @@ def test_packed_checkpoint_and_plan_of_version_1_open(device):
     ex = explorer.load(DATA / "packed-v1.safetensors", inputs=saved["x"], device=device)
     plan = Plan.load(DATA / "packed-plan-v1.json")
     assert (ex.plan, ex.plan.calibration) == (plan, plan.calibration)
-    assert {str(each.weights) for each in plan.values()} > set(reference.NAMES) - {"mxfp6"}
+    assert {str(each.weights) for each in plan.values()} > {
+        *"tf32 float8_e4m3fn float8_e5m2 int8 int4_absmax mxfp8 mxfp4 nvfp4".split()
+    }
     for name, y in ex.run().outputs.items():
         np.testing.assert_allclose(y, saved[name], atol=1e-5)

@@ -242,3 +242,28 @@ def test_transposed_convolution_is_narrowed_as_in_a_run(torch, groups):
     (want,) = ex.run().outputs.values()
     explorer.apply(ex.plan, module)
     np.testing.assert_allclose(module(x).detach().numpy(), want, atol=1e-5)
+
+
+def test_a_refined_plan_is_applied_with_its_fitted_weights(torch, tmp_path):
+    def made(seed):
+        torch.manual_seed(seed)
+        layers = torch.nn.Linear(32, 40), torch.nn.ReLU(), torch.nn.Linear(40, 6)
+        return torch.nn.Sequential(*layers).eval()
+
+    rng = np.random.default_rng(0)
+    x, seen = np.split((rng.normal(1, 1, (240, 4)) @ rng.normal(size=(4, 32))).astype("f4"), [40])
+    ex = explorer.load(made(0), inputs=x, calibration=seen, device="cpu")
+    ex.set("*", "uint3")
+    nearest, refined = ex.run(), ex.refine()
+    assert refined.drift < nearest.drift / 2
+    ex.plan.save(tmp_path / "plan.json")
+    written = ex.export(tmp_path / "m.safetensors")
+    for plan, checkpoint in ((ex.plan, None), (tmp_path / "plan.json", written)):
+        with pytest.warns(UserWarning, match="dequantised"):
+            applied = explorer.apply(plan, module := made(0), checkpoint, inputs=x)
+        (want,) = refined.outputs.values()
+        np.testing.assert_allclose(module(torch.from_numpy(x)).detach(), want, atol=1e-5)
+        assert applied.drift == pytest.approx(refined.drift, rel=0.01)
+    for plan, module in ((tmp_path / "plan.json", made(0)), (ex.plan, made(1))):
+        with pytest.raises(explorer.ExplorerError, match="Export it as"):
+            explorer.apply(plan, module)

@@ -15,7 +15,7 @@ from explorer.runtime.padding import Padding, find_padding
 from explorer.runtime.program import Program
 from explorer.runtime.samples import sample_hashes, samples_in, taken
 
-FEWEST = 4  # Samples: three to fit to, and one to check on.
+FEWEST = 4  # Samples: two to fit to, and two to check on.
 _ONE_IN, _ONE_IN_LARGE, _MOST_CHECKED = 5, 8, 256
 _LARGE = 2**29  # Bytes of one sample's tensors.
 _PIECE_BYTES, _PIECE_SAMPLES = 2**31, 64  # A backward pass holds all tensors of one piece.
@@ -70,7 +70,7 @@ class FittingData:
         hashes = list(self._pool)
         # Long texts and large images each tell much, and take long to check.
         usual = _ONE_IN_LARGE if (self._sample_bytes or 0) > _LARGE else _ONE_IN
-        step = min(max(usual, len(hashes) // _MOST_CHECKED), len(hashes))
+        step = min(max(usual, len(hashes) // _MOST_CHECKED), len(hashes) // 2)
         held, pieces = set(hashes[step - 1 :: step]), []
         for batch, own in zip(self._batches, self._hashes, strict=True):
             for is_held in (False, True):

@@ -23,12 +23,13 @@ from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import Cache
 from explorer.runtime.program import Program
 from explorer.runtime.runner import Outputs
+from explorer.runtime.spill import Spill
 from explorer.runtime.staged_backward import StagedBackward
 from explorer.runtime.worker import BatchState, Cancel
 
 Group = tuple[Uses, ...]  # Weights that are fitted together, since they share an activation.
 
-_STAGES = 5
+_STAGES = 8
 _STAGE_BYTES = 2**23, 2**30  # The least and the most.
 _VOCABULARY = 1000  # Scores for so many classes at each position are a language model's.
 
@@ -93,7 +94,11 @@ class Gatherer:
         return Outputs(self._reference, state, run, reference)
 
     def stages(
-        self, groups: Sequence[Group], cancelled: Cancel, progress: Callable[[float], None]
+        self,
+        groups: Sequence[Group],
+        spill: Spill,
+        cancelled: Cancel,
+        progress: Callable[[float], None],
     ) -> Iterator[dict[Group, list[Problem]]]:
         """Yield the groups whose statistics are whole, from the last in the model to the first."""
         sizes = {g: sum(WeightStatistics.bytes(self._shape(each[0])) for each in g) for g in groups}
@@ -119,7 +124,7 @@ class Gatherer:
             [port.tensor for port in self.objective.ports],
             sources,
             self._seeds,
-            2 * budget,
+            spill,
         )
         found: dict[Uses, WeightStatistics] = {}
         stop, pieces = len(self._graph.units), self._data.pieces

@@ -1,5 +1,6 @@
 """Giving a refined plan its fits. Each depends on its own formats alone, so a toggle refits one."""
 
+import contextlib
 import functools
 import hashlib
 import threading
@@ -31,6 +32,7 @@ from explorer.runtime.compile import CompiledPlan, compile
 from explorer.runtime.engine import Engine
 from explorer.runtime.padding import Padding
 from explorer.runtime.program import Program
+from explorer.runtime.spill import Spill
 from explorer.runtime.worker import Cancel, never
 
 
@@ -106,8 +108,8 @@ class Refiner:
                     found[site] = _fit(keys[site], site, problem, chosen, compiled)
 
             def work() -> None:
-                with serial_blas():
-                    for stage in self.gatherer.stages(list(groups), cancelled, progress):
+                with serial_blas(), contextlib.closing(Spill(self._worker.device)) as spill:
+                    for stage in self.gatherer.stages(list(groups), spill, cancelled, progress):
                         largest_first = sorted(stage.items(), key=lambda x: -_cost(x[1]))
                         parallel_for(fit_group, largest_first)
                         del stage, largest_first

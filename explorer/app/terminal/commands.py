@@ -1,4 +1,4 @@
-"""``explorer check``, ``search``, ``refine`` and ``export``: the notebook's jobs, for a terminal."""
+"""``explorer check``, ``search``, ``refine`` and ``export``: the notebook's jobs in a terminal."""
 
 import argparse
 import contextlib

@@ -25,7 +25,7 @@ _TENSORS, _DIGEST = f"{OWN_PREFIX}tensors", f"{OWN_PREFIX}digest"
 
 
 def write(model: onnx.ModelProto, content: Content, places: Mapping[str, dict[str, Any]]) -> None:
-    """Add the record. ``places`` says which initializer is each tensor, and if transposed."""
+    """Add the record. ``places`` says which initializer is each tensor, and in what form."""
     entries = {
         name: {"type": CODES[array.dtype], "shape": array.shape}
         | (places.get(name) or {"base64": base64.b64encode(array.tobytes()).decode()})
@@ -74,6 +74,7 @@ def _recorded_tensors(model: onnx.ModelProto, path: Path) -> dict[str, np.ndarra
         if "initializer" in entry:
             array = array_of(initializers[entry["initializer"]], path)
             content = raw_bytes(array.T if entry.get("transposed") else array)
+            content = content ^ np.uint8(128) if entry.get("shifted") else content
         else:
             content = np.frombuffer(base64.b64decode(entry["base64"]), np.uint8)
         return content.view(DTYPES[entry["type"]]).reshape(entry["shape"])

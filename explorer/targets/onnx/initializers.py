@@ -20,6 +20,7 @@ class Initializer:
     shape: Shape
     content: np.ndarray  # Of any shape and type. Values of under 8 bits are packed.
     transposed: bool = False  # From the checkpoint's tensor.
+    shifted: bool = False  # Its int8 codes are uint8 here, with 128 added.
 
 
 class Initializers:
@@ -66,11 +67,13 @@ class Initializers:
         """Return a tensor as another type or shape. That is the shape after any transposition."""
         if key not in self.written:
             array = self.tensors[key]
+            if shifted := array.dtype == np.int8 and dtype == np.uint8:
+                array = array.view(np.uint8) ^ np.uint8(128)
             if transposed:
                 array = raw_bytes(from_raw_bytes(raw_bytes(array), dtype, shape[::-1]).T)
             known = array if (array.dtype, array.shape) == (dtype, shape) else None
             value = Value(self._g.name(name or key), dtype, known)
-            self.written[key] = Initializer(value, shape, array, transposed)
+            self.written[key] = Initializer(value, shape, array, transposed, shifted)
         return self.written[key].value
 
     def unpacked(self, node: Node) -> Value:

@@ -83,6 +83,7 @@ def _draft(writer: Writer, content: Content) -> Draft:
     _declare_outputs(model, writer)
     places = {
         key: {"initializer": each.value.name, "transposed": each.transposed}
+        | ({"shifted": True} if each.shifted else {})
         for key, each in stored.items()
     }
     record.write(model, content, places)

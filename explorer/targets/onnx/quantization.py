@@ -40,6 +40,7 @@ class Form(NamedTuple):
     """How a weight is to reach its reader."""
 
     transposed: bool
+    unsigned: bool  # Whether int8 codes are written as uint8, with a zero point of 128.
     restored: bool  # Whether a balanced one is scaled back.
     divisor: Balance | None  # Of its output channels, for the next product's balance.
 
@@ -143,7 +144,9 @@ def _dequantized_weight(
     elif len(long_axes) == 1:
         scale_shape, given["axis"] = (shape[long_axes[0]],), long_axes[0]
 
-    elements = stored.typed(key, fmt.element.dtype, held, transposed=transposed)
+    is_shifted = form.unsigned and fmt.element.name == "int8"
+    dtype = np.dtype(np.uint8) if is_shifted else fmt.element.dtype
+    elements = stored.typed(key, dtype, held, transposed=transposed)
     scales = stored.typed(first, scale_dtype, scale_shape, transposed=transposed)
     if second:
         scales = g.emit("DequantizeLinear", scales, stored.plain(second[0]))
@@ -152,7 +155,7 @@ def _dequantized_weight(
     if divisor:
         along = divisor if len(scale_shape) > 1 else replace(divisor, axis=0)
         scales = g.emit("Div", scales, stored.factors(along, scale_shape or (1,)))
-    zeros = None
+    zeros = g.constant(np.full(scale_shape, 128, np.uint8)) if is_shifted else None
     if name := stored.entries[key].get("zero_points"):
         zeros = stored.typed(name, fmt.element.dtype, scale_shape, transposed=transposed)
     if scale_shape and "axis" not in given:

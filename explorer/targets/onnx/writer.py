@@ -42,6 +42,10 @@ class Writer:
         self._saturation = Saturation(compiled)
         self._sequence_dtype = self._dtype_of_sequences()
         self._transposed = quantization.best_transposed(compiled)
+        # Without VNNI, ONNX Runtime's products of uint8 and int8 saturate, unlike two uint8's.
+        self._has_uint8_inputs = any(
+            each.inputs and each.inputs.has_zero_point for each in graph.plan.values()
+        )
         self._has_float8_inputs = any(
             each.inputs and not each.inputs.element.is_integer for each in graph.plan.values()
         )
@@ -84,7 +88,9 @@ class Writer:
             place, stored, balancing = (index, slot), self.initializers, self._balancing
             restores, divisor = place not in balancing.cancelled, balancing.divided.get(place)
             if layout and fmt and name in self.graph.weights:
-                form = quantization.Form((name, layout) in self._transposed, restores, divisor)
+                form = quantization.Form(
+                    (name, layout) in self._transposed, self._has_uint8_inputs, restores, divisor
+                )
                 return quantization.narrow_weight(
                     g, stored, stored.key(name, layout), layout, fmt, form
                 )

@@ -1,0 +1,65 @@
+"""Keeping tensors in a temporary file, so that they take no memory until they are needed."""
+
+import contextlib
+import pickle
+import shutil
+import tempfile
+from collections.abc import Hashable
+from typing import IO, Any
+
+import numpy as np
+
+from explorer.devices import Array, Device
+
+
+class Spill:
+    """It takes at most half of the free disk. What does not fit is simply not kept."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._places = device, dict[Hashable, int]()
+        self._file: IO[bytes] | None = None
+        self._end = self._room = 0
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._places
+
+    def put(self, key: Hashable, value: object) -> None:
+        with contextlib.suppress(OSError):
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                self._room = shutil.disk_usage(tempfile.gettempdir()).free // 2
+            if self._end < self._room:
+                self._file.seek(self._end)
+                _Pickler(self._file, self._device).dump(value)
+                self._file.flush()
+                self._places[key], self._end = self._end, self._file.tell()
+
+    def pop(self, key: Hashable) -> Any:
+        """Return what was kept, or None."""
+        if self._file is None or key not in self._places:
+            return None
+        self._file.seek(self._places.pop(key))
+        return pickle.load(self._file)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._file:
+                self._file.close()
+
+
+class _Pickler(pickle.Pickler):
+    """Keeps the order of an array's axes in memory, on which the last bits of a sum depend."""
+
+    def __init__(self, file: IO[bytes], device: Device) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._device = device
+
+    def reducer_override(self, x: Any) -> Any:
+        if not self._device.owns(x) or x.flags.c_contiguous:
+            return NotImplemented
+        order = np.argsort([-abs(step) for step in x.strides], kind="stable").tolist()
+        return _transposed, (x.transpose(order).copy(), np.argsort(order).tolist())
+
+
+def _transposed(x: Array, order: list[int]) -> Array:
+    return x.transpose(order)
