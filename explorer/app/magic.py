@@ -11,6 +11,7 @@ from explorer.app.explorer import Explorer
 from explorer.app.loading import load
 from explorer.app.picking import PickedExplorer
 from explorer.errors import ExplorerError, InputError
+from explorer.storage.numpy_files import read_npz
 
 
 @magics_class
@@ -22,6 +23,7 @@ class ExploreMagics(Magics):
     @magic_arguments.argument("checkpoint", nargs="?", help="the weights of a symbol or a Block")
     @magic_arguments.argument("--inputs", help="arrays, texts, a file or a folder")
     @magic_arguments.argument("--labels", help="an array, or a .npy, text or CSV file")
+    @magic_arguments.argument("--calibration", help="other data like the inputs, to fit plans to")
     @magic_arguments.argument("--metric", help="a function (outputs, reference, labels)")
     @magic_arguments.argument("--reference", help="float32, float64 or the original model")
     @magic_arguments.argument("--outputs", nargs="+", metavar="NAME", help="those that matter")
@@ -52,6 +54,11 @@ class ExploreMagics(Magics):
             return demo(device=device)
         if "checkpoint" in words and "model" not in words:
             raise InputError("Name the model that this checkpoint is for.")
+        if words.keys() == {"calibration"}:
+            digits = read_npz(DATA / "digits.npz")
+            data: dict[str, Any] = {"inputs": digits["images"], "labels": digits["labels"]}
+            calibration = self._value("calibration", words["calibration"])
+            return load(DATA / "digits.safetensors", **data, calibration=calibration, device=device)
         return self._load({"model": str(DATA / "digits.safetensors"), **words}, device)
 
     def _load(self, words: dict[str, Any], device: str) -> Explorer:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from explorer.app.explorer import Explorer
+from explorer.app.session import Session
+from explorer.errors import InputError
 from explorer.progress import reporting_to
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ class PickedExplorer(Explorer):
 
         if self._picker is None:
             offers = {field: self._offers(field) for field in _ENDINGS}
+            offers["calibration"] = offers["inputs"]
             self._picker = Picker(offers, self._pick, self._display.open(), self._words)
         return self._picker.bundle()
 
@@ -51,7 +54,7 @@ class PickedExplorer(Explorer):
     def _pick(
         self, words: dict[str, str], report: Callable[[str], None], confirm: Callable[[str], None]
     ) -> "ExplorerWidget":
-        """Load a choice. Other inputs alone keep the work so far. A failure changes nothing."""
+        """Load a choice. Other data alone keeps the work so far. A failure changes nothing."""
         earlier = self._session
         loss = (
             f"Replace {earlier.name} with {words.get('model', 'the demo')}? The plan, pins, undo "
@@ -65,7 +68,7 @@ class PickedExplorer(Explorer):
         if earlier.has_work and is_same:
             # A file may have been rewritten, and a module may take another path on other inputs.
             if (chosen.layers, chosen._model.graph.plan) == (self.layers, self._model.graph.plan):
-                chosen._session.resume(earlier)
+                _resume(chosen._session, earlier)
             else:
                 confirm(f"The model now has other layers or dtypes. {loss}")
         widget = self._display.switch(chosen._session)
@@ -85,3 +88,14 @@ class PickedExplorer(Explorer):
         ]
         files = (*glob.glob("*"), *glob.glob(os.path.join("*", "*")))
         return [*variables, *sorted(f for f in files if f.endswith(_ENDINGS[field]))[:_MOST_FILES]]
+
+
+def _resume(session: Session, earlier: Session) -> None:
+    """Carry the work over, and run the plan in force, which is refined anew if it is refined."""
+    try:
+        session.resume(earlier)
+        session.run(session.editor.plan)
+    except InputError as error:
+        raise InputError(
+            f"Nothing was loaded, since your plans cannot be carried over to this data. {error}"
+        ) from error

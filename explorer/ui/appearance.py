@@ -59,12 +59,16 @@ CUSTOM = Look("#a09a55", _star(8, 45, 0.45))
 
 def look_of(fmt: Format) -> Look:
     """Return a format's colour and marker. One element looks alike under any scales."""
-    name = re.sub(
-        r"^u|_(absmax|dynamic|ceil)$",
-        "",
-        preset_of(fmt).name if isinstance(fmt, QuantFormat) else fmt.name,
-    )
-    return _LOOKS.get(name, CUSTOM)
+    name = preset_of(fmt).name if isinstance(fmt, QuantFormat) else fmt.name
+    look = _LOOKS.get(re.sub(r"^u|_(absmax|dynamic|ceil)$", "", name), CUSTOM)
+    return _unsigned(look) if isinstance(fmt, QuantFormat) and fmt.has_zero_point else look
+
+
+def _unsigned(look: Look) -> Look:
+    """Return the look of a signed integer, darker and with a hole in its marker."""
+    darker = bytes(round(0.8 * part) for part in bytes.fromhex(look.colour[1:]))
+    hole = ((round(0.45 * x, 2), round(0.45 * y, 2)) for x, y in reversed(look.marker))
+    return Look(f"#{darker.hex()}", (*look.marker, *hole))
 
 
 def leading_format(precision: Precision) -> Format:

@@ -1,4 +1,4 @@
-"""The form for choosing a model, its checkpoint and its inputs, at the top of each widget."""
+"""The form for choosing a model, its checkpoint and its data, at the top of each widget."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -14,11 +14,13 @@ from explorer.plan.plan import plan_to_json
 from explorer.storage.destinations import Kind, starting_with
 from explorer.ui import plots
 from explorer.ui.appearance import format_drift, format_size
-from explorer.ui.summary import cards_of, formats_of
+from explorer.ui.summary import cards_of, formats_of, is_refined
 
 _STYLE = Path(__file__).with_name("report.css")
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _COLUMNS = ("Layer", "Precision", "Kind", "Shape", "Bytes", "Drift", "Own", "Largest", "Headroom")
+_METHODS = """<p class="quiet">A refined layer was fitted to data: balanced with its inputs
+(balance), rounded with compensation (gptq), or with its bias corrected (bias).</p>"""
 _ROOT = re.compile(r"(?:(?<![\w/\\.:~-])(?:file://|~|\.\.|[A-Za-z]:|\\)?)[/\\](?=[^\s/\\])")
 _FOLDERS = re.compile(r"(?:[^\s/\\]+[/\\]+(?=[^\s/\\]))*")
 
@@ -60,6 +62,7 @@ def report_of(name: str, samples: int, result: Result, sources: Collection[Path]
 <h2>Layers</h2>
 <p class="quiet">Drift is the relative error against the reference. A layer's own error is what it
 adds when it is fed the reference's values. Headroom is how many times its values could grow.</p>
+{_METHODS * is_refined(result.plan)}
 <table><thead>{_cells("th", _COLUMNS)}</thead><tbody>
 {rows}
 </tbody></table>
@@ -110,7 +113,14 @@ def _row(path: str, layer: LayerResult) -> str:
         format_size(layer.absmax),
         "> 1e6" if layer.headroom >= 1e6 else format_size(layer.headroom),
     )
-    texts = (path, str(layer.effective), layer.kind, "×".join(map(str, layer.shape)), *figures)
+    refined = f", refined ({', '.join(layer.refined)})" if layer.refined else ""
+    texts = (
+        path,
+        f"{layer.effective}{refined}",
+        layer.kind,
+        "×".join(map(str, layer.shape)),
+        *figures,
+    )
     return _cells("td", texts, ' class="bad"' * bool(layer.overflows))
 
 

@@ -18,9 +18,10 @@ from explorer.plan.patterns import containers_of
 from explorer.plan.plan import Plan, describe
 from explorer.plan.repeated_modules import repeated_blocks, role_of
 from explorer.targets.registry import TARGETS
-from explorer.ui import summary, tree
+from explorer.ui import format_families, summary, tree
 from explorer.ui.appearance import CUSTOM, Format, leading_format, look_of, look_of_plan
 from explorer.ui.backend import Backend
+from explorer.ui.sample_counts import SampleCounts
 from explorer.ui.wording import reworded
 
 State = dict[str, Any]
@@ -66,7 +67,8 @@ def structure(backend: Backend, reference: Result) -> State:
         "sections": tree.sections_of(paths),
         "dtypes": [fmt.name for fmt in FORMATS],
         "searched": SEARCHED_FORMATS,
-        "narrow": list(PRESETS),
+        "families": format_families.families(),
+        "groups": format_families.usual_groups(),
         "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},
         "budgets": ["max_drift", *(k for k, v in budgets.items() if v is not None), "max_bytes"],
         "targets": [name for name, target in TARGETS.items() if target.takes(graph)],
@@ -82,7 +84,12 @@ def _is_block(row: tree.Row, blocks: set[str]) -> bool:
 def plan(current: Plan, *, can_undo: bool, can_reset: bool) -> State:
     formats = {field: [getattr(each, field) for each in current.values()] for field in FIELDS}
     names = {field: [fmt and fmt.name for fmt in column] for field, column in formats.items()}
-    return {**names, "can_undo": can_undo, "can_reset": can_reset}
+    return {
+        **names,
+        "refined": summary.is_refined(current),
+        "can_undo": can_undo,
+        "can_reset": can_reset,
+    }
 
 
 def positions(paths: Collection[str], among: Iterable[str]) -> list[int]:
@@ -90,7 +97,7 @@ def positions(paths: Collection[str], among: Iterable[str]) -> list[int]:
     return [place for place, path in enumerate(among) if path in chosen]
 
 
-def verdict(result: Result, backend: Backend) -> State:
+def verdict(result: Result, backend: Backend, samples: SampleCounts) -> State:
     history, coverage = backend.history, backend.evaluator.diagnostics.coverage
     gaps = [] if is_measured(result) else coverage.notes(result.unmeasured)
     places = {path: place for place, path in enumerate(result.layers)}
@@ -100,6 +107,7 @@ def verdict(result: Result, backend: Backend) -> State:
     is_harmed = any(not each.harmless and each.kind in _FIXABLE for each in result.findings)
     return {
         "cards": [card._asdict() for card in summary.cards_of(result)],
+        **_basis(result.plan, samples),
         "findings": [
             {
                 "message": reworded(each.message),
@@ -117,6 +125,11 @@ def verdict(result: Result, backend: Backend) -> State:
     }
 
 
+def _basis(plan: Plan, samples: SampleCounts) -> State:
+    """Return what one must know to compare the figures of two plans."""
+    return {"refined": summary.is_refined(plan), "samples": samples.of(plan)}
+
+
 def figures(result: Result) -> State:
     layers = result.layers.values()
     return {
@@ -125,16 +138,20 @@ def figures(result: Result) -> State:
         "format": [leading_format(layer.effective).name for layer in layers],
         "stored": [(layer.effective.weights or layer.dtype).name for layer in layers],
         "dtype": [layer.dtype.name for layer in layers],
+        "refined": [list(layer.refined) for layer in layers],
     }
 
 
-def kept(results: Mapping[str, Result], is_current: Callable[[Plan], bool]) -> State:
+def kept(
+    results: Mapping[str, Result], is_current: Callable[[Plan], bool], samples: SampleCounts
+) -> State:
     return {
         name: {
             "place": place,  # A browser would put names that are numbers first.
             "cards": [card._asdict() for card in summary.cards_of(result)],
             "plan": summary.formats_of(result),
             "current": is_current(result.plan),
+            **_basis(result.plan, samples),
         }
         for place, (name, result) in enumerate(results.items())
     }
@@ -148,8 +165,8 @@ def sensitivity(drifts: Mapping[tuple[str, str], float], paths: list[str]) -> St
 class Frontier:
     """The frontier's points as JSON. Each is described once, which takes a pass over its plan."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._operands = operands_of(graph)
+    def __init__(self, graph: Graph, samples: SampleCounts) -> None:
+        self._operands, self._samples = operands_of(graph), samples
         self._known: dict[str, tuple[Point, State]] = {}  # Holding a point keeps its key unique.
 
     def of(
@@ -175,6 +192,7 @@ class Frontier:
             "look": point.label and look_of_plan(plan)._asdict(),
             "plan": describe(plan),
             "formats": Counter(leading_format(each).name for each in plan.values()).most_common(),
+            **_basis(point.plan, self._samples),
         }
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from explorer.analysis.result import Result, format_bytes
 from explorer.errors import listing
+from explorer.plan.plan import Plan
 from explorer.ui.appearance import UNMEASURED, format_cosine, format_drift
 
 
@@ -39,7 +40,13 @@ def cards_of(result: Result) -> list[Card]:
 def formats_of(result: Result) -> str:
     """Count the layers of each precision, without the narrow formats that have no effect."""
     counts = Counter(layer.effective for layer in result.layers.values())
-    return ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
+    formats = ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
+    refined = sum(bool(layer.refined) for layer in result.layers.values())
+    return f"{formats}; {refined} refined" if is_refined(result.plan) else formats
+
+
+def is_refined(plan: Plan) -> bool:
+    return bool(plan.calibration.refinement.methods)
 
 
 def alarms_of(result: Result) -> list[str]:

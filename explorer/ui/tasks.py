@@ -12,7 +12,7 @@ from explorer.storage.files import as_path
 from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
 from explorer.ui.jobs import Job, Jobs, Outcome, Tone
-from explorer.ui.summary import alarms_of
+from explorer.ui.summary import alarms_of, is_refined
 from explorer.ui.wording import reworded
 
 
@@ -25,6 +25,20 @@ class Tasks:
             self._backend.fix(cancelled=job.cancelled)  # The verdict says what changed.
 
         self._start("fix", work)
+
+    def refine(self) -> None:
+        def work(job: Job) -> Outcome:
+            editor, refined = self._backend.editor, self._backend.refine(job.report, job.cancelled)
+            message, plan = reworded(refined.message), refined.result.plan
+            if not editor.are_equal(plan, editor.plan):
+                return Outcome(
+                    f"The plan changed meanwhile, so this was not applied.\n{message}", "calm"
+                )
+            if not refined.helped:
+                return Outcome(message, "calm", plan)
+            return _judged(Outcome(message, "good", plan), refined.result, "The refined plan")
+
+        self._start("refine", work)
 
     def sensitivity(self) -> None:
         """Estimate the usual formats and those of the plan, unless they are known."""
@@ -48,9 +62,11 @@ class Tasks:
             message = reworded(repr(found))
             if not (found.met and self._backend.editor.propose(found.plan, job.plan)):
                 return Outcome(f"{message} It was not applied.", "calm" if found.met else "bad")
-            return _judged(
-                Outcome(f"{message} It was applied.", "good", plan=found.plan), found.result
-            )
+            message += " It was applied."
+            if is_refined(job.plan) and not is_refined(found.plan):
+                message += " It is not refined: press Refine again."
+            outcome = Outcome(message, "good", plan=found.plan)
+            return _judged(outcome, found.result, "The plan that was found")
 
         self._start("search", work)
 
@@ -102,15 +118,14 @@ class Tasks:
                 written = backend.export(job.plan, path, overwrite)
                 tone: Tone = "bad" if written.loads_in_onnxruntime is False else "good"
                 done = outcome(reworded(repr(written)), tone, *written.paths)
-            return _judged(done, result)
+            return _judged(done, result, "The exported plan")
 
         self._start("export", work)
 
 
-def _judged(outcome: Outcome, result: Result) -> Outcome:
+def _judged(outcome: Outcome, result: Result, subject: str) -> Outcome:
     """Turn a success into a warning if its plan harms the model."""
     if not (alarms := alarms_of(result)):
         return outcome
-    subject = "The exported plan" if outcome.files else "The plan that was found"
     warning = f"{subject} needs checking: {', '.join(alarms)}."
     return replace(outcome, message=f"{warning}\n{outcome.message}", tone="bad")

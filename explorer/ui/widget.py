@@ -15,7 +15,9 @@ from explorer.ui.backend import Backend
 from explorer.ui.detail_panels import DetailPanels
 from explorer.ui.edits import Edits
 from explorer.ui.jobs import Jobs
+from explorer.ui.sample_counts import SampleCounts
 from explorer.ui.snapshot import Snapshot
+from explorer.ui.summary import is_refined
 from explorer.ui.tasks import Tasks
 from explorer.ui.view import View
 from explorer.ui.wording import explain
@@ -31,7 +33,8 @@ class ExplorerWidget:
         self._shown = backend.run(self._wanted)
         self._writing = threading.RLock()  # Between a new plan and the figures of the one before.
         self._refreshes, self._runs, self._snapshot = LatestOnly(), LatestOnly(), Snapshot()
-        self._frontier, self._is_closed = state.Frontier(backend.model.graph), False
+        self._samples, self._is_closed = SampleCounts(backend.evaluator), False
+        self._frontier = state.Frontier(backend.model.graph, self._samples)
         self.view = view = View(
             structure=state.structure(backend, self._reference),
             figures=state.figures(self._shown),
@@ -51,7 +54,7 @@ class ExplorerWidget:
                 backend.editor.undo,
                 backend.editor.reset,
             ),
-            *(tasks.fix, tasks.sensitivity, tasks.search, tasks.export),
+            *(tasks.fix, tasks.refine, tasks.sensitivity, tasks.search, tasks.export),
             *(tasks.keep, tasks.rename_kept, tasks.delete_kept),
             *(jobs.cancel, jobs.confirm, jobs.dismiss, jobs.download),
             *(panels.watch, panels.suggest_size, self.sync),
@@ -128,16 +131,17 @@ class ExplorerWidget:
             "plan": state.plan(plan, can_undo=editor.can_undo, can_reset=editor.can_reset),
             "pinned": state.positions(editor.pinned, plan),
             "changed": state.positions(editor.automatic, plan),
-            "verdict": state.verdict(self._shown, self._backend),
+            "verdict": state.verdict(self._shown, self._backend, self._samples),
             "sensitivity": state.sensitivity(history.sensitivities, list(plan)),
-            "kept": state.kept(history.kept, is_current),
+            "kept": state.kept(history.kept, is_current, self._samples),
             "frontier": self._frontier.of(history.points(), is_current),
             "search": {"target": history.target},
         }
 
     def _estimate(self, plan: Plan) -> float | str | None:
         graph, known = self._backend.model.graph, self._backend.history.sensitivities
-        if not known:
+        # Sensitivities are of rounding to nearest, and say nothing of what refining gains.
+        if not known or is_refined(plan) or is_refined(self._shown.plan):
             return None
         drift = forecast(graph, known, plan, reference=self._reference, latest=self._shown)
         return None if drift is None else state.number(drift)
@@ -151,7 +155,7 @@ class ExplorerWidget:
                     return
                 self._shown = result
                 self.view.figures = state.figures(result)
-                self.view.verdict = state.verdict(result, self._backend)
+                self.view.verdict = state.verdict(result, self._backend, self._samples)
                 self.view.rerun = {}
                 self._panels.follow(result)
                 self._snapshot.follow(self._backend.name, result)

@@ -19,6 +19,11 @@ _WORDS = {
     r"\bexplorer\.load\b": "Precision Explorer",
     r"\bExplorer\.export\b": "Export",
     r"End it in (?=\.safetensors)": "End it in .html, .json, ",
+    r"\bPass more as calibration=": "Load it with more calibration data",
+    r"\bPass other data to load as calibration=": "Load it with calibration data of its own",
+    r"\bpass other data to load as calibration=": "load it with calibration data of its own",
+    r"\bPass real data to load, as inputs= and calibration=": "Load it with real inputs",
+    r', as in ex\.set\("\*", "int4"\)': "",
     r"\bpass inputs\b": "load it with inputs",
     r"\bPass inputs\b": "Load it with inputs",
 }

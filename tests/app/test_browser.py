@@ -43,7 +43,7 @@ def set_formats(widget, twin):
     widget.choose("dtype of stage3", "float16")
     widget.field("weights of stage3").click()
     widget.field("Group size").fill("16")
-    widget.press("Set")
+    widget.press("int4_g16", "menuitemradio")
     expect(widget.field("weights of stage3")).to_have_text("int4 g16")
     widget.field("Filter layers").fill("stage1.*.conv")
     expect(widget.root.locator(".pe-layer")).to_have_count(2)
@@ -86,9 +86,9 @@ def use_the_keyboard(widget):
     for key in ("b", "w", "ArrowDown", "Enter", "p"):
         widget.page.keyboard.press(key)
     expect(widget.root.locator(".pe-toolbar")).to_contain_text("3 pinned")
-    expect(widget.field("weights of stage1.first.conv")).to_have_text("tf32")
+    expect(widget.field("weights of stage1.first.conv")).to_have_text("int8")
     expect(widget.field("weights of stage3")).to_have_text("mixed")
-    expect(widget.field("weights of stage3")).to_have_attribute("title", "2 none, 1 tf32")
+    expect(widget.field("weights of stage3")).to_have_attribute("title", "2 none, 1 int8")
     expect(widget.page.locator(".jp-Cell")).to_have_count(len(CELLS))
 
     # Pinned layers have no menu of formats, but a way to one.

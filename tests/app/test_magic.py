@@ -83,7 +83,7 @@ def test_other_inputs_keep_the_work_and_measure_it_anew(picked):
     fresh.plan = dict(first)
     assert picked.kept["int8"].drift == fresh.run().drift
     assert (dict(picked.plan), picked.pinned) == (dict(plan), ["head"])
-    assert shown(picked).structure["samples"] == 3
+    assert shown(picked).verdict["samples"] == 3
     picked.undo()
     picked.undo()
     assert picked.plan == fresh.plan != first  # Its ranges are of the new inputs.

@@ -89,9 +89,13 @@ def test_each_control_changes_its_own_field_and_the_figures_are_the_runs(ex):
     assert view.figures["format"][:3] == ["int4_g8", "float_e5m6", "float32"]
 
 
-def test_every_format_has_its_own_colour_and_marker():
+def test_every_element_has_its_own_colour_and_marker():
     custom = explorer.FloatFormat(exponent_bits=4, mantissa_bits=3)
-    looks = [look_of(fmt) for fmt in (*FORMATS, *PRESETS.values(), custom)]
+    rescaled = [name for name in PRESETS if name.endswith(("_absmax", "_dynamic", "_ceil"))]
+    for name in rescaled:
+        assert look_of(PRESETS[name]) == look_of(PRESETS[name.rpartition("_")[0]])
+    presets = [fmt for name, fmt in PRESETS.items() if name not in rescaled]
+    looks = [look_of(fmt) for fmt in (*FORMATS, *presets, custom)]
     assert len({each.colour for each in looks}) == len(looks)
     assert len({frozenset(each.marker) for each in looks}) == len(looks)
 

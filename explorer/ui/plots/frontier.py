@@ -22,6 +22,7 @@ from explorer.ui.plots.canvas import (
     titled,
     write,
 )
+from explorer.ui.summary import is_refined
 
 _INCHES = (6.4, 2.4)
 _PLOT_SHARE = 0.66  # Of the width. The list has the rest.
@@ -110,4 +111,5 @@ def _list_plans(figure: Plot, points: Sequence[Point], current: Plan) -> None:
         colour = _IN_FORCE if point.plan == current else GREY
         write(figure, _PLOT_SHARE + 0.09, y, format_bytes(point.bytes), ha="right", color=colour)
         write(figure, _PLOT_SHARE + 0.105, y, format_drift(point.drift), color=colour)
-        write(figure, 0.995, y, point.label, ha="right", color=colour)
+        label = point.label or "refined" * is_refined(point.plan)
+        write(figure, 0.995, y, label, ha="right", color=colour)

@@ -12,6 +12,7 @@ import {
   largest,
   total,
 } from "./numbers.js";
+import { describeMethods } from "./refined.js";
 
 const SPAN_HEIGHT = 11;
 
@@ -20,7 +21,8 @@ function histogramShapes(
   { left, right, bottom },
   height,
 ) {
-  const box = { left: left + 50, right, top: 15, bottom };
+  const letters = largest(spans.map((span) => shortName(span.format).length));
+  const box = { left: left + Math.max(50, 6 * letters + 2), right, top: 15, bottom };
   const scale = linearScale(low, high, box.left, box.right);
   const x = (power) => scale(Math.min(Math.max(power, low), high));
   const most = Math.log1p(largest(counts.map(([, count]) => count)));
@@ -44,7 +46,7 @@ function histogramShapes(
       return svg("rect", {
         x: start,
         y,
-        width: x(Math.log2(span.largest)) - start,
+        width: Math.max(x(Math.log2(span.largest)) - start, 1),
         height: 5,
         fill: span.colour,
         opacity,
@@ -73,6 +75,8 @@ function histogramShapes(
         span.format,
         `${formatSize(span.smallest)} to ${formatSize(span.largest)}`,
         span.largest === top && "with the scale of the largest value",
+        span.format.startsWith("uint") &&
+          `from ${formatSize(span.normal)} at worst, with both signs`,
       ];
     const power = Math.floor(low + (offset - box.left) / step);
     const [, count] = counts.find(([each]) => each === power) ?? [power, 0];
@@ -140,6 +144,7 @@ export function layerDetail(store) {
     const layer = store.layers[place];
     const figure = (name) => store.column(name)(place);
     const detail = loaded();
+    const methods = store.get("figures").refined[place];
     replace(
       heading,
       layer && [
@@ -171,6 +176,7 @@ export function layerDetail(store) {
           ),
         figure("overflows") > 0 && fact("Overflows", formatSize(figure("overflows"))),
         figure("clipped") > 0 && fact("Clipped", formatSize(figure("clipped"))),
+        methods.length > 0 && fact("Refined", describeMethods(methods)),
       ],
     );
     replace(channels, detail.channels && store.isCurrent("detail") && channelList(detail));

@@ -7,6 +7,7 @@ import { layersByWord, matchingLayers } from "./query.js";
 const WORD_HINTS = {
   findings: "Layers with a finding",
   changed: "Layers that the latest Fix or Search changed",
+  refined: "Layers that were fitted to the data",
   unmeasured: "Layers of which nothing could be compared",
 };
 

@@ -1,8 +1,10 @@
-// Search and Export.
+// Search, Refine and Export.
 
 import { button, dropdown, html, replace } from "./dom.js";
-import { marker, shortName } from "./formats.js";
+import { familiesFor, familyLine } from "./families.js";
+import { shortName } from "./formats.js";
 import { openMenu } from "./menu.js";
+import { refineButton } from "./refined.js";
 import { submitting, taskStatus } from "./status.js";
 
 // Each budget's words, its usual value, and how many of the call's units make one of these.
@@ -35,25 +37,28 @@ function formatChooser(store, chosen, onChange) {
   const control = button("", open, "The formats that the search may use", ".pe-select.pe-formats");
   const show = () => replace(control, [...chosen].map(shortName).join(", ") || "no format");
 
-  function option(format) {
+  function option(format, label) {
     const onchange = (event) => {
       chosen[event.target.checked ? "add" : "delete"](format);
       show();
       onChange();
     };
-    const box = html("input", { type: "checkbox", checked: chosen.has(format) && "", onchange });
-    return html("label.pe-menu-item", box, marker(store.look(format)), format);
+    const checked = chosen.has(format) && "";
+    const box = html("input", { type: "checkbox", "aria-label": format, checked, onchange });
+    return html("label.pe-menu-cell.pe-row", { title: format }, box, label);
   }
 
   function open() {
     const { dtype, weights } = store.get("plan");
-    const offered = new Set([
-      ...store.dtypes.slice(1),
-      ...store.narrow,
-      ...dtype,
-      ...weights.filter(Boolean),
-    ]);
-    openMenu(control, () => [...offered].map(option));
+    const named = (formats) => Object.fromEntries(formats.map((each) => [each, shortName(each)]));
+    const isListed = (format) => store.looks[format] && format !== store.dtypes[0];
+    const others = [...dtype, ...weights, ...chosen].filter((each) => each && !isListed(each));
+    const families = [
+      { title: "dtype", formats: named(store.dtypes.slice(1)) },
+      ...familiesFor(store, "weights"),
+      { title: "in use", formats: named(others) },
+    ];
+    openMenu(control, () => families.map((family) => familyLine(family, option)));
   }
 
   show();
@@ -173,8 +178,9 @@ function exportControls(store) {
 export function footer(store) {
   const exporting = exportControls(store); // First, so that it hears of the search's target.
   return [
-    html(".pe-footer", searchControls(store), exporting),
+    html(".pe-footer", searchControls(store), refineButton(store), exporting),
     taskStatus(store, ["search"]),
+    taskStatus(store, ["refine"]),
     taskStatus(store, ["export"]),
   ];
 }

@@ -1,7 +1,8 @@
 // A format's marker, and the menu in which one is chosen.
 
-import { button, html, svg } from "./dom.js";
-import { openMenu } from "./menu.js";
+import { button, html, replace, svg } from "./dom.js";
+import { familiesFor, familyLine, presetOf, scalesLine } from "./families.js";
+import { numberField, onEnter, openMenu } from "./menu.js";
 import { counted, formatErrors, together } from "./numbers.js";
 
 export const FIELDS = ["dtype", "weights", "inputs"];
@@ -21,9 +22,12 @@ export function marker(look) {
 
 export function shortName(format) {
   return format
-    .replace(/^float8_(e\dm\d).*/, "fp8 $1")
+    .replace("float8_e4m3fn_dynamic", "fp8_dynamic")
+    .replace(/float8_(e\dm\d)(fn)?/g, "fp8 $1")
     .replace("float_", "")
-    .replace("_g", " g");
+    .replaceAll("_dynamic", " dyn")
+    .replaceAll("_channel", " ch")
+    .replaceAll("_", " ");
 }
 
 // Returns each format with the layers that have it, the commonest first.
@@ -48,40 +52,55 @@ function sharedFormat(store, places, field) {
   return groups.length > 1 ? MIXED : groups[0]?.[0];
 }
 
-function numberField(label, value, min, max) {
-  return html("input.pe-field", {
-    type: "number",
-    "aria-label": label,
-    title: label,
-    value,
-    min,
-    max,
-    required: "",
-  });
+// The last line of the menu of dtypes.
+function customFloat(current, choose) {
+  const [, exponent = 5, mantissa = 6] = /^float_e(\d+)m(\d+)$/.exec(current) ?? [];
+  const fields = [
+    numberField("Exponent bits", exponent, 2, 11),
+    numberField("Mantissa bits", mantissa, 1, 52),
+  ];
+  const submit = () => {
+    if (fields.every((each) => each.reportValidity()))
+      choose(`float_e${fields[0].valueAsNumber}m${fields[1].valueAsNumber}`);
+  };
+  for (const each of fields) onEnter(each, submit);
+  const words = ["exponent", fields[0], "mantissa", fields[1]];
+  return html(".pe-menu-custom", words, button("Set", submit));
 }
 
-// A line of the menu for the formats that take numbers.
-function customFormat(field, current, choose) {
-  const [, exponent = 5, mantissa = 6] = /^float_e(\d+)m(\d+)$/.exec(current) ?? [];
-  const [, size = 64] = /^int4_g(\d+)$/.exec(current) ?? [];
-  const isDtype = field === "dtype";
-  const fields = isDtype
-    ? [numberField("Exponent bits", exponent, 2, 11), numberField("Mantissa bits", mantissa, 1, 52)]
-    : [numberField("Group size", size, 1, 999999999)];
-  const submit = () => {
-    const [first, second] = fields.map((each) => each.valueAsNumber);
-    if (fields.every((each) => each.reportValidity()))
-      choose(isDtype ? `float_e${first}m${second}` : `int4_g${first}`);
-  };
-  for (const each of fields)
-    each.addEventListener(
-      "keydown",
-      (event) => event.key === "Enter" && !event.shiftKey && (event.preventDefault(), submit()),
-    );
-  const words = isDtype
-    ? ["exponent", fields[0], "mantissa", fields[1]]
-    : ["int4 in groups of", fields[0]];
-  return html(".pe-menu-custom", words, button("Set", submit));
+// The lines for `weights` or `inputs`. The integers' cells follow the line of scales.
+function narrowFormats(store, field, { current, inUse, estimate, choose }) {
+  const scaled = []; // A function for each such cell, that updates it.
+  const chooseScaled = (preset) =>
+    scales.named(preset) ? choose(scales.named(preset)) : scales.complain();
+  const change = () => scaled.forEach((update) => update());
+  const scales = scalesLine(store, field, current, { change, choose: chooseScaled });
+
+  function cell(format, label, isScaled = true) {
+    const onclick = () => (isScaled ? chooseScaled(format) : choose(format));
+    const control = html("button.pe-menu-cell", { role: "menuitemradio", onclick });
+    const update = () => {
+      const name = (isScaled && scales.named(format)) || format;
+      control.ariaLabel = control.title = name;
+      control.ariaChecked = String(name === current);
+      replace(control, html(".pe-row", marker(store.look(format)), label), estimate(name));
+    };
+    update();
+    scaled.push(update);
+    return control;
+  }
+
+  const families = familiesFor(store, field);
+  const lines = (isInteger) =>
+    families.filter((each) => each.is_integer === isInteger).map((each) => familyLine(each, cell));
+  const others = inUse.filter((format) => format !== presetOf(format) && format !== current);
+  const formats = Object.fromEntries(others.map((format) => [format, shortName(format)]));
+  return [
+    lines(true),
+    scales.line,
+    lines(false),
+    familyLine({ title: "in use", formats }, (format, label) => cell(format, label, false)),
+  ];
 }
 
 function pinnedNotice(store, members, close) {
@@ -105,18 +124,15 @@ export function chooseFormat(store, anchor, members, field) {
   const spared = members.filter((place) => pinned.has(place) && store.layers[place][field]).length;
   if (!affected.length) return openMenu(anchor, (close) => pinnedNotice(store, members, close));
   const current = sharedFormat(store, places, field);
-  const inUse = store.get("plan")[field].filter(Boolean);
-  const offered = new Set([
-    ...(field === "dtype" ? store.dtypes : [null, ...store.narrow]),
-    ...inUse,
-  ]);
+  const inUse = [...new Set(store.get("plan")[field].filter(Boolean))];
 
   function estimate(format) {
     const known = store.get("sensitivity");
     const drifts = known[`${format} ${field}`] ?? (field !== "inputs" && known[format]);
     const errors = drifts && affected.map((place) => Number(drifts[place]));
     const text = errors && formatErrors(errors, together, "≈ ");
-    return text && html("span.pe-quiet", { title: "The estimated drift from this alone" }, text);
+    const title = "The estimated drift from this alone, before any refining";
+    return text && html("span.pe-quiet", { title }, text);
   }
 
   openMenu(anchor, (close) => {
@@ -140,8 +156,9 @@ export function chooseFormat(store, anchor, members, field) {
     const heading = `${field} of ${counted(affected.length, "layer")}${spared ? `, not ${spared} pinned` : ""}`;
     return [
       html(".pe-menu-heading", heading),
-      [...offered].map(item),
-      customFormat(field, current, choose),
+      field === "dtype"
+        ? [[...new Set([...store.dtypes, ...inUse])].map(item), customFloat(current, choose)]
+        : [item(null), narrowFormats(store, field, { current, inUse, estimate, choose })],
     ];
   });
 }

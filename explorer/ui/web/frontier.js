@@ -4,6 +4,7 @@ import { caption, chart, decades, logAxis, pointerArea, rule } from "./chart.js"
 import { html, replace, svg } from "./dom.js";
 import { marker, markerPath, shortName } from "./formats.js";
 import { formatBytes, formatDrift } from "./numbers.js";
+import { measuredOn, refinedMark } from "./refined.js";
 
 const SOURCES = {
   uniform: "One format throughout",
@@ -30,8 +31,9 @@ function knownPlans(store) {
     .sort((a, b) => a.bytes - b.bytes || a.drift - b.drift || 0);
 }
 
-function describePlan({ source, bytes, drift, plan }) {
-  return [SOURCES[source], `${formatBytes(bytes)}, drift ${formatDrift(drift)}`, plan];
+function describePlan(store, { source, bytes, drift, plan, refined, samples }) {
+  const basis = refined ? [`Refined, ${measuredOn(store, samples)}`] : [];
+  return [SOURCES[source], `${formatBytes(bytes)}, drift ${formatDrift(drift)}`, plan, ...basis];
 }
 
 // A search's plans crowd around its budget. So the axis is logarithmic from the smallest size to
@@ -86,8 +88,10 @@ function driftAxis(points, box) {
 function pointShapes(point, cx, cy, isAtRight) {
   const attributes = { class: `pe-point pe-${point.source}`, "data-key": point.key };
   const ring = point.current && svg("circle", { cx, cy, r: 6.5, class: "pe-ring" });
-  if (point.source !== "uniform") return [ring, svg("circle", { ...attributes, cx, cy, r: 3 })];
   const [offset, anchor] = isAtRight ? [-7, "end"] : [7, "start"];
+  const mark = point.refined && caption(cx + offset, cy + 11, "R", anchor);
+  if (point.source !== "uniform")
+    return [ring, mark, svg("circle", { ...attributes, cx, cy, r: 3 })];
   return [
     ring,
     caption(cx + offset, cy - 5, shortName(point.label), anchor),
@@ -111,7 +115,7 @@ function frontierShapes(store, on, width, height) {
   const describe = (...at) => {
     const point = nearest(...at);
     on.aim(point);
-    return point && describePlan(point);
+    return point && describePlan(store, point);
   };
   const choose = (...at) => nearest(...at) && on.apply(nearest(...at));
   const line = points
@@ -138,9 +142,9 @@ function planLine(store, point, on) {
   const share = ([format, count]) => html("span", marker(store.look(format)), String(count));
   const attributes = {
     "data-key": point.key,
-    "aria-label": describePlan(point).join(". "),
+    "aria-label": describePlan(store, point).join(". "),
     "aria-current": String(point.current),
-    title: `${SOURCES[point.source]}: ${point.plan}`,
+    title: describePlan(store, point).join("\n"),
     onclick: () => on.apply(point),
     onpointerenter: () => on.aim(point),
   };
@@ -152,7 +156,7 @@ function planLine(store, point, on) {
       : html("span", point.source === "tried" ? "○" : "●"),
     html("span.pe-size", formatBytes(point.bytes)),
     html(Number.isNaN(point.drift) ? "span.pe-unknown" : "span", formatDrift(point.drift)),
-    html("span.pe-legend", point.label || point.formats.map(share)),
+    html("span.pe-legend", point.label || point.formats.map(share), point.refined && refinedMark()),
   );
 }
 
@@ -187,6 +191,7 @@ export function frontier(store) {
       html("span.pe-grow", "Drift by size: click to apply"),
       html("span", "○ tried"),
       store.get("frontier").frontier.length > 0 && html("span", "● found"),
+      points.some((point) => point.refined) && html("span", refinedMark(), "refined"),
       points.some((point) => Number.isNaN(point.drift)) && html("span.pe-unknown", "? unmeasured"),
     );
     const focused = list.querySelector(":focus")?.dataset.key;

@@ -1,4 +1,4 @@
-// The widget from the top: the verdict, the findings, the layers and plots, Search and Export.
+// The widget from the top: the verdict, the findings, the layers and plots, and the jobs' forms.
 
 import { layerDetail } from "./detail.js";
 import { html, replace } from "./dom.js";

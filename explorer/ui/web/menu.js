@@ -9,6 +9,42 @@ function placeMenu(menu, box) {
   menu.style.left = `${Math.max(left, 0)}px`;
 }
 
+export function numberField(label, value, min, max) {
+  return html("input.pe-field", {
+    type: "number",
+    "aria-label": label,
+    title: label,
+    value,
+    min,
+    max,
+    required: "",
+  });
+}
+
+export function onEnter(field, act) {
+  field.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey) return;
+    event.preventDefault();
+    act();
+  });
+}
+
+// Returns the control that an arrow key leads to: along a line, or the nearest of the next line.
+function neighbourIn(menu, from, key) {
+  const controls = [...menu.querySelectorAll("button:enabled, input")];
+  const lineOf = (control) => control.closest(".pe-menu-row") ?? control;
+  const step = ["ArrowDown", "ArrowRight"].includes(key) ? 1 : -1;
+  const after = (all, one) => all.at((all.indexOf(one) + step) % all.length);
+  const within = (line) => controls.filter((control) => lineOf(control) === line);
+  if (key === "ArrowLeft" || key === "ArrowRight") return after(within(lineOf(from)), from);
+  const left = (control) => control.getBoundingClientRect().left;
+  // A number's field keeps the arrows for itself, so it is no stop on the way.
+  const distance = (control) =>
+    control.type === "number" ? Infinity : Math.abs(left(control) - left(from));
+  const next = after([...new Set(controls.map(lineOf))], lineOf(from));
+  return within(next).sort((a, b) => distance(a) - distance(b))[0];
+}
+
 // `build` is given a function that closes the menu, and returns its content.
 export function openMenu(anchor, build) {
   const root = anchor.closest(".pe-explorer");
@@ -19,11 +55,9 @@ export function openMenu(anchor, build) {
   };
   const menu = html(".pe-menu", { popover: "auto", role: "menu", tabindex: -1 }, build(close));
   menu.addEventListener("keydown", (event) => {
-    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (event.key === "Escape") close();
-    if (!step || event.target.type === "number") return;
-    const items = [...menu.querySelectorAll("button, input")];
-    items.at((items.indexOf(event.target) + step) % items.length)?.focus();
+    if (!event.key.startsWith("Arrow") || event.target.type === "number") return;
+    neighbourIn(menu, event.target, event.key)?.focus();
     event.preventDefault();
   });
   root.append(menu);

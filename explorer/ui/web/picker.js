@@ -1,4 +1,4 @@
-// The form for choosing a model, its checkpoint and its inputs.
+// The form for choosing a model, its checkpoint and its data.
 
 import { button, html } from "./dom.js";
 import { submitting, taskStatus } from "./status.js";
@@ -7,6 +7,7 @@ const PICKED = {
   model: ["Model", "file, variable or Hugging Face id"],
   checkpoint: ["Checkpoint", "if it needs one"],
   inputs: ["Inputs", "file, folder or variable"],
+  calibration: ["Calibration", "other data, for Refine"],
 };
 
 export function pickerForm(store) {

@@ -1,6 +1,7 @@
 // The plans that were kept under a name, beside the one in force, and that one as code.
 
 import { button, html, replace, replaceIfChanged } from "./dom.js";
+import { measuredOn, refinedMark } from "./refined.js";
 import { submitting, taskStatus } from "./status.js";
 
 const COMPARED = {
@@ -38,6 +39,8 @@ function comparison(store) {
   const { cards } = store.get("verdict");
   const keys = Object.keys(COMPARED).filter((key) => cards.some((card) => card.key === key));
   const figures = (of) => keys.map((key) => html("td", of.find((card) => card.key === key)?.value));
+  const basis = ({ refined, samples }) =>
+    refined && html("td.pe-basis", refinedMark(), ` refined, ${measuredOn(store, samples)}`);
   const plans = Object.entries(store.get("kept")).sort(([, a], [, b]) => a.place - b.place);
   const kept = plans.map(([name, plan]) => {
     const heading = html("th", name);
@@ -52,6 +55,7 @@ function comparison(store) {
       { title: `${name}: ${plan.plan}`, "aria-current": String(plan.current) },
       heading,
       figures(plan.cards),
+      basis(plan),
       html(
         "td.pe-manage",
         plan.current ? "in force" : restore,
@@ -68,6 +72,7 @@ function comparison(store) {
       { "aria-current": "true" },
       html("th.pe-quiet", "unnamed"),
       figures(cards),
+      basis(store.get("verdict")),
       html("td.pe-manage", "in force"),
     );
   return [

@@ -40,6 +40,9 @@ export function layersByWord(store) {
     "unmeasured",
     store.everyLayer.filter((place) => Number.isNaN(drift(place))),
   );
+  store.get("figures").refined.forEach((methods, place) => {
+    for (const word of methods.length ? ["refined", ...methods] : []) add(word, [place]);
+  });
   for (const field of FIELDS)
     store.formats(field).forEach((format, place) => {
       if (format && store.layers[place][field]) add(format, [place]);

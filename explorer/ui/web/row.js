@@ -4,6 +4,7 @@ import { figureOf } from "./columns.js";
 import { html, replace, replaceIfChanged, svg } from "./dom.js";
 import { FIELDS, MIXED, formatsAmong, marker, shortName } from "./formats.js";
 import { counted, formatShape, total } from "./numbers.js";
+import { describeRefined, refinedMark } from "./refined.js";
 
 export const INDENT = 12;
 const PIN = "M4 1h4v1l-.6.4v2.4L9.5 7v1h-3v3l-.5 1-.5-1V8h-3V7l2.1-2.2V2.4L4 2z";
@@ -30,7 +31,7 @@ function mixture(store, groups) {
 function showFormat(store, chip, groups) {
   const format = groups.length > 1 ? MIXED : groups[0]?.[0];
   const counts = groups.map(([each, members]) => `${members.length} ${each ?? "none"}`);
-  chip.title = format === MIXED ? counts.join(", ") : "";
+  chip.title = format === MIXED ? counts.join(", ") : (format ?? "");
   if (format === MIXED) chip.style.setProperty("--pe-mixture", mixture(store, groups));
   chip.style.visibility = format === undefined ? "hidden" : "";
   if (format === undefined || chip.dataset.format === (format ?? "none")) return;
@@ -65,12 +66,15 @@ export function createRow(store, row, on) {
     on.pin,
     svg("svg", { viewBox: "0 0 12 12" }, svg("path", { d: PIN })),
   );
+  const refined = refinedMark({ role: "img" });
+  refined.classList.add("pe-measured");
   const name = html(
     ".pe-name",
     { role: "rowheader", title: layer ? describeLayer(layer) : row.path },
     twisty,
     html("span.pe-label", label),
     html("span.pe-kind", kind),
+    refined,
     pin,
   );
   const chips = FIELDS.map((field) =>
@@ -113,6 +117,8 @@ export function createRow(store, row, on) {
     ];
     if (sources.every((source, slot) => source === drawnFrom[slot])) return;
     drawnFrom = sources;
+    refined.ariaLabel = refined.title = describeRefined(store, members, row.is_group);
+    refined.hidden = !refined.title;
     replaceIfChanged(
       figures,
       columns.map((column) => figure(column, members)),

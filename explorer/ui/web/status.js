@@ -5,13 +5,14 @@ import { downloadButton } from "./download.js";
 
 const AT_WORK = {
   fix: "Fixing",
+  refine: "Refining",
   sensitivity: "Estimating",
   search: "Searching",
   keep: "Keeping",
   export: "Exporting",
   load: "Loading",
 };
-const CANCELLABLE = ["fix", "sensitivity", "search"];
+const CANCELLABLE = ["fix", "refine", "sensitivity", "search"];
 const TROUBLES = {
   busy: "The kernel is busy. Your click takes effect as soon as it is free.",
   silent: "The kernel has not answered. If it is not busy, it is gone: run the cells again.",
@@ -33,7 +34,16 @@ function showIfAwaited(line) {
   if (isAwaited) line.scrollIntoView({ block: "nearest" });
 }
 
-// Makes Enter in a form's fields press its button, which is off while a job is at work.
+// Turns a job's button off while any job is at work, or while the plan gives it nothing to do.
+export function startsJob(store, control, isDue = () => true) {
+  control.addEventListener("click", awaitOutcome);
+  store.watch("task plan", () => {
+    control.disabled = Boolean(store.get("task").running) || !isDue();
+  });
+  return control;
+}
+
+// Makes Enter in a form's fields press its button, which starts a job.
 export function submitting(store, form, control) {
   form.addEventListener("keydown", (event) => {
     const isPlain = !(event.shiftKey || event.ctrlKey || event.altKey || event.metaKey);
@@ -42,8 +52,7 @@ export function submitting(store, form, control) {
     event.preventDefault();
     control.click();
   });
-  control.addEventListener("click", awaitOutcome);
-  store.watch("task", () => (control.disabled = Boolean(store.get("task").running)));
+  startsJob(store, control);
   return form;
 }
 
@@ -103,7 +112,8 @@ function outcomeLine(store, outcome, above) {
     actions.lastChild.focus();
 
   function update({ earlier }) {
-    const since = files.length ? "export. Export again to write the new one" : job;
+    const event = job === "refine" ? "refinement" : job;
+    const since = files.length ? "export. Export again to write the new one" : event;
     line.dataset.tone = earlier && tone === "good" ? "calm" : tone;
     replace(text, earlier && html("b", `The plan has changed since this ${since}.\n`), message);
   }

@@ -1,6 +1,7 @@
 // What the parts of one view share: the kernel's traits, and the selection and the filter.
 
 import { connect, keepListening } from "./connection.js";
+import { presetOf } from "./families.js";
 import { followSnapshot, redrawIfNotFound } from "./reload.js";
 
 const TRAITS =
@@ -40,8 +41,7 @@ export function createStore(model) {
       return trait === "pinned" ? pins() : model.get(trait);
     },
     trouble: () => connection.trouble,
-    look: (format) =>
-      store.looks[format] ?? store.looks[format.startsWith("int4") ? "int4" : "custom"],
+    look: (format) => store.looks[presetOf(format)] ?? store.looks.custom,
     isStale: () =>
       unanswered(...CHANGES_OF_PLAN).length > 0 || Object.keys(model.get("rerun")).length > 0,
 

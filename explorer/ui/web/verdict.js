@@ -2,18 +2,28 @@
 
 import { button, html, replace, replaceIfChanged } from "./dom.js";
 import { counted, formatDrift } from "./numbers.js";
+import { measuredOn, refinedMark } from "./refined.js";
 import { filterLink, taskStatus } from "./status.js";
 
 export function titleLine(store) {
   const run = html("span.pe-quiet.pe-run.pe-measured");
-  store.watch("verdict", () => {
-    const { title, value, detail } = store.get("verdict").cards.find(isOfTheRun);
+  const basis = html("span.pe-quiet.pe-measured");
+  const refined = filterLink(store, "refined", "");
+  refined.classList.add("pe-measured", "pe-row");
+  refined.title = "This plan is fitted to the data, and so is each format that you now choose";
+  store.watch("verdict figures", () => {
+    const { cards, samples, refined: isRefined } = store.get("verdict");
+    const { title, value, detail } = cards.find(isOfTheRun);
+    const count = store.get("figures").refined.filter((methods) => methods.length).length;
     replace(run, html("span", `${title} in ${value} on the `), detail);
+    replace(basis, measuredOn(store, samples));
+    replace(refined, refinedMark(), `${counted(count, "layer")} refined`).hidden = !isRefined;
   });
   return html(
     ".pe-title-line",
     html("b", { role: "heading", "aria-level": 3, title: store.name }, store.name),
-    html("span.pe-quiet", `measured on ${counted(store.samples, "sample")}`),
+    basis,
+    refined,
     run,
   );
 }
@@ -24,14 +34,15 @@ function isOfTheRun(card) {
 
 export function verdictCards(store) {
   const root = html(".pe-cards");
-  store.watch("verdict rerun", () => {
+  store.watch("verdict rerun plan", () => {
     const { estimate, error } = store.get("rerun");
+    const atWork = store.get("plan").refined ? "refining…" : "measuring…";
     const figures = store.get("verdict").cards.filter((card) => !isOfTheRun(card));
     const cards = figures.map((card) => {
       let { title, value, detail, bad } = card;
       const isEstimate = card.key === "drift" && estimate != null;
       if (card.key === "drift" && store.isStale())
-        detail = error || store.trouble() === "gone" ? "of an earlier plan" : "measuring…";
+        detail = error || store.trouble() === "gone" ? "of an earlier plan" : atWork;
       if (isEstimate)
         [title, value, bad] = ["Estimated drift", `≈ ${formatDrift(Number(estimate))}`, false];
       const classes = `.pe-card.pe-card-${card.key}${bad ? ".pe-bad" : ""}${isEstimate ? ".pe-estimate" : ""}`;
