@@ -11,8 +11,11 @@ from explorer.formats.layout import QuantLayout
 from explorer.formats.presets import find_quant_format
 from explorer.formats.quantized import QuantFormat
 from explorer.graph.graph import Graph
+from explorer.graph.operands import Place
+from explorer.graph.weight_uses import uses_of
 from explorer.plan.calibration import METHODS
 from explorer.quantize.fit import Fit
+from explorer.runtime.compile import compile
 
 Names = Mapping[bytes, str]  # The tensor that holds each set of factors.
 Tensors = Mapping[str, np.ndarray]
@@ -54,7 +57,7 @@ def fits_to_json(fits: Sequence[Fit], names: Names) -> list[dict[str, Any]]:
 
 def fits_from_json(entries: Any, factors: Tensors, graph: Graph) -> list[Fit]:
     """Rebuild the fits. Inconsistent ones raise ValueError, KeyError or TypeError."""
-    fits = []
+    fits, steps = [], compile(graph, graph.plan).steps if entries else ()
     for entry in entries:
         formats: dict[tuple[int, int], QuantFormat | None] = {}
         inputs = {}
@@ -64,16 +67,39 @@ def fits_from_json(entries: Any, factors: Tensors, graph: Graph) -> list[Fit]:
                 raise ValueError(f"the fit of {entry['weight']} names no node")
             is_weight = graph.nodes[place[0]].inputs[place[1] :][:1] == (entry["weight"],)
             formats[place] = fmt = fmt if fmt is None or is_weight else fmt.for_inputs
-            if fmt and "input" in operand:
-                inputs[place] = _layout(fmt, operand["input"], factors)
+            plain = steps[place[0]].narrows.get(place[1])
+            if fmt != (plain and plain.format) or (fmt is None) != (operand["format"] is None):
+                raise ValueError(
+                    f"the fit of {entry['weight']} is for other formats than the plan's"
+                )
+            if plain and "input" in operand:
+                inputs[place] = layout = _layout(plain.format, operand["input"], factors)
+                if layout.axes != plain.axes or not _suits(graph, entry["weight"], place, layout):
+                    raise ValueError(f"the fit of {entry['weight']} does not suit its input")
         methods = tuple(each for each in METHODS if each in entry["methods"])
+        if not (methods and formats):
+            raise ValueError(f"the fit of {entry['weight']} is empty")
         layers = tuple(map(str, entry["layers"]))
         fits.append(Fit("", entry["weight"], "", formats, layers, methods, inputs=inputs))
     return fits
 
 
+def _suits(graph: Graph, name: str, place: Place, layout: QuantLayout) -> bool:
+    """Whether a fitted layout is for the activation that meets this weight at this place."""
+    uses = (use for use in uses_of(graph).of.get(name, ()) if (use.node, use.slot) == place)
+    if not (use := next(uses, None)):
+        return False
+    shape, balance = graph.weights[name].shape, layout.balance
+    channels = shape[0] if use.summed_first else shape[1] * use.groups
+    return not balance or (balance.axis, balance.groups, balance.factors.size) == (
+        use.axis,
+        1,
+        channels,
+    )
+
+
 def _layout(fmt: QuantFormat, entry: Any, factors: Tensors) -> QuantLayout:
-    high, low = entry["range"], entry["low"]
+    high, low = None if entry["range"] is None else float(entry["range"]), float(entry["low"])
     if (high is None) == fmt.is_static or not -math.inf < low <= 0 <= (high or 0) < math.inf:
         raise ValueError(f"an input has the range {low} to {high}")
     balance = balance_from_json(entry["balance"], factors)

@@ -1,9 +1,11 @@
 """A loaded model, and giving it what its own export records."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from explorer.errors import ModelError
 from explorer.graph.graph import Graph
 from explorer.graph.recast import recast
 from explorer.importers.checkpoints.reader import (
@@ -11,6 +13,7 @@ from explorer.importers.checkpoints.reader import (
 )
 from explorer.importers.data.preprocessing import Vocabulary
 from explorer.plan.plan import Plan
+from explorer.quantize.fit import Fit
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,12 @@ def with_export(model: Model, saved: Checkpoint, optional: str | None = None) ->
     shapes = {name: graph.weights[name].shape for name in covered(graph.weights, exported.weights)}
     has_layers = covered(graph.layers, exported.layers) == exported.layers.keys()
     if has_layers and shapes == {name: x.shape for name, x in exported.weights.items()}:
+        calibration = exported.plan.calibration
+        refinement = replace(calibration.refinement, fits=_moved_fits(exported, graph, saved))
         plan = Plan(
             {**graph.plan, **exported.plan},
             upcasts=exported.plan.upcasts,
-            calibration=exported.plan.calibration,
+            calibration=replace(calibration, refinement=refinement),
         )
         weights = {**graph.weights, **exported.weights}
         graph = replace(recast(graph, plan), weights=weights, prequantized=exported.prequantized)
@@ -53,3 +58,35 @@ def with_export(model: Model, saved: Checkpoint, optional: str | None = None) ->
             "restored. Load it as the model to have that.",
         )
     return replace(model, graph=graph, exported_drift=saved.drift, notes=notes)
+
+
+def _moved_fits(exported: Graph, graph: Graph, saved: Checkpoint) -> list[Fit]:
+    """Return an export's fits for a new trace of its model, whose nodes may have other numbers."""
+    theirs, ours = _nodes_by_kind(exported), _nodes_by_kind(graph)
+    numbers = {
+        old: new
+        for kind, own in theirs.items()
+        if len(own) == len(ours[kind])
+        for old, new in zip(own, ours[kind], strict=True)
+    }
+    fits = exported.plan.calibration.refinement.fits
+    if lost := [fit.name for fit in fits if any(node not in numbers for node, _ in fit.formats)]:
+        raise ModelError(
+            f"{saved.path} was refined for a graph that uses {lost[0]} in another way than this "
+            "model does. Load that file as the model."
+        )
+    return [
+        replace(
+            fit,
+            formats={(numbers[node], slot): x for (node, slot), x in fit.formats.items()},
+            inputs={(numbers[node], slot): x for (node, slot), x in fit.inputs.items()},
+        )
+        for fit in fits
+    ]
+
+
+def _nodes_by_kind(graph: Graph) -> dict[tuple[str | None, str], list[int]]:
+    found = defaultdict(list)
+    for index, node in enumerate(graph.nodes):
+        found[node.layer, node.op].append(index)
+    return found

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from explorer.devices import CPU, Device
+from explorer.devices import CPU
 from explorer.formats.floats import FLOAT32
 from explorer.formats.layout import QuantLayout
 from explorer.formats.quantized import QuantFormat
@@ -40,17 +40,13 @@ class Candidate:
 class Problem:
     """A weight with its statistics. It is on the host."""
 
-    def __init__(
-        self, use: Use, weight: np.ndarray, statistics: WeightStatistics, device: Device
-    ) -> None:
+    def __init__(self, use: Use, weight: np.ndarray, statistics: WeightStatistics) -> None:
         self.use, self._stored = use, weight
         self.inputs = statistics.inputs.finished()
         self.outputs = statistics.outputs.finished() if statistics.outputs else None
         if self.outputs and not self.outputs.is_usable:
             self.outputs = None
-        self.extremes = [
-            device.download(x) for x in (statistics.low, statistics.high) if x is not None
-        ]
+        self._tails, self.extremes = statistics.tails, statistics.tails.extremes
         self._held = statistics.held_out
         self.has_bias = use.bias is not None and use.bias.rank in (None, statistics.output_rank)
 
@@ -73,6 +69,23 @@ class Problem:
         sizes = self.outputs.diagonal if self.outputs else np.ones((groups, outputs), np.float32)
         sizes = sizes + np.float32(1e-3) * sizes.mean()
         return np.asarray(sizes / sizes.sum(1, keepdims=True))
+
+    @functools.cached_property
+    def channel_costs(self) -> np.ndarray:
+        """What a mean squared error in each channel of the activation costs."""
+        shares = self.output_shares * self.inputs.weight[:, None]
+        columns = shares[:, None] @ np.square(as_matrices(self.use, self.weight), dtype=np.float64)
+        return np.asarray(columns.reshape(self.extremes[0].size, -1).sum(1))
+
+    def clipping(self, fmt: QuantFormat | None, scaling: Scaling) -> float:
+        """Estimate what the rare values beyond a fixed range add to the model's squared error."""
+        if not (fmt and fmt.is_static):
+            return 0
+        layout, costs = self.input_layout(fmt, scaling), self.channel_costs
+        factors = np.ones_like(costs) if scaling.factors is None else scaling.factors
+        high = layout.range or 0
+        low = layout.low if fmt.has_zero_point else -high
+        return float(costs @ self._tails.clipping(low * factors, high * factors))
 
     def per_input(self, factors: np.ndarray) -> np.ndarray:
         """Spread a value for each channel over (groups, 1, inputs), as a kernel's taps need."""
@@ -112,7 +125,9 @@ class Problem:
             each = (each + np.square(_product(errors, directions)).sum(2)) / 2
         weights = self._held.arrays[1] * self._held.counts
         scale = self.inputs.weight.sum() / weights.sum(dtype=np.float64)
-        return np.asarray((each * weights).sum(0, dtype=np.float64) * scale)
+        found = (each * weights).sum(0, dtype=np.float64) * scale
+        clipping, total = self.clipping(inputs, candidate.scaling), found.sum()
+        return np.asarray(found + clipping * (found / total if total else 1 / len(found)))
 
     @functools.cached_property
     def _directions(self) -> np.ndarray | None:

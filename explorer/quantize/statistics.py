@@ -8,6 +8,7 @@ the sum of |g|² x xᵀ and G that of g gᵀ. Plain GPTQ has G = I, and leaves o
 import numpy as np
 
 from explorer.devices import Array, Device, namespace
+from explorer.quantize.tails import Tails
 
 WIDEST = 2**14  # Channels. Of more, only the Hessian's diagonal is kept.
 WIDEST_OUTPUT = 2**13  # Of more, all count alike.
@@ -117,8 +118,7 @@ class WeightStatistics:
         if is_whole and 1 < outputs <= WIDEST_OUTPUT:
             self.outputs = Moments(device, groups, outputs, _is_two_sided(outputs, inputs))
         self.held_out = RowSample(seed)  # The rows, their weights, and with `outputs` gradients.
-        self.low: Array | None = None
-        self.high: Array | None = None
+        self.tails = Tails(device)
         self.output_rank: int | None = None
 
     @staticmethod
@@ -144,14 +144,6 @@ class WeightStatistics:
         self.inputs.add(rows, weights)
         if self.outputs:
             self.outputs.add(gradients)
-
-    def add_extremes(self, x: Array, axis: int) -> None:
-        if x.size:
-            xp = self._device.xp
-            others = tuple(each for each in range(x.ndim) if each != max(axis, -x.ndim) % x.ndim)
-            low, high = x.min(others), x.max(others)
-            self.low = low if self.low is None else xp.minimum(self.low, low)
-            self.high = high if self.high is None else xp.maximum(self.high, high)
 
 
 def _is_two_sided(outputs: int, inputs: int) -> bool:

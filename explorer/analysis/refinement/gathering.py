@@ -121,7 +121,7 @@ class Gatherer:
             self._reference.executor,
             self._reference.compiled,
             starts[::-1],
-            [port.tensor for port in self.objective.ports],
+            [port.tensor for port in self._ports],
             sources,
             self._seeds,
             spill,
@@ -139,9 +139,7 @@ class Gatherer:
                 progress((done + number / len(pieces)) / len(stages))
             stop = start
             problems = {
-                uses: Problem(
-                    uses[0], self._graph.weights[uses[0].weight], found.pop(uses), self._device
-                )
+                uses: Problem(uses[0], self._graph.weights[uses[0].weight], found.pop(uses))
                 for uses in dict.fromkeys(itertools.chain.from_iterable(stage))
             }
             yield {group: [problems[uses] for uses in group] for group in stage}
@@ -162,7 +160,7 @@ class Gatherer:
         stored = self._graph.stored
         host = {
             port.name: self._device.download(values.get(port.tensor, stored.get(port.tensor)))
-            for port in self.objective.ports
+            for port in self._ports
         }
         kept = sum(y.nbytes for each in (host, *self._expected.values()) for y in each.values())
         if self._data.pieces[number].is_held_out and kept <= self._spare_bytes:
@@ -200,7 +198,7 @@ class Gatherer:
                 gradients = None
             statistics.add(rows, gradients, is_held_out=held)
             if is_alone and not held:
-                statistics.add_extremes(x, use.axis)
+                statistics.tails.add(x, use.axis)
                 statistics.output_rank = values[output].ndim
 
     def _single(self, x: Array) -> Array:

@@ -19,7 +19,7 @@ from explorer.quantize.rows import as_matrices, weight_balance
 from explorer.quantize.scales import fake_quantize
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8, 0.9, 1)
-_REACHES = (1.4, 1.2, 0.85, 0.7, 0.55, 0.4, 0.25)
+_WIDER, _NARROWER = (1.2, 1.4, 1.8, 2.5), (0.85, 0.7, 0.55, 0.4, 0.25)  # Than the range seen.
 _LARGEST_FACTOR = 2**8
 _WORTHWHILE = 0.95  # Of the error. Factors cost bytes, and a runtime may have to apply them.
 
@@ -34,6 +34,7 @@ def best_scaling(
     """Choose one scaling for the products that share an activation, so that it can be folded."""
     costs = [_input_costs(each, compensates) for each in problems] if weights else []
 
+    @functools.cache
     def of_inputs(scaling: Scaling) -> float:
         return sum(each.error(Candidate(scaling=scaling), inputs) for each in problems)
 
@@ -43,14 +44,26 @@ def best_scaling(
         own = (_weight_error(each, weights, scaling, cost) for each, cost in pairs if weights)
         return of_inputs(scaling) + sum(own)
 
+    def with_room(scaling: Scaling) -> float:
+        """Predict the total if the range is widened as far as pays, without trying that."""
+
+        def clipping(reach: float) -> float:
+            return sum(each.clipping(inputs, Scaling(scaling.factors, reach)) for each in problems)
+
+        rounding, power = of_inputs(scaling) - clipping(1), 2 * inputs.element.is_integer
+        least = min(rounding * reach**power + clipping(reach) for reach in (1, *_WIDER))
+        return total(scaling) - of_inputs(scaling) + least
+
     def with_best_reach(scaling: Scaling) -> tuple[float, Scaling]:
-        others = [Scaling(scaling.factors, reach) for reach in _REACHES * inputs.is_static]
+        others = [
+            Scaling(scaling.factors, reach) for reach in (_WIDER + _NARROWER) * inputs.is_static
+        ]
         errors = {each: of_inputs(each) for each in (scaling, *others)}
         chosen = min(errors, key=errors.__getitem__)
         return total(scaling) - errors[scaling] + errors[chosen], chosen
 
     sizes, norms = _channel_sizes(problems)
-    strongest = min((Scaling(_factors(sizes, norms, each)) for each in _STRENGTHS), key=total)
+    strongest = min((Scaling(_factors(sizes, norms, each)) for each in _STRENGTHS), key=with_room)
     (plain, unbalanced), (error, balanced) = map(with_best_reach, (UNSCALED, strongest))
     return balanced if error < _WORTHWHILE * plain else unbalanced
 
@@ -58,11 +71,8 @@ def best_scaling(
 def _channel_sizes(problems: Sequence[Problem]) -> tuple[np.ndarray, np.ndarray]:
     """Return how large each channel is in the activation, and in the weights."""
     low, high = problems[0].extremes
-    sizes, squares = np.maximum(-low, high).astype(np.float64), np.zeros(low.size)
-    for each in problems:
-        shares = each.output_shares * each.inputs.weight[:, None]
-        columns = shares[:, None] @ np.square(as_matrices(each.use, each.weight), dtype=np.float64)
-        squares += columns.reshape(low.size, -1).sum(1)
+    sizes = np.maximum(-low, high).astype(np.float64)
+    squares = sum(each.channel_costs for each in problems)
     # A channel that is quiet in this data may not be so in other data.
     return tuple(x / (x.mean() or 1) + 0.05 for x in (sizes, np.sqrt(squares)))  # type: ignore[return-value]
 

@@ -81,7 +81,7 @@ class Balancing:
         if node.op in _HOMOGENEOUS or (node.op in _POOLS and is_channels):
             return before(0)
         if node.op in (_NORMS_OF_LAST_AXIS * (axis == -1) + _NORMS_OF_CHANNELS * is_channels):
-            return vectors(1, 2)
+            return None if node.attributes.get("unit_scale") else vectors(1, 2)
         if node.op == "Mul":
             return vectors(0, along=axis) or vectors(1, along=axis) or before(1) or before(0)
         if node.op == "Add":

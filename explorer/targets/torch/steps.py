@@ -22,8 +22,7 @@ from explorer.importers.huggingface.sentence_files import EMBEDDING, has_embeddi
 from explorer.importers.torch.snapshot import Snapshot, uncompiled, unwrapped
 from explorer.importers.torch.state import load_state, matched
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
-from explorer.plan.calibration import Refinement
-from explorer.plan.plan import Plan
+from explorer.plan.plan import Plan, with_refinement
 from explorer.quantize.fit import fingerprint_of
 from explorer.runtime.compile import compile
 from explorer.storage.files import PathLike
@@ -91,12 +90,7 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
     if graph is not None and not graph.weights.keys() >= values.keys():
         graph = None  # It is of a wrapper or a part of the module, so its names do not serve.
     if graph is not None:
-        if plan.calibration.refinement not in (Refinement(), graph.plan.calibration.refinement):
-            raise PlanError(
-                "The plan is refined, but the checkpoint is not its export. Export this plan, and "
-                "pass that file."
-            )
-        plan = graph.plan.updated(plan)
+        plan = _on_export(plan, graph.plan)
     own_plan = plan
     if lacks_head and (left_out := list(filter(is_in_head, plan))):
         notes.append(f"The module is only the encoder, so {listing(left_out)} were left out.")
@@ -145,6 +139,24 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
     drift = None if baseline is None else baseline.drift()
     notes += baseline.notes if baseline else ()
     return Applied(_summary(module, placement, saved), drift, reasons, tuple(notes))
+
+
+def _on_export(plan: Plan, exported: Plan) -> Plan:
+    """Return the plan as it applies to an export, whose weights are the fitted ones already."""
+    own, theirs = plan.calibration.refinement, exported.calibration.refinement
+    whole = exported.updated(plan)
+    # A change of formats fits a layer again, except in a model that was loaded from an export.
+    refits = not own.fits or any(fit.key for fit in own.fits)
+    is_changed = any(
+        each.weights and (each.weights, each.inputs) != (exported[p].weights, exported[p].inputs)
+        for p, each in whole.items()
+    )
+    if own.methods and (own != theirs or (refits and is_changed)):
+        raise PlanError(
+            "The plan is refined, but the checkpoint is not its export. Export this plan, and "
+            "pass that file."
+        )
+    return with_refinement(whole, theirs)
 
 
 def _float_values(module: torch.nn.Module) -> dict[str, np.ndarray]:
