@@ -281,7 +281,14 @@ def test_the_readme_lists_every_page():
 def test_every_format_is_in_the_tables():
     for page in ("formats.md", "exports.md"):
         first_cells = " ".join(re.findall(r"^\|([^|]*)", PAGES[page].read_text(), re.MULTILINE))
-        assert set(PRESETS) <= set(re.findall(r"\w+", first_cells))
+        # A row may stand for a run of widths, or for each MX format with its scale rounded up.
+        listed = {
+            name for name in PRESETS if not re.fullmatch(r"u?int[2-7].*|.*_(ceil|dynamic)", name)
+        }
+        assert listed <= set(re.findall(r"\w+", first_cells))
+    assert all(
+        re.sub(r"int[3-6]$", "int2", name) in PAGES["formats.md"].read_text() for name in PRESETS
+    )
 
 
 def test_source_paths_exist():

@@ -22,8 +22,8 @@ NAMES = {
 }
 
 SIGNATURES = """
-load(model, checkpoint=None, *, inputs=None, labels=None, calibration=None, outputs=None, metric=None, \
-device='auto', reference=None, cache_bytes=None, revision=None)
+load(model, checkpoint=None, *, inputs=None, labels=None, calibration=None, outputs=None, \
+metric=None, device='auto', reference=None, cache_bytes=None, revision=None)
 demo(*, device='auto')
 apply(plan, module, checkpoint=None, *, inputs=None)
 Explorer.set(pattern, dtype=None, *, weights=None, inputs=None, group_size=None)
@@ -31,10 +31,11 @@ Explorer.calibrate(percentile=100)
 Explorer.refine()
 Explorer.run(*, client=None)
 Explorer.fix(headroom=2)
-Explorer.sensitivity(formats=('float16', 'bfloat16', 'int8', 'int4'), *, exact=False, client=None)
-Explorer.search(formats=('float16', 'int8', 'int4'), *, max_drift=None, max_accuracy_drop=None, \
+Explorer.sensitivity(formats=('float16', 'bfloat16', 'int8', 'int4'), *, exact=False, \
+objective='drift', client=None)
+Explorer.search(formats=None, *, max_drift=None, max_kl=None, max_accuracy_drop=None, \
 max_metric_drop=None, max_bytes=None, pinned=(), target=None, validate=None, validate_labels=None, \
-headroom=2, client=None)
+headroom=2, refine=False, client=None)
 Explorer.detail(layer)
 Explorer.changes(count=8)
 Explorer.plot(kind, layer=None)
@@ -65,7 +66,8 @@ nn.Tensor.backward(out_grad=None, retain_graph=False, train_mode=True)
 # By an expression that gives one.
 MEMBERS = {
     "ex": """calibrate changes close code detail device export fix keep kept layers plan plot report
-        reset run search sensitivity set undo wait pin pinned unpin rename_kept delete_kept refine""",
+        reset run search sensitivity set undo wait pin pinned unpin rename_kept delete_kept
+        refine""",
     "ex.plan": "calibration get items keys load save set upcasts updated values",
     "ex.plan.calibration": "fingerprint percentile ranges refinement",
     "ex.plan['head']": "dtype inputs weights",
@@ -74,12 +76,13 @@ MEMBERS = {
     "ex.plan['head'].weights": "name",
     "result": """accuracy agreement cosine device drift findings inference kl_divergence layers
         measured memory metric notes outputs plan recomputed reference reference_accuracy
-        reference_memory reference_metric seconds to_csv to_dataframe output_drifts unmeasured""",
+        reference_memory reference_metric seconds to_csv to_dataframe output_drifts unmeasured
+        drift_range accuracy_range samples""",
     "result.layers['head']": """absmax bytes clipped drift dtype effective headroom inherited kind
         measured nans output_bytes overflows own precision refined shape""",
     "result.memory": "activations parameters",
     "result.findings[0]": "count harmless kind layer message others",
-    "found": "drifts frontier met notes plan result runs uniform",
+    "found": "drifts frontier met notes plan result runs uniform bounds estimates held_out",
     "found.uniform[0]": "bytes drift label plan",
     "ex.detail('head')": "activations axis channels weights",
     "ex.detail('head').weights": "counts largest zeros",

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,16 @@ from explorer.analysis.diagnostics.diagnose import Diagnostics
 from explorer.analysis.result import Result
 from explorer.analysis.result_builder import ResultBuilder
 from explorer.analysis.result_cache import ResultCache
-from explorer.errors import InputError
+from explorer.errors import ExplorerError, InputError
 from explorer.graph.graph import Port
+from explorer.graph.roles import roles_of
 from explorer.objectives.base import Directions, Objective
+from explorer.objectives.divergence import Divergence
 from explorer.objectives.drift import Drift
 from explorer.objectives.metrics import Metric
 from explorer.objectives.outputs import OutputReducer, OutputTotals
-from explorer.objectives.subsets import SubsetReducer, Subsets
+from explorer.objectives.sample_reducer import SampleReducer
+from explorer.objectives.samplewise import Losses
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.engine import Engine
@@ -72,13 +75,16 @@ class Settings:
 class Evaluator:
     """Turns plans into Results, from any thread. Making one runs the reference."""
 
-    def __init__(self, engine: Engine, data: Dataset, settings: Settings) -> None:
-        self.engine, self.settings, self.data, self.batches = engine, settings, data, data.batches
+    def __init__(
+        self, engine: Engine, data: Dataset, settings: Settings, whole: "Evaluator | None" = None
+    ) -> None:
+        """If the data is a part of ``whole``'s, shapes and memory are still of its batches."""
+        self.engine, self.settings, self.data = engine, settings, data
+        self.batches: Sequence[Batch] = data.batches
         worker, reference = engine.worker, engine.worker.reference
         self.graph, self.device = worker.executor.graph, worker.device
         self.reference_plan, self.samples = reference.plan, sum(map(samples_in, data.batches))
         self.drift = Drift(self.graph, settings.outputs)
-        self.objective: Objective[Any] = self.drift  # What sensitivities and searches go by.
         self._reducer = OutputReducer(self.drift, settings.metric, data.assumed_classes)
         self._runs = itertools.count(1)
         with engine.lock:
@@ -88,9 +94,15 @@ class Evaluator:
                 BatchState(i, x, data.labels[i] if data.labels else None, self.padding, self._cache)
                 for i, x in enumerate(data.batches)
             ]
-            self._runner, self._results = Runner(worker, self.states), ResultCache(self._cache)
+            self._runner: Runner = Runner(worker, self.states)
+            self._results = ResultCache(self._cache)
             run, totals = self._measure(reference, never)
-            self._reference_totals = totals.statistics
+            self._reference_totals, self._expected = (
+                totals,
+                [totals.reference[p.name] for p in settings.outputs],
+            )
+            scores = [p for p in settings.outputs if p.name == totals.measured.get("kl_divergence")]
+            self.divergence = Divergence(self.drift, scores[0]) if scores else None
             self.diagnostics = Diagnostics(
                 self.graph,
                 self._replay(reference),
@@ -101,9 +113,20 @@ class Evaluator:
                 engine.lock,
                 from_pytorch=settings.from_pytorch,
             )
-            shapes = self._runner.largest_shapes
+            sized = whole or self
+            self.diagnostics.shown_shapes, shapes = (
+                sized._runner.first_shapes,
+                sized._runner.largest_shapes,
+            )
             self._builder = ResultBuilder(
-                engine, data.batches, self.drift, self.diagnostics, totals, shapes, data.notes
+                engine,
+                sized.batches,
+                self.drift,
+                self.diagnostics,
+                totals,
+                shapes,
+                data.notes,
+                self.samples,
             )
             if reference.graph is self.graph:
                 result = self._builder.build(reference, run, totals, started, never)
@@ -113,6 +136,38 @@ class Evaluator:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of each tensor that the first or the largest batch reached."""
         return self._runner.largest_shapes | self._runner.first_shapes
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether the judged outputs can be told apart by sample, and not just by batch."""
+        count = samples_in(self.batches[0])
+        return count == 1 or any(y.shape[:1] == (count,) for y in self._expected)
+
+    @functools.cached_property
+    def can_be_cut(self) -> bool:
+        """Whether the model takes a part of a batch."""
+        reference, first = self.engine.worker.reference, self.batches[0]
+        feeds = reference.graph.feeds(taken(first, np.arange(1)))
+        try:
+            reference.executor.run(reference.compiled, feeds, [p.tensor for p in self.drift.ports])
+        except ExplorerError:
+            return False
+        return True
+
+    @property
+    def values_per_sample(self) -> int:
+        """How many values a sample has in the smallest judged output."""
+        count = samples_in(self.batches[0]) if self.has_samples else 1
+        return min(y.size for y in self._expected) // count
+
+    @property
+    def answers_with_a_distribution(self) -> bool:
+        """Whether one output is surely class or token scores, and all others only lead to it."""
+        measured, upstream = self._reference_totals.measured, roles_of(self.graph).before_products
+        name = measured.get("kl_divergence")
+        others = (port.tensor for port in self.drift.ports if port.name != name)
+        is_sure = measured.get("cosine") != name or measured.get("accuracy") == name
+        return name is not None and is_sure and upstream.issuperset(others)
 
     @rare_full_collections()
     def run(self, plan: Plan, cancelled: Cancel = never) -> Result:
@@ -127,7 +182,12 @@ class Evaluator:
     def _measuring(self, plan: Plan) -> "Evaluator":
         is_fitted = any(fit.key and fit.methods for fit in plan.calibration.refinement.fits)
         with self.engine.lock:
-            return (is_fitted and self._unfitted) or self
+            return self.unfitted if is_fitted else self
+
+    @property
+    def unfitted(self) -> "Evaluator":
+        """The evaluator of the samples that refining leaves alone."""
+        return self._unfitted or self
 
     @functools.cached_property
     def _unfitted(self) -> "Evaluator | None":
@@ -144,7 +204,7 @@ class Evaluator:
         )
         if count == self.samples:
             return None
-        return Evaluator(self.engine, self.data.subset(flags, note), self.settings)
+        return Evaluator(self.engine, self.data.subset(flags, note), self.settings, self)
 
     def _run(self, plan: Plan, cancelled: Cancel) -> Result:
         with self.engine.lock:
@@ -162,9 +222,16 @@ class Evaluator:
                 self._results.put(program, result)
             return result
 
-    def error(self, result: Result) -> float:
-        """Return a Result's value of the objective."""
-        return getattr(result, self.objective.name)
+    def losses(
+        self, plan: Plan, measures: Collection[str], cancelled: Cancel
+    ) -> tuple[float, dict[str, Losses]]:
+        """Run a plan without diagnostics, for its drift and for some measures of each sample."""
+        given = self.drift, self.divergence, self._reducer, self.settings.metric
+        job = PassJob(plan, SampleReducer(measures, self.has_samples, *given))
+        with self.engine.lock:
+            found = [run.totals for run in self.engine.map([job], self.states, cancelled)]
+        drift = self.drift.error(self.drift.combine(totals for totals, _ in found))
+        return drift, {name: Losses.joined([x[name] for _, x in found]) for name in found[0][1]}
 
     def first_drift(self, outputs: Mapping[str, np.ndarray]) -> float:
         """Return the drift of outputs that another runtime gave for the first batch."""
@@ -173,9 +240,19 @@ class Evaluator:
         run = {n: np.asarray(outputs.get(n, y), y.dtype) for n, y in state.expected.items()}
         return self.drift.error(self.drift.reduce(Outputs(source, state, run, state.expected)))
 
-    def directions(self) -> Directions:
-        """Return the objective's directions for backward passes."""
-        return self.objective.directions(self._reference_totals)
+    def probing(
+        self, objective: Objective[Any], flags: Sequence[np.ndarray] | None = None
+    ) -> "Probing":
+        """Return what sensitivities need, of all samples or of those flagged in each batch."""
+        states, totals = self.states, self._reference_totals
+        if flags is not None and not all(each.all() for each in flags):
+            objective, section = objective.for_other_batches(), self.engine.worker.cache.section()
+            cut = self.has_samples and self.can_be_cut
+            chosen = [(x, np.flatnonzero(own)) for x, own in zip(self.batches, flags, strict=True)]
+            batches = [taken(x, rows) if cut else x for x, rows in chosen if rows.size]
+            states = [BatchState(i, x, None, self.padding, section) for i, x in enumerate(batches)]
+        sums = totals.kl_divergence if isinstance(objective, Divergence) else totals.statistics
+        return Probing(self, objective, objective.directions(sums), states)
 
     def forget_plans(self) -> None:
         """Drop all that is kept of runs other than the reference's."""
@@ -183,23 +260,6 @@ class Evaluator:
             self._results.clear()
             self._runner.forget_plans()
             vars(self).pop("_unfitted", None)
-
-    def sweep(
-        self,
-        plans: Iterable[Plan],
-        subsets: Subsets,
-        cancelled: Cancel = never,
-        progress: Callable[[int], None] = lambda _done: None,
-    ) -> list[dict[str, float]]:
-        """Run plans for the objective alone, and return its value on each subset of the samples."""
-        reducer, found = SubsetReducer(self.objective, subsets), []
-        jobs = (PassJob(self.engine.calibrator.calibrated(plan), reducer) for plan in plans)
-        with self.engine.lock:
-            reduced = (run.totals for run in self.engine.map(jobs, self.states, cancelled))
-            while of_plan := list(itertools.islice(reduced, len(self.states))):
-                found.append(reducer.errors(of_plan))
-                progress(len(found))
-        return found
 
     def local_errors(self, plan: Plan, cancelled: Cancel) -> dict[str, float]:
         """Return each layer's ``own`` error, in a pass that can be cancelled."""
@@ -226,3 +286,30 @@ class Evaluator:
     def _measure(self, program: Program, cancelled: Cancel) -> tuple[Run, OutputTotals]:
         totals = OutputTotals()
         return self._runner.run(program, self._reducer, totals.add, self.engine, cancelled), totals
+
+
+@dataclass(frozen=True)
+class Probing:
+    """An objective, and the batches on which layers' effects on it are found."""
+
+    evaluator: Evaluator
+    objective: Objective[Any]
+    directions: Directions
+    states: Sequence[BatchState]
+
+    @property
+    def samples(self) -> int:
+        return sum(samples_in(each.feeds) for each in self.states)
+
+    def errors(
+        self, plans: Iterable[Plan], cancelled: Cancel, progress: Callable[[int], None]
+    ) -> list[float]:
+        """Run plans for the objective alone."""
+        engine, objective, found = self.evaluator.engine, self.objective, []
+        jobs = (PassJob(plan, objective.reduce) for plan in plans)
+        with engine.lock:
+            reduced = (run.totals for run in engine.map(jobs, self.states, cancelled))
+            while of_plan := list(itertools.islice(reduced, len(self.states))):
+                found.append(objective.error(objective.combine(of_plan)))
+                progress(len(found))
+        return found

@@ -1,7 +1,9 @@
 """What a run found."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +13,20 @@ from explorer.analysis import layer_table
 from explorer.analysis.diagnostics.findings import Finding
 from explorer.analysis.diagnostics.layer_result import LayerResult
 from explorer.analysis.memory import Memory
+from explorer.objectives.samplewise import Losses
 from explorer.plan.plan import Plan
 from explorer.runtime.inference import Inference
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike
 
+_TAIL = 0.05
+_WIDE_DRIFT, _WIDE_ACCURACY = 1.5, 0.02  # A range is shown from this ratio, or difference, on.
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result:
     plan: Plan
+    samples: int  # How many inputs the figures are of.
     drift: float  # Of the worst float output, over all batches. NaN if it is unmeasured.
     output_drifts: Mapping[str, float]  # Of each output that it takes account of.
     unmeasured: tuple[str, ...]  # Layers that the plan changes, though no sample shows the effect.
@@ -42,6 +49,27 @@ class Result:
     recomputed: int  # How many layers this run computed; the rest were cached.
     device: str  # The library and the hardware.
     _inference: Callable[[], Inference | None]
+    _drifts: Sequence[Losses]  # Of each batch.
+    _labels: int  # How many the accuracy is of.
+
+    @functools.cached_property
+    def drift_range(self) -> tuple[float, float] | None:
+        """Where the drift of many more such inputs lies, with 90% confidence. None without any."""
+        losses = Losses.joined(self._drifts) if self._drifts else Losses()
+        if losses.count < 2 or not (0 < self.drift < math.inf and 0 < losses.value < math.inf):
+            return None
+        low, high = (self.drift * x(_TAIL) / losses.value for x in (losses.lower, losses.upper))
+        return min(low, self.drift), max(high, self.drift)
+
+    @property
+    def accuracy_range(self) -> tuple[float, float] | None:
+        """The same for the accuracy, as Wilson's interval."""
+        if self.accuracy is None:
+            return None
+        share, spread = self.accuracy, statistics.NormalDist().inv_cdf(_TAIL) ** 2 / self._labels
+        half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+        low, high = ((share + spread / 2 + x) / (1 + spread) for x in (-half, half))
+        return max(low, 0), min(high, 1)
 
     @property
     def inference(self) -> Inference | None:
@@ -64,10 +92,26 @@ class Result:
     def __repr__(self) -> str:
         agreement = "" if self.agreement is None else f", top-1 agreement {self.agreement:.1%}"
         share = self.memory.parameters / (self.reference_memory.parameters or 1)
+        drift = format_drift(self.drift) + in_brackets(drift_doubt(self))
         return (
-            f"<Result: drift {format_drift(self.drift)}{agreement}, parameters "
+            f"<Result: drift {drift}{agreement}, parameters "
             f"{format_bytes(self.memory.parameters)} ({share:.0%} of the reference)>"
         )
+
+
+def drift_doubt(result: Result) -> str:
+    """Return the drift's range in words, if it is wide."""
+    low, high = result.drift_range or (1, 1)
+    return f"{low:.2g} to {high:.2g}" if high > _WIDE_DRIFT * low else ""
+
+
+def accuracy_doubt(result: Result) -> str:
+    low, high = result.accuracy_range or (0, 0)
+    return f"{low:.0%} to {high:.0%}" if high - low > _WIDE_ACCURACY else ""
+
+
+def in_brackets(doubt: str) -> str:
+    return doubt and f" (likely {doubt})"
 
 
 def format_drift(drift: float, digits: int = 2) -> str:

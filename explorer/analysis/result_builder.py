@@ -32,10 +32,11 @@ class ResultBuilder:
         reference: OutputTotals,
         shapes: Shapes,
         notes: Sequence[str],
+        samples: int,
     ) -> None:
         """``reference`` is from the reference's run, and ``shapes`` from its largest batch."""
         self._engine, self._batches, self._drift = engine, batches, drift
-        self._diagnostics, self._reference = diagnostics, reference
+        self._diagnostics, self._reference, self._samples = diagnostics, reference, samples
         self._notes = *notes, *_reference_notes(reference)
         self._liveness = functools.cache(lambda graph: Liveness(graph, shapes))
         self._reference_memory = self._memory(engine.worker.reference)
@@ -54,6 +55,7 @@ class ResultBuilder:
         return Result(
             seconds=time.perf_counter() - started,
             plan=plan,
+            samples=self._samples,
             drift=coverage.drift(self._drift.error(totals.statistics), unmeasured),
             output_drifts=MappingProxyType(drifts),
             unmeasured=unmeasured,
@@ -74,6 +76,8 @@ class ResultBuilder:
             notes=(*filter(None, [near_overflow(layers, findings)]), *notes),
             recomputed=run.recomputed,
             device=run.device,
+            _drifts=totals.drifts,
+            _labels=totals.accuracy.count,
             _inference=functools.cache(
                 functools.partial(inference_of, program, self._batches, engine.lock)
             ),

@@ -14,7 +14,6 @@ from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.result import SearchResult
 from explorer.analysis.sensitivity.sensitivity import (
-    SEARCHED_FORMATS,
     USUAL_FORMATS,
     Errors,
 )
@@ -136,22 +135,28 @@ class Explorer:
         return self._session.fix(headroom).result
 
     def sensitivity(
-        self, formats: object = USUAL_FORMATS, *, exact: bool = False, client: Any = None
+        self,
+        formats: object = USUAL_FORMATS,
+        *,
+        exact: bool = False,
+        objective: str = "drift",
+        client: Any = None,
     ) -> Errors:
         """Return ``{(layer, format): drift}``, if only that layer left the reference.
 
         It is estimated from a few backward passes, and is infinite where values would not fit.
-        With ``exact``, each is run, which takes far longer. A Dask ``client``'s workers share
-        the work.
+        With ``exact``, each is run, which takes far longer. With ``objective="kl"``, the values are
+        KL divergences. A Dask ``client``'s workers share the work.
         """
         with self._clusters.using(client), progress("Sensitivities") as announce:
-            return self._session.sensitivity(formats, announce, exact=exact)
+            return self._session.sensitivity(formats, announce, exact=exact, objective=objective)
 
     def search(
         self,
-        formats: object = SEARCHED_FORMATS,
+        formats: object = None,
         *,
         max_drift: float | None = None,
+        max_kl: float | None = None,
         max_accuracy_drop: float | None = None,
         max_metric_drop: float | None = None,
         max_bytes: float | None = None,
@@ -160,29 +165,34 @@ class Explorer:
         validate: Any = None,
         validate_labels: Any = None,
         headroom: float = 2,
+        refine: bool = False,
         client: Any = None,
     ) -> SearchResult:
         """Find the smallest plan within a budget of error, or the closest within ``max_bytes``.
 
-        The plan in force stays: ``ex.plan = found.plan`` applies the new one.
+        A budget of error is for new inputs: samples that had no part in choosing the plan must
+        give a bound within it. The plan in force stays, until ``ex.plan = found.plan``.
 
         Args:
-            formats: Dtypes, narrow formats and Precisions to choose among. A layer can always
-                keep the reference's dtype.
+            formats: Dtypes, narrow formats and Precisions to choose among, or else the target's.
+                A layer can always keep the reference's dtype.
             max_drift: The largest drift.
+            max_kl: The largest KL divergence from the reference, in nats a position.
             max_accuracy_drop: How far the accuracy may fall: 0.01 for one point.
             max_metric_drop: How far the user's metric, of which more is better, may fall.
             max_bytes: The most bytes of parameters.
             pinned: Layers, containers or globs to pin for this search, besides ``self.pinned``.
             target: Use only what ``"onnx"``, ``"onnxruntime"``, ``"mxnet"`` or
                 ``"safetensors"`` can take.
-            validate: Other inputs, on which the budget must hold too.
+            validate: Other inputs, which certify the plan.
             validate_labels: Their labels.
             headroom: How many times larger a layer's values may grow and still fit its dtype.
+            refine: Choose by the errors that layers have once refined, and return a refined plan.
             client: A Dask client, whose workers share the batches.
         """
         budget = Budget(
             max_drift=max_drift,
+            max_kl=max_kl,
             max_accuracy_drop=max_accuracy_drop,
             max_metric_drop=max_metric_drop,
             max_bytes=max_bytes,
@@ -197,6 +207,7 @@ class Explorer:
                 validate=validate,
                 validate_labels=validate_labels,
                 headroom=headroom,
+                refine=refine,
             )
         for note in found.notes:
             warnings.warn(note, stacklevel=2)

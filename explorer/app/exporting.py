@@ -70,7 +70,7 @@ def report(
     destination = report_destination(path, overwrite, model.sources)
     destination.check()
     run = evaluator.run(plan)
-    page = report_of(name_of(model), evaluator.measuring(run.plan).samples, run, model.sources)
+    page = report_of(name_of(model), run.samples, run, model.sources)
     destination.write(page.encode(errors="replace"))
 
 

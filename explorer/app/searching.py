@@ -7,18 +7,21 @@ from typing import Any
 
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.fix import checked_headroom
+from explorer.analysis.refinement.refiner import Refiner
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.choices import Choices
+from explorer.analysis.search.preparing import Preparer
 from explorer.analysis.search.result import SearchResult
-from explorer.analysis.search.search import search as run_search
+from explorer.analysis.search.search import Search, objective_for
+from explorer.analysis.search.split import split
 from explorer.analysis.search.trials import Report
 from explorer.analysis.sensitivity.sensitivity import Formats, named_formats
 from explorer.errors import InputError, PlanError, listing
 from explorer.formats.floats import FLOAT32, FLOAT64
 from explorer.plan.plan import Plan
-from explorer.plan.precision import Precision
+from explorer.plan.precision import Precision, changed, keeps_dtype
 from explorer.runtime.worker import Cancel
-from explorer.targets.registry import target_named
+from explorer.targets.registry import formats_of, target_named
 
 MoreData = Callable[[Any, Any], Evaluator]  # The same model, on other inputs and labels.
 
@@ -32,6 +35,7 @@ class Request:
     validate: Any = None
     validate_labels: Any = None
     headroom: float = 2
+    refine: bool = False
 
 
 def least_bytes(evaluator: Evaluator, plan: Plan, request: Request) -> int:
@@ -47,11 +51,14 @@ def search(
     plan: Plan,
     request: Request,
     more_data: MoreData,
+    refiner: Refiner,
     cancelled: Cancel,
     report: Report,
 ) -> SearchResult:
     """Pinned layers keep what they have in ``plan``."""
     request.budget.check_searchable()
+    if not isinstance(request.refine, bool):
+        raise InputError(f"refine must be True or False, not {request.refine!r}.")
     formats = _formats(evaluator, request)
     _check_measurable(evaluator, request.budget, "labels= to load")
     evaluators = [evaluator]
@@ -67,7 +74,22 @@ def search(
             "validate_labels were given without validate, the inputs of which they are."
         )
     choices = _choices(evaluators, plan, request, formats)
-    return run_search(evaluators, choices, formats, request.budget, cancelled, report)
+    if request.refine:
+        evaluators = [each.unfitted for each in evaluators]
+    # Ranges from the samples that certify a plan would clip none of their values.
+    needs_ranges = not refiner.has_calibration and any(
+        each.inputs and each.inputs.is_static
+        for each in (*formats.values(), *choices.base.values())
+    )
+    parts, ranging = split(evaluators, 2 if needs_ranges else 4), None
+    if needs_ranges and parts.held_out is not None and not parts.evaluator:
+        ranging = [
+            each.feeds for each in evaluators[0].probing(evaluator.drift, parts.ranking).states
+        ]
+    prepared = Preparer(evaluator, ranging, refiner if request.refine else None, cancelled, report)
+    objective = objective_for(evaluators[0], request.budget)
+    given = evaluators, choices, formats, request.budget, objective, parts, prepared
+    return Search(*given, cancelled, report).run()
 
 
 def _check_measurable(evaluator: Evaluator, budget: Budget, labels: str) -> None:
@@ -78,11 +100,22 @@ def _check_measurable(evaluator: Evaluator, budget: Budget, labels: str) -> None
 
 
 def _formats(evaluator: Evaluator, request: Request) -> Formats:
-    formats = named_formats(request.formats)
+    given = request.formats
+    formats = _paired(named_formats(formats_of(request.target) if given is None else given))
     held = {precision.dtype for precision in evaluator.reference_plan.values()}
     if held == {FLOAT64} and any(each.dtype is FLOAT32 for each in evaluator.graph.plan.values()):
-        return named_formats(FLOAT32) | formats  # No layer must grow to stay as it is.
+        return {**named_formats(FLOAT32), **formats}  # No layer must grow to stay as it is.
     return formats
+
+
+def _paired(formats: Formats) -> Formats:
+    """Join formats for inputs alone to each format for weights. Alone they save no bytes."""
+    inputs = [x for x in formats.values() if keeps_dtype(x) and not x.weights]
+    weights = [x for x in formats.values() if keeps_dtype(x) and not x.inputs]
+    if not (inputs and weights):
+        return formats
+    others = [each for each in formats.values() if each not in (*inputs, *weights)]
+    return named_formats([*others, *(changed(w, x) for w in weights for x in inputs)])
 
 
 def _choices(

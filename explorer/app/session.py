@@ -16,7 +16,10 @@ from explorer.analysis.search.trials import Report
 from explorer.analysis.sensitivity.sensitivity import Errors, named_formats, sensitivity
 from explorer.app import exporting, searching
 from explorer.app.naming import name_of
+from explorer.errors import InputError
 from explorer.importers.models import Model
+from explorer.objectives.base import Objective
+from explorer.objectives.samplewise import DRIFT, KL
 from explorer.plan.calibration import Refinement
 from explorer.plan.editor import PlanEditor
 from explorer.plan.plan import Plan, with_refinement, without_ranges
@@ -85,18 +88,24 @@ class Session:
         return refined
 
     def sensitivity(
-        self, formats: object, report: Report, cancelled: Cancel = never, exact: bool = False
+        self,
+        formats: object,
+        report: Report,
+        cancelled: Cancel = never,
+        exact: bool = False,
+        objective: str = DRIFT,
     ) -> Errors:
         drifts = sensitivity(
-            self.evaluator,
+            self.evaluator.probing(self._objective(objective)),
             named_formats(formats),
             exact=exact,
             cancelled=cancelled,
             progress=lambda share: report(f"{share:.0%}"),
         )
-        self._update_history(
-            lambda old: replace(old, sensitivities={**old.sensitivities, **drifts})
-        )
+        if objective == DRIFT:
+            self._update_history(
+                lambda old: replace(old, sensitivities={**old.sensitivities, **drifts})
+            )
         return drifts
 
     def search(
@@ -107,7 +116,9 @@ class Session:
         if self.evaluator.engine.calibrator.needs_fitting(plan):
             plan = with_refinement(plan, Refinement())
         request = searching.Request(pinned=self.editor.pinned.union(pinned), **fields)
-        found = searching.search(self.evaluator, plan, request, self._more_data, cancelled, report)
+        found = searching.search(
+            self.evaluator, plan, request, self._more_data, self._refiner, cancelled, report
+        )
         self._update_history(lambda history: replace(history, found=found, target=request.target))
         return found
 
@@ -141,6 +152,15 @@ class Session:
     def free_caches(self) -> None:
         self.evaluator.forget_plans()
         self.evaluator.engine.worker.cache.prioritize({})
+
+    def _objective(self, name: object) -> Objective[Any]:
+        if name == DRIFT:
+            return self.evaluator.drift
+        if name not in (KL, "kl_divergence"):
+            raise InputError(f"objective must be {DRIFT!r} or {KL!r}, not {name!r}.")
+        if self.evaluator.divergence is None:
+            raise InputError("The KL divergence needs an output of class or token scores.")
+        return self.evaluator.divergence
 
     def _update_history(self, update: Callable[[History], History]) -> None:
         with self.editor.editing():

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from explorer.graph.graph import Port
+from explorer.objectives.samplewise import Losses
 from explorer.runtime.runner import Outputs
 
 Totals = TypeVar("Totals")
@@ -18,7 +19,6 @@ class Seeds:
 
     directions: dict[str, list[np.ndarray]]  # Equally many for each output, by name.
     groups: np.ndarray  # The group of each direction.
-    is_exact: bool  # Each value of a sample's outputs has a direction of its own.
 
 
 class Directions(Protocol):
@@ -36,11 +36,22 @@ class Directions(Protocol):
 class Objective(Protocol[Totals]):
     """A measure of how far a run is from the reference. Squares of independent errors add up."""
 
-    name: str  # The field of a Result that holds it. Its budget is `max_<name>`.
+    name: str  # Of the measure that users see. Its budget is `max_<name>`.
     ports: tuple[Port, ...]  # The outputs that it looks at.
 
-    def reduce(self, outputs: Outputs, samples: np.ndarray | None = None) -> Totals:
-        """Return the sums over one batch, or over the samples that are flagged."""
+    def error_of(self, measure: float) -> float:
+        """Return the error that a value of the measure stands for."""
+
+    def measure_of(self, error: float) -> float: ...
+
+    def reduce(self, outputs: Outputs) -> Totals:
+        """Return the sums over one batch."""
+
+    def losses(self, outputs: Outputs, count: int) -> Losses:
+        """Return one batch's measure for each of its ``count`` samples, or with 1 as a whole."""
+
+    def for_other_batches(self) -> "Objective[Totals]":
+        """Return a copy that has forgotten what it knows of each batch by its number."""
 
     def combine(self, batches: Iterable[Totals]) -> Totals:
         """Return the sums over several batches."""

@@ -67,7 +67,7 @@ class PartDirections:
         }
         probes = min(probes, max(2 * probes // max(self._count, 1), 2))
         directions: dict[tuple[str, bool], list[np.ndarray]] = {name: [] for name in batch}
-        groups, is_exact = list[int](), True
+        groups = list[int]()
         for group in range(self._count):
             masks = {name: output.mask(group) for name, output in batch.items()}
             widths = {name: output.width(masks[name]) for name, output in batch.items()}
@@ -81,17 +81,15 @@ class PartDirections:
                     directions[name].append(output.direction(own, repeats or count, rng))
                 offset += widths[name]
             groups += [group] * count
-            is_exact &= repeats > 0
         if self._shares.any():
             for name, output in batch.items():
                 directions[name].append(output.direction_of_means(rng))
             groups.append(_GROUPS)
-            is_exact &= sum(output.means_per_sample for output in batch.values()) == 1
         summed: dict[str, list[np.ndarray]] = {}
         for (whole, _), new in directions.items():
             old = summed.get(whole)
             summed[whole] = [a + b for a, b in zip(old, new, strict=True)] if old else new
-        return Seeds(summed, np.array(groups, int), is_exact)
+        return Seeds(summed, np.array(groups, int))
 
 
 class _Output:

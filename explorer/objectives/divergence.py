@@ -9,8 +9,8 @@ from explorer.graph.graph import Port
 from explorer.objectives.base import Seeds
 from explorer.objectives.drift import Drift
 from explorer.objectives.metrics import Mean, kl_divergences, vectors
-from explorer.objectives.output_kinds import Kind
 from explorer.objectives.parts import Layout
+from explorer.objectives.samplewise import KL, Losses
 from explorer.runtime.runner import Outputs
 
 _LEAST_PROBABILITY = 1e-12
@@ -20,26 +20,42 @@ _CHUNK = 2**17  # Scores at a time, so that they stay in the processor's cache.
 class Divergence:
     """The KL divergence of one output's distributions from the reference's."""
 
-    name = "kl_divergence"
+    name = KL
 
     def __init__(self, drift: Drift, port: Port) -> None:
         self.ports: tuple[Port, ...] = (port,)
         self._drift = drift
 
-    def reduce(self, outputs: Outputs, samples: np.ndarray | None = None) -> Mean:
-        name, layout, total = self.ports[0].name, self._layout(outputs), Mean()
-        y, reference, real = outputs.run[name], outputs.reference[name], layout.real
+    def for_other_batches(self) -> "Divergence":
+        return Divergence(self._drift.for_other_batches(), self.ports[0])
+
+    def error_of(self, measure: float) -> float:
+        return math.sqrt(measure)
+
+    def measure_of(self, error: float) -> float:
+        return error * error
+
+    def reduce(self, outputs: Outputs) -> Mean:
+        return self._mean(outputs, slice(None))
+
+    def losses(self, outputs: Outputs, count: int) -> Losses:
+        y = outputs.reference[self.ports[0].name]
+        if y.shape[:1] == (count,) and y.ndim > 1:
+            means = [self._mean(outputs, slice(row, row + 1)) for row in range(count)]
+            sums = np.array([(each.total, each.count) for each in means]).T
+        else:
+            whole = self.reduce(outputs)
+            sums = np.full((count, 2), (whole.total / count, whole.count / count)).T
+        # A confident answer barely diverges, so a classifier's total comes from its rare doubts.
+        return Losses({None: sums}, count, tail=2 if sums[1].max() <= 1 else 1)
+
+    def _mean(self, outputs: Outputs, rows: slice) -> Mean:
+        name, layout, total = self.ports[0].name, self._layout(outputs).of_sample(rows), Mean()
+        y, reference = outputs.run[name], outputs.reference[name]
         y = y if y.shape == reference.shape else np.full_like(reference, np.nan)
-        if samples is not None and reference.shape[:1] == samples.shape and reference.ndim > 1:
-            y, reference, real = (
-                y[samples],
-                reference[samples],
-                real if real is None else real[samples],
-            )
-        are_logits = layout.description.kind is Kind.LOGITS
-        filler = -np.inf if are_logits else 0
-        for pair in vectors(y, reference, layout.description.axis, real, filler) if y.size else ():
-            total.add(kl_divergences(*pair, are_logits=are_logits))
+        axis, filler = layout.description.axis, -np.inf if layout.has_scores else 0
+        for pair in vectors(y[rows], reference[rows], axis, layout.real, filler) if y.size else ():
+            total.add(kl_divergences(*pair, are_logits=layout.has_scores))
         return total
 
     def combine(self, batches: Iterable[Mean]) -> Mean:
@@ -87,7 +103,7 @@ class FisherDirections:
                 signs -= size
                 direction[rows] = _along(scores[rows], counted[rows], signs, layout.has_scores)
         directions = [np.moveaxis(each, -1, axis) for each in found]
-        return Seeds({self._name: directions}, np.zeros(probes, int), is_exact=False)
+        return Seeds({self._name: directions}, np.zeros(probes, int))
 
 
 def _along(

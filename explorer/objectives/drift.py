@@ -1,6 +1,7 @@
 """Drift as an objective: the relative error of the worst part of the worst output."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from explorer.objectives.directions import PartDirections
 from explorer.objectives.output_kinds import Description, describe, last_operators
 from explorer.objectives.parts import Layout, Parts, add_to, drift_of, worst
 from explorer.objectives.pieces import Joins, apart_from_lowest
+from explorer.objectives.samplewise import DRIFT, Losses
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache
 from explorer.runtime.padding import Padding
@@ -41,7 +43,7 @@ def judged_outputs(graph: Graph, names: object = None) -> tuple[Port, ...]:
 class Drift:
     """The objective of drift. Its first batch decides what kind each output is."""
 
-    name = "drift"
+    name = DRIFT
 
     def __init__(self, graph: Graph, ports: Sequence[Port]) -> None:
         self.ports = tuple(ports)
@@ -54,9 +56,34 @@ class Drift:
         """Leave out the layouts, which each Dask worker finds for its own batches."""
         return vars(self) | {"_layouts": {}}
 
-    def reduce(self, outputs: Outputs, samples: np.ndarray | None = None) -> dict[str, Parts]:
+    def for_other_batches(self) -> "Drift":
+        return copy.copy(self)
+
+    def error_of(self, measure: float) -> float:
+        return measure
+
+    def measure_of(self, error: float) -> float:
+        return error
+
+    def losses(self, outputs: Outputs, count: int, widest: int | None = None) -> Losses:
+        """``widest`` thins a long last axis out to about that length, for a quick estimate."""
+        parts: dict[Hashable, np.ndarray] = {}
+        for name, layout in self.layouts(outputs).items():
+            y, reference = outputs.run[name], outputs.reference[name]
+            if self._floats and name not in self._floats:
+                continue
+            if widest and reference.ndim > 2 and y.shape == reference.shape and not layout.pieces:
+                step = max(y.shape[-1] // widest, 1)
+                y, reference = y[..., ::step], reference[..., ::step]
+            for part, sums in layout.by_sample(*np.atleast_1d(y, reference)).items():
+                if sums.shape[1] != count:  # All samples share it.
+                    sums = np.repeat(sums.sum(1, keepdims=True) / count, count, 1)
+                parts[name, part] = sums
+        return Losses(parts, count, 0.5 if self._floats else 1)
+
+    def reduce(self, outputs: Outputs) -> dict[str, Parts]:
         return {
-            name: layout.compare(outputs.run[name], outputs.reference[name], samples)
+            name: layout.compare(outputs.run[name], outputs.reference[name])
             for name, layout in self.layouts(outputs).items()
         }
 

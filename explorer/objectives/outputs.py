@@ -1,7 +1,9 @@
 """Comparing a run's outputs with the reference's and with labels, one batch at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,10 +24,12 @@ from explorer.objectives.metrics import (
 from explorer.objectives.output_kinds import Description, Kind
 from explorer.objectives.parts import Parts, add_to
 from explorer.objectives.reordering import Mismatch, rows_moved
+from explorer.objectives.samplewise import Losses
 from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
 
 _NO_CLASS = -1  # The prediction from scores that include NaN.
+_THINNED = 64  # Values of a long last axis that tell enough of how a drift differs by sample.
 _IGNORED_LABEL = -100  # PyTorch's mark for a position without a label.
 
 
@@ -49,6 +53,15 @@ class _Output:
             yield from vectors(y, self.reference, self.description.axis, self.keep, filler)
 
 
+class _Hits(NamedTuple):
+    """Where an output has the label's class, in the run and in the reference."""
+
+    name: str
+    run: np.ndarray
+    reference: np.ndarray
+    counted: np.ndarray
+
+
 class OutputTotals:
     """Sums over some batches, and the outputs of the first batch if it is among them."""
 
@@ -60,11 +73,13 @@ class OutputTotals:
         self.agreement, self.accuracy = Mean(), Mean()
         self.kl_divergence, self.cosine, self.metric = Mean(), Mean(), Mean()
         self.measured: dict[str, str] = {}  # The output that each of them is of.
+        self.drifts: list[Losses] = []  # Of each batch, roughly, for the uncertainty.
 
     def add(self, other: "OutputTotals") -> None:
         self.outputs |= other.outputs
         self.reference |= other.reference
         self.measured |= other.measured
+        self.drifts += other.drifts
         add_to(self.statistics, other.statistics)
         for name, new in other.mismatches.items():
             old = self.mismatches.setdefault(name, replace(new, batches=0))
@@ -84,17 +99,16 @@ class OutputReducer:
         totals, state, labels = OutputTotals(), outputs.state, outputs.state.labels
         if state.number == 0:
             totals.outputs, totals.reference = dict(outputs.run), dict(outputs.reference)
-        found, layouts = [], self._drift.layouts(outputs)
-        totals.statistics = self._drift.reduce(outputs)
+        totals.statistics, ranked = self._drift.reduce(outputs), self._ranked(outputs)
+        if outputs.run is not outputs.reference:
+            totals.drifts = [self._drift.losses(outputs, samples_in(state.feeds), _THINNED)]
         for port in self._drift.ports:
-            name, layout = port.name, layouts[port.name]
-            y, reference = outputs.run[name], outputs.reference[name]
             if mismatch := _mismatch(outputs, port):
-                totals.mismatches[name] = mismatch
-            found.append(_Output(name, layout.description, y, reference, layout.real))
-        ranked = sorted(found, key=lambda each: each.description.rank)
+                totals.mismatches[port.name] = mismatch
         if labels is not None and labels.dtype.kind == "i":
-            self._add_accuracy(totals, labels, ranked)
+            if hits := self._hits(labels, ranked):
+                totals.measured["accuracy"] = hits.name
+                totals.accuracy.add(hits.run[hits.counted])
             # The output that the labels fit is the one that the user cares about.
             ranked.sort(key=lambda each: each.name != totals.measured.get("accuracy"))
         self._add_agreement(totals, ranked)
@@ -104,6 +118,27 @@ class OutputReducer:
             value = own_metric(self._metric, dict(outputs.run), dict(outputs.reference), labels)
             totals.metric.add(np.full(samples_in(state.feeds), value))
         return totals
+
+    def accuracy_drops(self, outputs: Outputs, count: int) -> Losses:
+        """Return how many more of each sample's labels the reference gets right than the run."""
+        labels = outputs.state.labels
+        hits = None if labels is None else self._hits(labels, self._ranked(outputs))
+        if hits is None:  # The output has another shape than the reference's.
+            return Losses({None: np.ones((2, count))}, count, worst=1)
+        lost = (hits.reference.astype(int) - hits.run) * hits.counted
+        sums = np.stack([lost, hits.counted]).astype(np.float64)
+        if lost.shape[:1] != (count,):
+            sums = np.full((count, 2), sums.reshape(2, -1).sum(1) / count).T
+        sums = sums.reshape(2, count, -1).sum(2)
+        # Of a sample with many labels, one wrong answer is a small step.
+        return Losses({None: sums}, count, worst=1 / math.sqrt(max(sums[1].mean(), 1)))
+
+    def _ranked(self, outputs: Outputs) -> list[_Output]:
+        found = (
+            _Output(name, each.description, outputs.run[name], outputs.reference[name], each.real)
+            for name, each in self._drift.layouts(outputs).items()
+        )
+        return sorted(found, key=lambda each: each.description.rank)
 
     def _add_agreement(self, totals: OutputTotals, ranked: list[_Output]) -> None:
         for each in ranked:
@@ -136,15 +171,13 @@ class OutputReducer:
             for y, reference in fitting[0].vectors(0):
                 totals.cosine.add(cosines(y, reference))
 
-    def _add_accuracy(
-        self, totals: OutputTotals, labels: np.ndarray, ranked: list[_Output]
-    ) -> None:
+    def _hits(self, labels: np.ndarray, ranked: list[_Output]) -> _Hits | None:
         shapes = []
         options = [(each.name, _choices(each)) for each in ranked]
         options += [
             (each.name, _yes_or_no(each)) for each in ranked if np.isin(labels, (0, 1)).all()
         ]
-        for name, (predicted, _, counted, classes) in ((n, c) for n, c in options if c):
+        for name, (predicted, theirs, counted, classes) in ((n, c) for n, c in options if c):
             shapes.append(str(predicted.shape))
             if self._assumed_classes not in (None, classes):
                 continue
@@ -157,9 +190,7 @@ class OutputReducer:
                         f"The label {stray[0]} is none of the model's classes, which are counted "
                         f"from 0{f' to {classes - 1}' if classes else ''}."
                     )
-                totals.measured["accuracy"] = name
-                totals.accuracy.add((predicted == labels)[counted])
-                return
+                return _Hits(name, predicted == labels, theirs == labels, counted)
         # Labels may be meant for the user's metric alone, or be only our guess from folders.
         if self._metric is None and self._assumed_classes is None:
             fix = "No output holds class scores"
@@ -168,6 +199,7 @@ class OutputReducer:
                 f"Labels of shape {labels.shape} fit no output of the model. {fix}, or pass "
                 "labels=False to go without."
             )
+        return None
 
 
 # The run's predictions, the reference's, where they count, and the number of classes if known.

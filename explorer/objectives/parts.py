@@ -15,6 +15,7 @@ from explorer.objectives.output_kinds import Description, Kind
 from explorer.objectives.pieces import Pieces
 
 _CHUNK = 2**18  # Scores that are centred at a time, since a language model's are too many to copy.
+_LARGE = 2**14  # Values of one sample.
 
 
 class Part(NamedTuple):
@@ -39,11 +40,9 @@ class Layout:
     def has_scores(self) -> bool:
         return self.description.kind is Kind.LOGITS
 
-    def compare(
-        self, y: np.ndarray, reference: np.ndarray, samples: np.ndarray | None = None
-    ) -> Parts:
-        """Return each part's statistics. ``samples`` has flags for those that count."""
-        keep = self._kept(reference.shape, samples)
+    def compare(self, y: np.ndarray, reference: np.ndarray) -> Parts:
+        """Return each part's statistics."""
+        keep = self.real
         parts = {WHOLE: compare(y, reference, keep, self.floor)}
         if y.shape != reference.shape or not self._divides(reference):
             return parts
@@ -55,10 +54,66 @@ class Layout:
             parts[part] = parts.get(part, Statistics()) + compare(ours, theirs, None, None)
         return parts
 
-    def of_sample(self, sample: int) -> "Layout":
-        """Return the layout of a batch that has just this sample."""
-        real = None if self.real is None else self.real[sample, None]
-        pieces = self.pieces and Pieces(self.pieces.numbers[sample, None], self.pieces.names)
+    def by_sample(self, y: np.ndarray, reference: np.ndarray) -> dict[Part, np.ndarray]:
+        """Return each part's squared errors and squared norms, as (2, samples) along axis 0."""
+        if y.shape != reference.shape:
+            return {WHOLE: np.stack([np.full(len(reference), np.inf), np.ones(len(reference))])}
+        if y.size >= _LARGE * len(y) > 0:  # The kernels are then quicker, even a sample at a time.
+            each = [
+                self.of_sample(at).compare(y[at, None], reference[at, None]) for at in range(len(y))
+            ]
+            parts = dict.fromkeys(part for own in each for part in own)
+            return {p: np.transpose([_squares(own.get(p)) for own in each]) for p in parts}
+        step = max(_CHUNK * len(y) // max(y.size, 1), 1)
+        chunks = (slice(start, start + step) for start in range(0, max(len(y), 1), step))
+        found = [self.of_sample(rows)._sums(y[rows], reference[rows]) for rows in chunks]
+        return {part: np.hstack([each[part] for each in found]) for part in found[0]}
+
+    def _sums(self, y: np.ndarray, reference: np.ndarray) -> dict[Part, np.ndarray]:
+        counted, count = self.counted(reference), len(y)
+        if not format_of(reference.dtype):
+            pair = np.stack([(y != reference) & counted, counted])
+            return {WHOLE: pair.reshape(2, count, -1).sum(2, np.float64)}
+        with np.errstate(all="ignore"):
+            theirs = np.where(counted, reference, 0).astype(np.float64)
+            errors = np.where(counted, y - theirs, 0)
+        axis, numbers = self.description.axis, self.pieces and self.pieces.numbers
+
+        def squares(x: np.ndarray, is_centred: bool, pieces: np.ndarray | None) -> np.ndarray:
+            if is_centred and x.size:
+                given = (
+                    each if each is None else np.moveaxis(each, axis, -1)
+                    for each in (x, counted, pieces)
+                )
+                values, flags, own = (a if a is None else a.reshape(-1, a.shape[-1]) for a in given)
+                assert values is not None
+                assert flags is not None
+                x, pieces = np.where(flags, _centred(values, flags, own), 0), own
+            x = x.reshape(count, x.size // max(count, 1))
+            with np.errstate(all="ignore"):
+                if pieces is None or self.pieces is None:
+                    sums = np.einsum("sv,sv->s", x, x)[:, None]
+                else:
+                    width = len(self.pieces.names)
+                    places = np.arange(count)[:, None] * width + pieces.reshape(x.shape)
+                    sums = np.bincount(places.ravel(), (x * x).ravel(), count * width).reshape(
+                        count, width
+                    )
+            return np.where(np.isnan(sums), np.inf, sums)
+
+        found: dict[Part, np.ndarray] = {}
+        for pieces in (None,) if numbers is None else (None, numbers):
+            names = self.pieces.names if self.pieces and pieces is not None else [None]
+            for is_centred in (False, True)[: 1 + self.has_scores]:
+                sums = np.stack([squares(x, is_centred, pieces) for x in (errors, theirs)])
+                found |= {Part(name, is_centred): sums[..., at] for at, name in enumerate(names)}
+        return found
+
+    def of_sample(self, sample: int | slice) -> "Layout":
+        """Return the layout of a batch that has just this sample, or these."""
+        rows = sample if isinstance(sample, slice) else slice(sample, sample + 1)
+        real = None if self.real is None else self.real[rows]
+        pieces = self.pieces and Pieces(self.pieces.numbers[rows], self.pieces.names)
         return Layout(self.description, real, self.floor, pieces)
 
     def counted(self, reference: np.ndarray) -> np.ndarray:
@@ -89,11 +144,6 @@ class Layout:
     def _divides(self, reference: np.ndarray) -> bool:
         has_parts = self.has_scores or self.pieces is not None
         return has_parts and reference.size > 0 and format_of(reference.dtype) is not None
-
-    def _kept(self, shape: tuple[int, ...], samples: np.ndarray | None) -> np.ndarray | None:
-        if samples is None or shape[:1] != samples.shape:
-            return self.real
-        return samples if self.real is None else self.real & samples[:, None]
 
     def _chunks(
         self, y: np.ndarray, reference: np.ndarray, keep: np.ndarray | None
@@ -146,6 +196,13 @@ def row_means(
             sums = np.bincount(groups.ravel(), np.where(counted, x, 0).ravel())[groups]
             counts = np.bincount(groups.ravel(), counted.ravel())[groups]
         return (sums / np.maximum(counts, 1)).astype(x.dtype), counts
+
+
+def _squares(found: Statistics | None) -> tuple[float, float]:
+    if found is None:
+        return 0, 0
+    unit = found.scale * found.scale
+    return math.inf if found.broken else found.squared_error * unit, found.squared_reference * unit
 
 
 def _centred(x: np.ndarray, counted: np.ndarray, pieces: np.ndarray | None = None) -> np.ndarray:

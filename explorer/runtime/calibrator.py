@@ -1,5 +1,6 @@
 """Measuring the ranges that give inputs their fixed scales, and asking for a plan's fits."""
 
+import copy
 import functools
 import math
 import threading
@@ -37,7 +38,7 @@ class FitSource(Protocol):
     def source(self) -> str:
         """A fingerprint of the weights and the data. It raises if the data will not do."""
 
-    def fits(self, plan: Plan, cancelled: Cancel, progress: Progress) -> list[Fit]: ...
+    def fits(self, plans: Sequence[Plan], cancelled: Cancel, progress: Progress) -> list[Fit]: ...
 
     def unfitted(self, batch: Batch) -> np.ndarray:
         """Return flags for a batch's samples that have no part in the fitting."""
@@ -61,6 +62,12 @@ class Calibrator:
         )
         self.refiner: FitSource  # It needs the reference's run, and so is set later.
 
+    def on(self, batches: Sequence[Batch]) -> "Calibrator":
+        """Return a calibrator that measures ranges on other batches."""
+        other = copy.copy(self)
+        other._batches, other._measured = batches, {}
+        return other
+
     def calibrated(
         self, plan: Plan, cancelled: Cancel = never, progress: Progress = lambda _share: None
     ) -> Plan:
@@ -69,7 +76,7 @@ class Calibrator:
         if not self.needs_fitting(plan):
             return plan
         fits = [*self._graph.plan.calibration.refinement.fits]
-        fits += self.refiner.fits(plan, cancelled, progress)
+        fits += self.refiner.fits([plan], cancelled, progress)
         return with_refinement(plan, replace(plan.calibration.refinement, fits=fits))
 
     def with_ranges(self, plan: Plan) -> Plan:

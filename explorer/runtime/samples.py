@@ -1,14 +1,11 @@
-"""Telling a batch's samples apart, and holding some of them out."""
+"""Telling a batch's samples apart."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.padding import Padding
-
-_ONE_IN = 4
 
 
 def samples_in(batch: Batch) -> int:
@@ -34,16 +31,3 @@ def sample_hashes(batch: Batch, padding: Padding) -> list[bytes]:
             own = x[row] if x.shape[:1] == (count,) else x
             digest.update((own if real is None else own[real[row]]).tobytes())
     return [digest.digest() for digest in digests]
-
-
-def held_out(batches: Sequence[Batch]) -> list[np.ndarray]:
-    """Flag every fourth sample, so that sorted data gives both parts some of each kind."""
-    sizes = [samples_in(batch) for batch in batches]
-    step = max(min(sum(sizes), _ONE_IN), 2)
-    flags = np.arange(sum(sizes)) % step == step - 1
-    return np.split(flags, np.cumsum(sizes)[:-1])
-
-
-def separable(flags: np.ndarray, outputs: Iterable[np.ndarray]) -> bool:
-    """Whether a batch's outputs can be split by flags for its samples."""
-    return len(flags) == 1 or any(y.shape[:1] == flags.shape for y in outputs)

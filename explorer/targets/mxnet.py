@@ -21,6 +21,7 @@ _NOTES = {
 
 class Mxnet(Target):
     name, suffix = "mxnet", SUFFIX
+    formats = ("float16",)
 
     def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:
         return symbol_destinations(path)

@@ -27,3 +27,8 @@ def target_of(path: PathLike) -> Target:
     raise InputError(
         f"Cannot tell a format from {name!r}. End it in {', '.join(others)} or {last}."
     )
+
+
+def formats_of(name: str | None) -> tuple[str, ...]:
+    """Return the formats that a search chooses among by default."""
+    return Target.formats if name is None else target_named(name).formats

@@ -9,7 +9,6 @@ from explorer.analysis.diagnostics.near_overflow import near_overflow
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import is_measured
 from explorer.analysis.search.result import Point
-from explorer.analysis.sensitivity.sensitivity import SEARCHED_FORMATS
 from explorer.formats.floats import FORMATS
 from explorer.formats.presets import PRESETS
 from explorer.graph.graph import Graph
@@ -17,7 +16,7 @@ from explorer.graph.operands import operands_of
 from explorer.plan.patterns import containers_of
 from explorer.plan.plan import Plan, describe
 from explorer.plan.repeated_modules import repeated_blocks, role_of
-from explorer.targets.registry import TARGETS
+from explorer.targets.registry import TARGETS, formats_of
 from explorer.ui import format_families, summary, tree
 from explorer.ui.appearance import CUSTOM, Format, leading_format, look_of, look_of_plan
 from explorer.ui.backend import Backend
@@ -46,7 +45,11 @@ def structure(backend: Backend, reference: Result) -> State:
     blocks = repeated_blocks(paths)
     formats: list[Format] = [*FORMATS, *PRESETS.values()]
     looks = {fmt.name: look_of(fmt) for fmt in formats}
-    budgets = {"max_accuracy_drop": reference.accuracy, "max_metric_drop": reference.metric}
+    budgets = {
+        "max_kl": reference.kl_divergence,
+        "max_accuracy_drop": reference.accuracy,
+        "max_metric_drop": reference.metric,
+    }
     return {
         "name": backend.name,
         "samples": backend.evaluator.samples,
@@ -66,7 +69,7 @@ def structure(backend: Backend, reference: Result) -> State:
         "reference": next((each.dtype.name for each in reference.plan.values()), None),
         "sections": tree.sections_of(paths),
         "dtypes": [fmt.name for fmt in FORMATS],
-        "searched": SEARCHED_FORMATS,
+        "searched": formats_of(None),
         "families": format_families.families(),
         "groups": format_families.usual_groups(),
         "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},

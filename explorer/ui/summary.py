@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from explorer.analysis.result import Result, format_bytes
+from explorer.analysis.result import Result, accuracy_doubt, drift_doubt, format_bytes
 from explorer.errors import listing
 from explorer.plan.plan import Plan
 from explorer.ui.appearance import UNMEASURED, format_cosine, format_drift
@@ -22,6 +22,7 @@ def cards_of(result: Result) -> list[Card]:
     # From a tenth on, an output is no longer an approximation of the reference.
     broken = result.drift >= 0.1 or math.isnan(result.drift)
     detail = "nothing to compare" if math.isnan(result.drift) else "relative error"
+    detail = f"likely {doubt}" if (doubt := drift_doubt(result)) else detail
     cards = [Card("drift", "Output drift", format_drift(result.drift), detail, broken)]
     cards += _metric_cards(result)
     for key, title in (("parameters", "Parameters"), ("activations", "Peak activations")):
@@ -71,7 +72,8 @@ def _metric_cards(result: Result) -> list[Card]:
         agreement, bad = _percent(result.agreement), result.agreement < 0.9
         cards.append(Card("agreement", "Top-1 agreement", agreement, "with the reference", bad))
     if result.accuracy is not None and result.reference_accuracy is not None:
-        against = f"reference {_percent(result.reference_accuracy)}"
+        doubt = accuracy_doubt(result)
+        against = f"{doubt and f'likely {doubt}, '}reference {_percent(result.reference_accuracy)}"
         cards.append(Card("accuracy", "Accuracy", _percent(result.accuracy), against))
     if result.kl_divergence is not None:
         cards.append(Card("kl", "KL divergence", format_drift(result.kl_divergence), "nats"))

@@ -12,7 +12,7 @@ from explorer.storage.files import as_path
 from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
 from explorer.ui.jobs import Job, Jobs, Outcome, Tone
-from explorer.ui.summary import alarms_of, is_refined
+from explorer.ui.summary import alarms_of
 from explorer.ui.wording import reworded
 
 
@@ -54,18 +54,19 @@ class Tasks:
         self._start("sensitivity", work)
 
     def search(self, formats: list[str], budget: dict[str, Any], target: str | None) -> None:
-        """Apply a plan that meets the budget, unless the user chose another meanwhile."""
+        """Apply a plan that meets the budget, unless the user chose another meanwhile.
+
+        From a refined plan, it finds a refined one.
+        """
 
         def work(job: Job) -> Outcome:
             request = {"formats": formats, "budget": Budget(**budget), "target": target}
-            found = self._backend.search(job.report, job.cancelled, **request)
+            refine = self._backend.evaluator.engine.calibrator.needs_fitting(job.plan)
+            found = self._backend.search(job.report, job.cancelled, refine=refine, **request)
             message = reworded(repr(found))
             if not (found.met and self._backend.editor.propose(found.plan, job.plan)):
                 return Outcome(f"{message} It was not applied.", "calm" if found.met else "bad")
-            message += " It was applied."
-            if is_refined(job.plan) and not is_refined(found.plan):
-                message += " It is not refined: press Refine again."
-            outcome = Outcome(message, "good", plan=found.plan)
+            outcome = Outcome(f"{message} It was applied.", "good", plan=found.plan)
             return _judged(outcome, found.result, "The plan that was found")
 
         self._start("search", work)

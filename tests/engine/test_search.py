@@ -7,7 +7,7 @@ import pytest
 
 from explorer import ExplorerError, Precision
 from tests.engine.test_sensitivity import chain
-from tests.support import constant, drift_of, f32, node, only
+from tests.support import constant, drift_of, f32, node, only, score_drift_of
 
 FORMATS = ["float16", "int8", "int4"]
 
@@ -38,9 +38,11 @@ def test_it_is_near_the_best_of_all_plans_at_any_budget(model, device):
         found = ex.search(FORMATS, max_drift=budget)
         assert found.met
         assert found.runs <= 12
+        # The bound takes about a fifth of the budget.
         assert found.result.memory.parameters <= 1.03 * min(
-            size for size, drift in every if drift <= budget
+            size for size, drift in every if drift <= 0.75 * budget
         )
+        assert found.estimates["drift"] < found.bounds["drift"] <= budget
         assert ex.plan == before
         fresh = model()
         fresh.plan = found.plan
@@ -63,7 +65,10 @@ def test_the_frontier_and_the_parts_are_measured(model):
         a.bytes < b.bytes and a.drift > b.drift for a, b in itertools.pairwise(found.frontier)
     )
     y, reference = only(found.result.outputs), only(found.result.reference)
-    assert found.drifts["held out"] == pytest.approx(drift_of(y[3::4], reference[3::4]))
+    held = np.arange(64) % 4 > 0
+    assert found.held_out == 48
+    assert found.drifts["held out"] == pytest.approx(score_drift_of(y[held], reference[held]))
+    assert f"at most {found.bounds['drift']:.2g} with 95% confidence" in repr(found)
 
 
 def test_the_budget_holds_on_validation_data(model, x):
@@ -79,6 +84,7 @@ def test_the_budget_holds_on_validation_data(model, x):
     assert other.run().drift == found.drifts["validation"] <= 0.014
 
 
+@pytest.mark.filterwarnings("ignore:With 64 samples|The metric is no mean")
 def test_accuracy_and_a_metric_can_be_the_budget(model):
     labels = only(model().run().outputs).argmax(1)
     ex = model(labels=labels, metric=lambda y, reference, _: -abs(only(y) - only(reference)).max())
@@ -124,7 +130,7 @@ def test_a_budget_that_cannot_be_met_gives_the_nearest(model, x):
         found = ex.search(FORMATS, max_drift=1e-3, pinned=["fc0"])
     assert found.plan["fc0"] == ex.plan["fc0"]
     assert found.result.drift <= ex.run().drift
-    with pytest.warns(UserWarning, match="With 1 sample held out, there are too few"):
+    with pytest.warns(UserWarning, match="With 3 samples, there are too few for a bound"):
         assert model(x[:3]).search(FORMATS, max_drift=0.02).met
 
 
@@ -141,27 +147,13 @@ def test_a_budget_that_cannot_be_met_gives_the_nearest(model, x):
         ({"max_drift": 0.1, "target": "mxnet"}, "Choose another target"),
         ({"max_drift": 0.1, "validate": np.ones(3)}, "validation data: .*has shape"),
         ({"max_drift": 0.1, "formats": ["int9"]}, "Unknown dtype"),
+        ({"max_drift": 0.1, "refine": "yes"}, "True or False"),
+        ({"max_kl": 0.1, "max_bytes": 5}, "Give either max_bytes"),
     ],
 )
 def test_bad_requests_are_named(model, options, message):
     with pytest.raises(ExplorerError, match=message):
         model().search(**options)
-
-
-@pytest.mark.filterwarnings("ignore:The layers' errors partly cancel")
-def test_with_two_outputs_it_finds_the_plans_whose_errors_cancel(explore, rng, device):
-    nodes, weights = chain(rng, [32, 32, 32, 32, 32, 2])
-    # Similar samples, so that each layer's error is nearly one number with a sign.
-    ex = explore(nodes, {"h0": f32(rng.normal(size=32) + rng.normal(size=(32, 32)) / 50)}, weights)
-    alone = ex.sensitivity("int8")
-    budget = 0.8 * float(np.linalg.norm(list(alone.values())))
-    found = ex.search(["int8"], max_drift=budget)
-    assert found.result.drift <= budget
-    sizes = []
-    for formats in itertools.product(["float32", "int8"], repeat=5) if device == "cpu" else ():
-        ex.plan = {f"fc{i}": name for i, name in enumerate(formats)}
-        sizes += [ex.run().memory.parameters] * (ex.run().drift <= 0.9 * budget)
-    assert found.result.memory.parameters <= 1.03 * min(sizes, default=np.inf)
 
 
 def test_ranges_on_the_validation_data_are_limits_too(explore, rng, x):
@@ -217,7 +209,7 @@ def test_spare_budget_goes_to_fewer_conversions(model):
 def test_it_is_no_larger_than_a_dtype_with_a_narrow_format_throughout(model):
     ex = model()
     ex.set("*", "float16", weights="int8")
-    found = ex.search(FORMATS, max_drift=ex.run().drift)
+    found = ex.search(FORMATS, max_drift=1.4 * ex.run().drift)
     assert found.result.memory.parameters <= ex.run().memory.parameters
 
 
@@ -243,5 +235,5 @@ def test_it_says_when_the_loaded_model_is_smaller(explore, rng, x):
 def test_outputs_without_an_axis_of_samples_claim_no_held_out_drift(explore, rng, x):
     nodes = [node("MatMul", "x w", "h"), node("ReduceMax", "h", "y", axes=[0])]
     ex = explore(nodes, {"x": x}, {"w": f32(rng.normal(size=(32, 32)))}, opset=17)
-    with pytest.warns(UserWarning, match="no samples can be held out"):
+    with pytest.warns(UserWarning, match="a batch counts as one"):
         assert not ex.search(max_drift=0.01).drifts

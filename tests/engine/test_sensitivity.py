@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,12 +10,13 @@ from scipy.stats import spearmanr
 
 import explorer
 from explorer import ExplorerError, Precision
+from explorer.analysis.evaluator import Probing
 from tests.support import body, constant, f32, node
 
 FORMATS = ["bfloat16", "int8", "int4"]
 
 
-def chain(rng, widths):
+def chain(rng, widths, as_scores=False):
     """Dense layers whose weights have tails of different heaviness."""
     nodes, weights = [], {}
     for i, shape in enumerate(itertools.pairwise(widths)):
@@ -23,6 +25,8 @@ def chain(rng, widths):
             node("MatMul", f"h{i} w{i}", f"p{i}", f"fc{i}"),
             node("Tanh", f"p{i}", f"h{i + 1}", f"act{i}"),
         ]
+    if as_scores:
+        return [*nodes[:-1], node("Identity", f"p{len(widths) - 2}", "y")], weights
     return [*nodes, node("Identity", f"h{len(widths) - 1}", "y")], weights
 
 
@@ -83,12 +87,9 @@ def test_layers_of_several_operators_masks_and_sequences(explore, rng):
         "mask": f32(np.triu(np.full((4, 4), -np.inf), 1)),
     }
     ex = explore(nodes, {"x": f32(rng.normal(size=(96, 4, 8)))}, weights)
-    runs = []
-    ex._evaluator.sweep = lambda plans, *given, run=ex._evaluator.sweep: run(
-        (runs.append(plan) or plan for plan in plans), *given
-    )
-    ex.sensitivity(["float16", "int8"])
-    assert not runs
+    with mock.patch.object(Probing, "errors", autospec=True, return_value=[0]) as runs:
+        ex.sensitivity(["float16", "int8"])
+    assert [call.args[1] for call in runs.call_args_list] == [[ex._evaluator.reference_plan]]
     assert_close(ex, ["float16", "int8"], 0.2)
 
 
@@ -198,3 +199,16 @@ def test_layer_that_is_run_counts_an_exports_earlier_loss_once(explore, tmp_path
     narrow = ex.export(tmp_path / "narrow.safetensors")
     ex = explorer.load(narrow, inputs=x, reference=tmp_path / "model.onnx", device=device)
     assert ex.sensitivity("float16") == pytest.approx(ex.sensitivity("float16", exact=True), 0.01)
+
+
+@pytest.mark.parametrize("ending", [[], [node("Softmax", "y", "p", "end")]])
+def test_estimated_kl_divergences_are_those_of_real_runs(explore, rng, ending):
+    nodes, weights = chain(rng, [16, 40, 40, 10], as_scores=True)
+    x = {"h0": f32(rng.normal(size=(600, 16)) * 2)}
+    ex = explore(nodes + ending, x, weights, "p" if ending else "y")
+    estimated = ex.sensitivity(["int8", "int6"], objective="kl")
+    assert estimated == pytest.approx(
+        ex.sensitivity(["int8", "int6"], exact=True, objective="kl"), rel=0.15
+    )
+    ex.set("fc1", "int6")
+    assert estimated["fc1", "int6"] == pytest.approx(ex.run().kl_divergence, rel=0.15)

@@ -24,7 +24,7 @@ from explorer.graph.operands import operands_of
 from explorer.graph.roles import roles_of
 from explorer.objectives.drift import Drift
 from explorer.objectives.parts import Parts
-from explorer.plan.calibration import METHODS
+from explorer.plan.calibration import BIAS, METHODS
 from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.measurements import COMPARED, Tag
 from explorer.runtime.program import Program
@@ -60,7 +60,7 @@ class Diagnostics:
         dtypes = {precision.dtype for precision in self.reference.plan.values()}
         self._reference_dtype = widest((FLOAT32, *dtypes))
         self.local_errors = LocalErrors(replay, self.lineage, lock)
-        self._expected, self._shapes, self._from_pytorch = expected, shapes, from_pytorch
+        self._expected, self.shown_shapes, self._from_pytorch = expected, shapes, from_pytorch
 
     def diagnose(
         self,
@@ -117,7 +117,7 @@ class Diagnostics:
         overflows: Counter[str | None],
         clipped: Counter[str | None],
     ) -> dict[str, LayerResult]:
-        graph, roles, shapes = program.graph, roles_of(program.graph), self._shapes
+        graph, roles, shapes = program.graph, roles_of(program.graph), self.shown_shapes
         sizes = bytes_by_layer(program.compiled)
         local_errors = functools.cache(functools.partial(self.local_errors.of, program))
         # A layer that gives an output shows that output's drift, with its parts.
@@ -126,6 +126,9 @@ class Diagnostics:
         for fit in program.compiled.fits:
             for path in fit.layers:
                 refined.setdefault(path, set()).update(fit.methods)
+        for node, step in zip(graph.nodes, program.compiled.steps, strict=True):
+            if step.corrections:  # A BatchNorm may hold the correction of the product before it.
+                refined.setdefault(str(node.layer), set()).add(BIAS)
         results = {}
         for path, indices in graph.layers.items():
             nodes = [graph.nodes[index] for index in indices]

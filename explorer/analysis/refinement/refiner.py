@@ -84,14 +84,22 @@ class Refiner:
     def gatherer(self) -> Gatherer:
         return Gatherer(self.reference, self._ports, self.data, self._worker.cache)
 
+    @property
+    def has_calibration(self) -> bool:
+        return self._given[0] is not None
+
     def fits(
-        self, plan: Plan, cancelled: Cancel = never, progress: Progress = lambda _share: None
+        self,
+        plans: Sequence[Plan],
+        cancelled: Cancel = never,
+        progress: Progress = lambda _share: None,
     ) -> list[Fit]:
-        """Return a fit for each site of a plan that has its ranges. Known ones are reused."""
-        methods, source = plan.calibration.refinement.methods, self.source
-        compiled = compile(self._graph, with_refinement(plan, Refinement()))
-        keys = {site: _hash(source, methods, site) for site in sites_of(compiled)}
-        known = {fit.key: fit for fit in plan.calibration.refinement.fits}
+        """Return a fit for each site of some plans with the same methods. Known ones are reused."""
+        methods = max((plan.calibration.refinement.methods for plan in plans), key=len, default=())
+        plain = (compile(self._graph, with_refinement(plan, Refinement())) for plan in plans)
+        compiled = {site: each for each in plain for site in sites_of(each)}
+        keys = {site: _hash(self.source, methods, site) for site in compiled}
+        known = {fit.key: fit for plan in plans for fit in plan.calibration.refinement.fits}
         with self._lock:
             found = {site: known.get(key) or self._fits.get(key) for site, key in keys.items()}
             groups: dict[Group, list[Site]] = {}
@@ -105,7 +113,7 @@ class Refiner:
                         raise Cancelled
                     problem = task[1][task[0].index(site.uses)]
                     chosen = _chosen(site, problem, task[1], methods, scalings)
-                    found[site] = _fit(keys[site], site, problem, chosen, compiled)
+                    found[site] = _fit(keys[site], site, problem, chosen, compiled[site])
 
             def work() -> None:
                 with serial_blas(), contextlib.closing(Spill(self._worker.device)) as spill:

@@ -1,6 +1,7 @@
 """What a search may give each layer, and what that costs in bytes."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.fix import misfits
 from explorer.analysis.memory import parameter_bytes
 from explorer.analysis.sensitivity.sensitivity import Errors, Formats
-from explorer.formats.floats import FLOAT32, FloatFormat
+from explorer.formats.floats import FLOAT16, FLOAT32, FloatFormat
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.operands import operands_of
 from explorer.plan.plan import Plan
@@ -68,7 +69,7 @@ class Choices:
         pinned = {*pinned, *followers}
         free = [path for path in free if path not in followers]
         self.base = start.updated(dict.fromkeys(free, reference) | followers)
-        self.candidates = candidates = _candidates(reference, formats)
+        candidates = _candidates(reference, formats)
         self._stored = (
             {each: self._copies(self.base.set("*", each), free) for each in candidates}
             if free
@@ -106,6 +107,27 @@ class Choices:
             {path: self._operands.effective(path, precision) for path in paths}
         )
         return plan, all(self._permits(path, precision) for path in paths)
+
+    def wherever_it_fits(self, precision: Precision) -> Plan:
+        groups = (g for g in self.groups if all(self._permits(p, precision) for p in g.layers))
+        effective = self._operands.effective
+        return self.base.updated({p: effective(p, precision) for g in groups for p in g.layers})
+
+    def least_bytes_with(self, narrow: Precision) -> float:
+        """Return the size with a format for the weights in float16 layers, where they may be."""
+        plan, options = (
+            self.base,
+            (changed(Precision(FLOAT16), narrow), changed(self._reference, narrow)),
+        )
+        for group in self.groups:
+            if found := [x for x in options if all(self._permits(p, x) for p in group.layers)]:
+                plan = plan.updated(dict.fromkeys(group.layers, found[0]))
+        is_used = any(plan[path].weights == narrow.weights for path in self._operands.weighted)
+        return self.bytes(plan) if is_used else math.inf
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.bytes(self._graph.plan)
 
     def bytes(self, plan: Plan) -> int:
         """Return the bytes of a plan's parameters."""

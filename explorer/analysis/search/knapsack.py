@@ -15,9 +15,6 @@ from explorer.quiet import stdout_to
 _CONVERSIONS = 0.005  # What converting between all neighbours costs, as a share of the least bytes.
 _OPTIONS = {"mip_rel_gap": 5e-4, "node_limit": 500}  # A time limit would make plans differ.
 
-Step = tuple[int, int]  # A group, and its new option.
-Descent = tuple[Picks, list[Step]]  # Where it starts, and how it goes on.
-
 
 class Knapsack:
     """Solves for one option a group. Each has a column, with its predicted squared error."""
@@ -82,22 +79,14 @@ class Knapsack:
         tidy = (np.array(settled) - self._starts[:-1]).tolist()
         return tidy if self._choices.conversions(self._choices.plan(tidy)) < count else picks
 
-    def descents(self, max_error: float, count: int, disorder: float) -> Iterator[Descent]:
-        """Yield several greedy descents. All but the first misjudge the errors."""
-        costs, usable = self._with_settled_dtypes(max_error)
-        rng = np.random.default_rng(0)
-        for number in range(count):
-            noise = np.exp(rng.normal(0, disorder * bool(number), len(costs)))
-            yield self._descent(costs, usable, max_error, noise)
-
-    def best(self, max_bytes: int, *, greedy: bool = False) -> Picks:
+    def best(self, max_bytes: int) -> Picks:
         """Return the least predicted error within some bytes, by bisection on the error."""
         picks = self.smallest()
         high = self.error(picks)
         low = high * 1e-14
         for _ in range(14 if high else 0):
             middle = math.sqrt(low * high)
-            found = self.smallest(middle, greedy=greedy or high / low > 1.5)
+            found = self.smallest(middle, greedy=high / low > 1.5)
             if self.bytes(found) <= max_bytes:
                 picks, high = found, middle
             else:
@@ -189,24 +178,17 @@ class Knapsack:
         return [int(shares[columns].argmax()) for columns in self._columns]
 
     def _greedy(self, costs: np.ndarray, usable: np.ndarray, max_error: float) -> Picks:
-        picks, steps = self._descent(costs, usable, max_error, np.ones(len(costs)))
-        return taken(picks, steps)
-
-    def _descent(
-        self, costs: np.ndarray, usable: np.ndarray, max_error: float, noise: np.ndarray
-    ) -> Descent:
         """From the most precise, take the step that saves most for its error, while one fits."""
         errors, prices = self._errors.tolist(), costs.tolist()
         options = [[column for column in each if usable[column]] for each in self._columns]
         chosen = [min(each, key=lambda c: (errors[c], prices[c])) for each in options]
-        start = [column - each.start for column, each in zip(chosen, self._columns, strict=True)]
-        total, steps = sum(errors[column] for column in chosen), []
+        total = sum(errors[column] for column in chosen)
 
         def offers(place: int) -> Iterator[tuple[float, int, int, int]]:
             now = chosen[place]
             for column in options[place]:
                 if (saved := prices[now] - prices[column]) > 0:
-                    yield noise[column] * (errors[column] - errors[now]) / saved, column, place, now
+                    yield (errors[column] - errors[now]) / saved, column, place, now
 
         heap = sorted(offer for place in range(len(chosen)) for offer in offers(place))
         while heap:
@@ -214,15 +196,6 @@ class Knapsack:
             added = errors[column] - errors[before]
             if chosen[place] == before and added <= max_error - total:
                 chosen[place], total = column, total + added
-                steps.append((place, column - self._columns[place].start))
                 for offer in offers(place):
                     heapq.heappush(heap, offer)
-        return start, steps
-
-
-def taken(start: Picks, steps: Sequence[Step]) -> Picks:
-    """Return the picks after some steps of a descent."""
-    picks = list(start)
-    for place, pick in steps:
-        picks[place] = pick
-    return picks
+        return [column - each.start for column, each in zip(chosen, self._columns, strict=True)]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from explorer.analysis.result import Result, format_bytes
+from explorer.analysis.search.budget import TITLES
 from explorer.plan.plan import Plan, describe
 
 
@@ -31,19 +32,29 @@ class SearchResult:
     frontier: tuple[Point, ...]  # The plans than which none is both smaller and closer.
     uniform: tuple[Point, ...]
     runs: int  # How many plans were run, apart from the sensitivities.
+    # For each measure of the budget, such as "drift": its value on the held-out samples, and what
+    # it stays below on new ones with 95% confidence. A measure has no bound if a margin stood in.
+    estimates: Mapping[str, float]
+    bounds: Mapping[str, float]
+    held_out: int  # How many samples had no part in choosing the plan.
     # On "ranking" and "held out" samples, or on "inputs" and "validation".
     drifts: Mapping[str, float]
     notes: tuple[str, ...]
 
     def __repr__(self) -> str:
         memory, reference = self.result.memory.parameters, self.result.reference_memory.parameters
-        parts = ", ".join(f"{name} {drift:.2g}" for name, drift in self.drifts.items())
         summary = (
             f"{'Found' if self.met else 'The nearest is'} a plan of {format_bytes(memory)}, "
             f"{memory / (reference or 1):.0%} of the reference, in {self.runs} "
-            f"run{'s' * (self.runs != 1)}. Its drift is {self.result.drift:.2g}"
+            f"run{'s' * (self.runs != 1)}. Its drift on the inputs is {self.result.drift:.2g}."
         )
-        return " ".join([f"{summary} ({parts})." if parts else f"{summary}.", *self.notes])
+        bounds = (
+            f"On {self.held_out} held-out samples its {TITLES[name]} is "
+            f"{self.estimates[name]:.2g}, and on new ones at most {bound:.2g} with 95% confidence."
+            for name, bound in self.bounds.items()
+            if self.held_out
+        )
+        return " ".join([summary, *bounds, *self.notes])
 
 
 def frontier_of(points: Iterable[Point]) -> tuple[Point, ...]:

@@ -1,112 +1,204 @@
-"""A search from start to end: propose a plan, evaluate it, and at last report on the best."""
+"""A search from start to end: rank the layers on some samples, and certify a plan on the others."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from types import MappingProxyType
+from typing import Any
+
+import numpy as np
 
 from explorer.analysis.evaluator import Evaluator
-from explorer.analysis.result import format_bytes
-from explorer.analysis.search.budget import Budget
+from explorer.analysis.search import ladder, notes
+from explorer.analysis.search.budget import Budget, is_measured
+from explorer.analysis.search.certifying import RISK, Certifier
 from explorer.analysis.search.choices import Choices
-from explorer.analysis.search.proposer import Proposer
+from explorer.analysis.search.knapsack import Knapsack
+from explorer.analysis.search.preparing import Preparer
 from explorer.analysis.search.result import SearchResult, frontier_of
-from explorer.analysis.search.trials import Report, Trial, TrialLog, TrialRunner
+from explorer.analysis.search.split import Split
+from explorer.analysis.search.trials import Report, Trial, Trials
 from explorer.analysis.sensitivity.sensitivity import Formats, estimates
-from explorer.errors import listing
+from explorer.objectives.base import Objective
+from explorer.objectives.samplewise import DRIFT, KL
 from explorer.plan.plan import Plan
-from explorer.runtime.samples import held_out, separable
+from explorer.plan.precision import Precision
 from explorer.runtime.worker import Cancel
 
 _PROBES = 6  # More than for a ranking alone, since the noise in it costs bytes.
-_ENOUGH_HELD_OUT = 8
+_RETRIES = 2  # After a broken run has ruled some choices out.
+_MOST_RUNS = 12  # Uniform plans, which are only shown, are run while there have been fewer.
+_TIDYING = 1.02  # So much more squared error is a fair price for fewer conversions.
+
+Passed = tuple[Plan, float]  # With the share of the risk at which it passed.
 
 
-def search(
-    evaluators: Sequence[Evaluator],
-    choices: Choices,
-    formats: Formats,
-    budget: Budget,
-    cancelled: Cancel,
-    report: Report,
-) -> SearchResult:
-    """Return the best plan. ``evaluators`` are of the inputs, then of any validation data."""
-    evaluator, *validation = evaluators
-    estimate = functools.partial(
-        estimates,
-        evaluator,
-        formats,
-        cancelled=cancelled,
-        progress=lambda share: report(f"sensitivities, {share:.0%}"),
-        ranked=None if validation else [~flags for flags in held_out(evaluator.batches)],
-        probes=_PROBES,
-    )
-    max_error = getattr(budget, f"max_{evaluator.objective.name}")
-    proposer = Proposer(choices, formats, max_error, budget.max_bytes, estimate)
-    runner = TrialRunner(evaluators, choices, budget, cancelled)
-    history = TrialLog(choices, budget, evaluator.reference_plan)
-    while proposal := proposer.propose(history):
-        report(f"run {history.runs + 1}")
-        history.add(runner.evaluate(*proposal))
+class Search:
+    def __init__(
+        self,
+        evaluators: Sequence[Evaluator],
+        choices: Choices,
+        formats: Formats,
+        budget: Budget,
+        objective: Objective[Any],
+        split: Split,
+        prepared: Preparer,
+        cancelled: Cancel,
+        report: Report,
+    ) -> None:
+        """``evaluators`` are of the inputs, and then of any validation data."""
+        self._evaluator, self._choices, self._formats = evaluators[0], choices, formats
+        self._budget, self._objective, self._split = budget, objective, split
+        self._prepared, self._cancelled, self._report = prepared, cancelled, report
+        measures = {*budget.limits, objective.name}
+        self._trials = Trials(evaluators, choices, measures, prepared, cancelled, report)
+        self._base = self._trials.run(choices.base)
+        values = self._evaluator.values_per_sample
+        self._certifier = Certifier(budget.limits, split, self._base, values)
 
-    best = history.best
-    uniform = {name: history.tried.get(choices.uniform(x)[0]) for name, x in formats.items()}
-    drifts, caveats = _errors_on_subsets(evaluator, best)
-    notes = _notes(history, choices, budget, evaluator.graph.plan)
-    if (uncancelled := proposer.uncancelled.get(best.plan, 0)) > 1.25 * (max_error or 0):
-        notes.append(
-            "The layers' errors partly cancel on these inputs. Where they do not, expect a "
-            f"{evaluator.objective.name} near {uncancelled:.2g}."
-        )
-    return SearchResult(
-        plan=best.point.plan,
-        result=best.results[0],
-        met=best.holds,
-        frontier=frontier_of(each.point for each in history.tried.values() if each.eligible),
-        uniform=tuple(replace(each.point, label=name) for name, each in uniform.items() if each),
-        runs=history.runs,
-        drifts=MappingProxyType(drifts),
-        notes=(*notes, *caveats),
-    )
+    def run(self) -> SearchResult:
+        self._screen_dtypes()
+        if self._budget.max_bytes is None:
+            passed, met = self._within_quality()
+        else:
+            plan = self._within_bytes(self._budget.max_bytes)
+            passed, met = [(plan, 1)], self._trials.run(plan).point.bytes <= self._budget.max_bytes
+        while (faults := self._trials.new_faults(passed[-1][0])) and len(passed) > 1:
+            passed.pop()
+        return self._result(*passed[-1], met and not faults)
 
+    def _screen_dtypes(self) -> None:
+        """Run each dtype wherever it fits, with all diagnostics. Trials then need none."""
+        dtypes = {option.precision.dtype for g in self._choices.groups for option in g.options}
+        for dtype in sorted(dtypes, key=lambda each: each.name):
+            for _ in range(_RETRIES + 1):
+                plan = self._choices.wherever_it_fits(Precision(dtype))
+                if plan == self._choices.base or not self._trials.rule_out_culprits(plan):
+                    break
 
-def _notes(history: TrialLog, choices: Choices, budget: Budget, loaded: Plan) -> list[str]:
-    best, floor = history.best, history.base.point.drift
-    notes = [] if best.holds else [f"No plan of these formats meets the {budget}."]
-    if not best.holds and budget.max_bytes is None and floor:
-        notes[0] += f" With no unpinned layer narrowed, the drift is {floor:.2g}."
-    if unmeasured := best.results[0].unmeasured:
-        notes.append(f"No sample shows what the formats of the pinned {listing(unmeasured, 3)} do.")
-    if kept := choices.unmeasured:
-        notes.append(
-            f"No sample shows what a narrower format would do to {listing(kept, 3)}, which the "
-            "search therefore left alone. To narrow them too, add inputs that use them."
-        )
-    if best.holds and budget.max_bytes is None and best.point.bytes > choices.bytes(loaded):
-        notes.append(
-            f"The model as loaded is smaller, at {format_bytes(choices.bytes(loaded))}. Allow more "
-            "drift, or add its formats to the search."
-        )
-    return notes
+    def _within_quality(self) -> tuple[list[Passed], bool]:
+        """Return the plans that pass, the smallest last, and whether any does."""
+        certifier, base = self._certifier, self._choices.base
+        if not certifier.holds_here(self._base):
+            return [(base, 1)], False
+        passed: list[Passed] = []
+        smallest = self._choices.plan(Knapsack(self._choices).smallest())
+        if certifier.passes(self._trials.run(smallest), ladder.SMALLEST_SHARE):
+            passed.append((smallest, ladder.SMALLEST_SHARE))
+        elif smallest != base:
+            passed += self._climbed()
+        met = bool(passed) or certifier.passes(self._base, ladder.SMALLEST_SHARE)
+        return [(base, ladder.SMALLEST_SHARE), *passed], met
 
+    def _climbed(self) -> list[Passed]:
+        name, margins = self._objective.name, self._certifier.margins
+        if (limit := self._budget.limits.get(name)) is None:
+            scale = math.sqrt(self._knapsack.error(self._knapsack.smallest()))
+            chains = ladder.OVER_ALL_ERRORS
+        else:
+            ranked = self._base.losses[0][name].of(np.concatenate(self._split.ranking))
+            room, floor = map(
+                self._objective.error_of, (limit / margins.get(name, 1), ranked.value)
+            )
+            scale, chains = math.sqrt(max(room**2 - floor**2, room**2 / 16)), ladder.AROUND_A_LIMIT
 
-def _errors_on_subsets(evaluator: Evaluator, best: Trial) -> tuple[dict[str, float], list[str]]:
-    """Return the best plan's error on each part of the data, with notes on how little they say."""
-    if len(best.results) > 1:
-        errors = map(evaluator.error, best.results)
-        return dict(zip(("inputs", "validation"), errors, strict=True)), []
-    held = held_out(evaluator.batches)
-    if not separable(held[0], best.results[0].reference.values()):
-        return {}, [
-            "No output has the inputs' first axis, so no samples can be held out. To tell how "
-            "the plan does on new data, give validate=."
+        def passes(error: float, share: float) -> bool:
+            # Without a bound, errors that happen to cancel on these samples must not count.
+            if margins and limit is not None and error > 1:
+                return False
+            return self._certifier.passes(self._trials.run(self._plan_within(error * scale)), share)
+
+        found = [
+            (self._plan_within(x * scale), share) for x, share in ladder.passing(chains, passes)
         ]
-    count = sum(int(flags.sum()) for flags in held)
-    subsets = {"ranking": [~flags for flags in held], "held out": held}
-    found = evaluator.sweep([best.point.plan], subsets)[0] if count else {}
-    if count >= _ENOUGH_HELD_OUT:
-        return found, []
-    return found, [
-        f"With {count} sample{'s' * (count != 1)} held out, there are too few to tell how the "
-        "plan does on new data. Give 32 inputs or more, or validate=."
-    ]
+        return sorted(found, key=lambda each: -self._trials.run(each[0]).point.bytes)
+
+    def _within_bytes(self, max_bytes: float) -> Plan:
+        """Return the plan with the least expected error that fits, or else the smallest."""
+        choices, by_size = self._choices, Knapsack(self._choices)
+        if self._base.point.bytes <= max_bytes:
+            return choices.base
+        smallest = by_size.smallest()
+        room = int(max_bytes) - (choices.bytes(choices.plan(smallest)) - by_size.bytes(smallest))
+        if room < by_size.least_bytes:
+            return choices.plan(by_size.best(room))
+        for _ in range(4 * _RETRIES):
+            picks = self._knapsack.best(room)
+            plan = choices.plan(
+                self._knapsack.tidied(picks, _TIDYING * self._knapsack.error(picks))
+            )
+            # Factors of balancing, or a small weight that layers share, may not have been counted.
+            if (excess := choices.bytes(self._prepared(plan)) - max_bytes) <= 0:
+                break
+            room = min(room, self._knapsack.bytes(picks)) - math.ceil(excess)
+        return plan
+
+    @functools.cached_property
+    def _knapsack(self) -> Knapsack:
+        """It has the errors to expect of each layer, from the ranking samples alone."""
+        evaluator = self._evaluator
+        plans = [evaluator.reference_plan.set("*", each) for each in self._formats.values()]
+        errors = estimates(
+            evaluator.probing(self._objective, self._split.ranking),
+            self._formats,
+            self._prepared.all_at_once(plans),
+            cancelled=self._cancelled,
+            progress=lambda share: self._report(f"sensitivities, {share:.0%}"),
+            probes=_PROBES,
+        )
+        return Knapsack(self._choices, self._choices.errors(errors))
+
+    @functools.cached_property
+    def _plan_within(self) -> Any:
+        knapsack, choices = self._knapsack, self._choices
+        return functools.cache(
+            lambda error: choices.plan(knapsack.tidied(knapsack.smallest(error**2), error**2))
+        )
+
+    def _result(self, plan: Plan, share: float, met: bool) -> SearchResult:
+        trials, choices, certifier = self._trials, self._choices, self._certifier
+        best, result, uniform, shown = trials.run(plan), trials.results(plan)[0], [], set()
+        for name, change in self._formats.items():
+            each, is_allowed = choices.uniform(change)
+            if each in trials.tried or trials.runs < _MOST_RUNS:
+                shown |= set() if is_allowed else {each}
+                uniform.append(replace(trials.run(each).point, label=name))
+        met = met and is_measured(result)
+        measures = list(self._budget.limits) or [self._objective.name]
+        bounds = {
+            name: certifier.bound(best, name, RISK * share)
+            for name in measures
+            if certifier.is_bounded(best, name)
+        }
+        return SearchResult(
+            plan=result.plan,
+            result=result,
+            met=met,
+            frontier=frontier_of(x.point for each, x in trials.tried.items() if each not in shown),
+            uniform=tuple(uniform),
+            runs=trials.runs,
+            estimates=MappingProxyType({n: certifier.held_out(best, n).value for n in measures}),
+            bounds=MappingProxyType({n: x for n, x in bounds.items() if x is not None}),
+            held_out=0 if self._split.held_out is None else int(self._split.held_out.sum()),
+            drifts=MappingProxyType(self._drifts(best)),
+            notes=(
+                *notes.on_the_plan(best, self._base, result, choices, self._budget, met),
+                *notes.on_margins(best, certifier, self._split, self._evaluator.has_samples) * met,
+            ),
+        )
+
+    def _drifts(self, trial: Trial) -> dict[str, float]:
+        drifts = [each[DRIFT] for each in trial.losses]
+        if len(drifts) > 1:
+            return {"inputs": drifts[0].value, "validation": drifts[1].value}
+        if (held := self._split.held_out) is None:
+            return {}
+        ranking = np.concatenate(self._split.ranking)
+        return {"ranking": drifts[0].of(ranking).value, "held out": drifts[0].of(held).value}
+
+
+def objective_for(evaluator: Evaluator, budget: Budget) -> Objective[Any]:
+    """Rank by KL where the answer is a distribution, unless the budget is a drift."""
+    suits = KL in budget.limits or evaluator.answers_with_a_distribution
+    return (DRIFT not in budget.limits and suits and evaluator.divergence) or evaluator.drift

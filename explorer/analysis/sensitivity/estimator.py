@@ -37,13 +37,8 @@ class Projections:
 
     groups: np.ndarray  # The group of each direction.
     samples: int
-    is_exact: bool  # Each value of a sample's outputs had a direction of its own.
     values: dict[Key, Array] = field(default_factory=dict)
     unknown: set[Key] = field(default_factory=set)  # What a gradient cannot tell.
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.groups), self.samples + 1
 
 
 class SensitivityEstimator:
@@ -69,6 +64,8 @@ class SensitivityEstimator:
             for each in (compile(self._graph, plan) for plan in plans)
         ]
         self._makers = self._graph.producers
+        # A corrected bias makes up for its product's error, even from a BatchNorm of its own.
+        self._corrected = {x.key: x.layers[-1] for each in self._compiled_plans for x in each.fits}
 
     def probe(self, state: BatchState, cancelled: Cancel, progress: Progress) -> Projections:
         values = self._forward(state.feeds, cancelled)
@@ -109,7 +106,7 @@ class SensitivityEstimator:
             if new := list(map(self._device.upload, found.directions.get(port.name, ()))):
                 old = seeds.get(port.tensor)  # Two outputs can be one tensor.
                 seeds[port.tensor] = [a + b for a, b in zip(old, new, strict=True)] if old else new
-        return seeds, Projections(found.groups, samples_in(state.feeds), found.is_exact)
+        return seeds, Projections(found.groups, samples_in(state.feeds))
 
     def _try_unit(
         self, position: int, backward: Backward, values: Mapping[str, Array], found: Projections
@@ -130,7 +127,9 @@ class SensitivityEstimator:
             return
         chain = self._chain(unit.nodes[0])
         for plan in self._changing(chain):
-            key, changed = (node.layer, plan), self._run(chain, self._compiled_plans[plan], values)
+            compiled = self._compiled_plans[plan]
+            owners = [self._corrected[x] for x in compiled.steps[unit.nodes[0]].corrections]
+            key, changed = ((*owners, node.layer)[0], plan), self._run(chain, compiled, values)
             for name in layer_outputs:
                 gradients = None if name in backward.blocked else backward.gradients.get(name)
                 if gradients:

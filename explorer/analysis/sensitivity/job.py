@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.evaluator import Probing
 from explorer.analysis.sensitivity.estimator import Progress, Projections, SensitivityEstimator
 from explorer.graph.graph import Port
 from explorer.objectives.base import Directions
@@ -12,19 +12,19 @@ from explorer.runtime.worker import BatchState, Cancel, LocalWorker
 
 
 def probed(
-    evaluator: Evaluator,
+    probing: Probing,
     plans: Sequence[Plan],
-    directions: Directions,
     probes: int,
     cancelled: Cancel,
     progress: Progress,
 ) -> Iterator[Projections]:
     """Yield what each batch shows, in order."""
-    reference, done, count = evaluator.reference_plan, 0, len(evaluator.states)
-    job = _ProbeJob(reference, plans, evaluator.objective.ports, directions, probes)
+    evaluator, done, count = probing.evaluator, 0, len(probing.states)
+    ports = probing.objective.ports
+    job = _ProbeJob(evaluator.reference_plan, plans, ports, probing.directions, probes)
     if evaluator.engine.backend is evaluator.engine.worker:
         job.progress = lambda share: progress((done + share) / count)
-    for projections in evaluator.engine.map([job], evaluator.states, cancelled):
+    for projections in evaluator.engine.map([job], probing.states, cancelled):
         done += 1
         progress(done / count)
         yield projections

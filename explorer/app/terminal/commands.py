@@ -13,7 +13,6 @@ from typing import Any
 
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
-from explorer.analysis.sensitivity.sensitivity import SEARCHED_FORMATS
 from explorer.app import exporting
 from explorer.app.explorer import Explorer
 from explorer.app.loading import load
@@ -26,7 +25,7 @@ from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
 from explorer.targets.registry import TARGETS
 
-_LIMITS = ("max_drift", "max_accuracy_drop", "max_bytes")
+_LIMITS = ("max_drift", "max_kl", "max_accuracy_drop", "max_bytes")
 _STATUS = "The status is 1 over the budget, and 2 for an error."
 _DATA = ("inputs", "labels", "calibration", "reference")
 _READ = ("model", "checkpoint", *_DATA, "validate", "validate_labels")
@@ -48,12 +47,12 @@ def add_commands(commands: Any) -> None:
     add("check", _check, "run a plan, and print its verdict and findings")
     search = add("search", _search, "find the best plan within a budget")
     search.add_argument("--output", "-o", required=True, help="where to save the plan")
-    search.add_argument("--formats", nargs="+", default=SEARCHED_FORMATS, metavar="FORMAT")
+    search.add_argument("--formats", nargs="+", metavar="FORMAT", help="by default, the target's")
     search.add_argument(
         "--pinned", nargs="+", default=(), metavar="LAYER", help="keep as in --plan"
     )
     search.add_argument("--target", choices=TARGETS, help="use only what it can take")
-    search.add_argument("--validate", help="other inputs, on which the budget must hold too")
+    search.add_argument("--validate", help="other inputs, which certify the plan")
     search.add_argument("--validate-labels", help="their labels")
     refine = add("refine", _refine, "fit a plan to the calibration data, and write the result")
     refine.add_argument(
@@ -82,6 +81,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
         "--refine", action="store_true", help="fit the plan to the calibration data"
     )
     parser.add_argument("--max-drift", type=float)
+    parser.add_argument("--max-kl", type=float, help="in nats a position")
     parser.add_argument("--max-accuracy-drop", type=float, help="0.01 for one point")
     parser.add_argument("--max-bytes", type=float, help="of parameters, such as 25e6")
     parser.add_argument("--report", help="also write an HTML report")
@@ -158,7 +158,8 @@ def _search(given: argparse.Namespace) -> Outcome:
     budget = Budget(**_limits(given))
     budget.check_searchable()
     ex = _loaded(given, budget)
-    options = {n: getattr(given, n) for n in ("pinned", "target", "validate", "validate_labels")}
+    names = "pinned", "target", "validate", "validate_labels", "refine"
+    options = {name: getattr(given, name) for name in names}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # The verdict has them.
         found = ex.search(given.formats, **_limits(given), **options)
@@ -169,6 +170,8 @@ def _search(given: argparse.Namespace) -> Outcome:
         "within_budget": found.met,
         "runs": found.runs,
         "drifts": {part: verdict.number(drift) for part, drift in found.drifts.items()},
+        "estimates": {name: verdict.number(each) for name, each in found.estimates.items()},
+        "bounds": {name: verdict.number(each) for name, each in found.bounds.items()},
         "notes": [*found.result.notes, *found.notes],
         "written": [given.output] * found.met,
     }

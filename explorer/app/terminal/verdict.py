@@ -3,7 +3,14 @@
 import math
 from typing import Any
 
-from explorer.analysis.result import Result, format_bytes, format_drift
+from explorer.analysis.result import (
+    Result,
+    accuracy_doubt,
+    drift_doubt,
+    format_bytes,
+    format_drift,
+    in_brackets,
+)
 from explorer.analysis.search.budget import Budget, is_measured
 from explorer.plan.plan import describe
 
@@ -14,6 +21,8 @@ def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
     return {
         "within_budget": _passes(result, budget),
         "drift": number(result.drift),
+        "drift_range": result.drift_range and list(map(number, result.drift_range)),
+        "accuracy_range": result.accuracy_range,
         "unmeasured": list(result.unmeasured),
         **{name: number(getattr(result, name)) for name in _METRICS},
         "memory": vars(result.memory),
@@ -29,11 +38,17 @@ def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
 
 def as_text(result: Result, budget: Budget | None) -> str:
     ours, theirs = result.memory, result.reference_memory
-    figures = {"Plan": describe(result.plan), "Drift": format_drift(result.drift, 3)}
+    figures = {
+        "Plan": describe(result.plan),
+        "Drift": format_drift(result.drift, 3) + in_brackets(drift_doubt(result)),
+    }
     if result.agreement is not None:
         figures["Agreement"] = f"{result.agreement:.2%}"
     if result.accuracy is not None:
-        figures["Accuracy"] = f"{result.accuracy:.2%}, against {result.reference_accuracy:.2%}"
+        accuracy = f"{result.accuracy:.2%}{in_brackets(accuracy_doubt(result))}"
+        figures["Accuracy"] = f"{accuracy}, against {result.reference_accuracy:.2%}"
+    if result.kl_divergence is not None and budget and budget.max_kl is not None:
+        figures["KL"] = f"{result.kl_divergence:.3g}"
     if result.cosine is not None and result.measured["cosine"] != result.measured.get(
         "kl_divergence"
     ):

@@ -24,6 +24,7 @@ _ELEMENTS = _RUNTIME_ELEMENTS | {"float4_e2m1fn"}  # Those that DequantizeLinear
 
 class Onnx(Target):
     name, suffix = "onnx", ".onnx"
+    formats = ("float16", "int8", "int8_g32", "uint4", "int4")
     _must_load = False  # In ONNX Runtime.
 
     def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:

@@ -10,6 +10,7 @@ import { submitting, taskStatus } from "./status.js";
 // Each budget's words, its usual value, and how many of the call's units make one of these.
 const BUDGETS = {
   max_drift: ["drift ≤", 0.01, 1],
+  max_kl: ["KL divergence ≤", 0.01, 1],
   max_accuracy_drop: ["accuracy drop in points ≤", 1, 0.01],
   max_metric_drop: ["metric drop ≤", 0.01, 1],
   max_bytes: ["size in MB ≤", null, 1e6],
