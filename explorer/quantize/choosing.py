@@ -20,6 +20,7 @@ from explorer.quantize.tensor import QuantizedTensor, encode
 
 _MARGIN = 1.02  # A further method must lower the squared error at least so much.
 _CONFIDENCE = 0.97
+_FEWEST_ROWS = 5  # Errors are too skewed for a t-test of fewer, and several candidates take it.
 
 
 def best_candidate(
@@ -64,7 +65,7 @@ def _is_lower(errors: np.ndarray, others: np.ndarray) -> bool:
     """
     from scipy.special import stdtrit
 
-    if len(errors) < 2 or not errors.sum() < others.sum():
+    if len(errors) < _FEWEST_ROWS or not errors.sum() < others.sum():
         return False
     least = stdtrit(len(errors) - 1, _CONFIDENCE) / math.sqrt(len(errors))
     differences = others - errors

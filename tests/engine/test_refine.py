@@ -382,7 +382,9 @@ def test_fits_do_not_depend_on_the_stages_or_on_what_is_kept_between_them(
     assert outputs() == at_once
 
 
-def test_memory_holds_neither_all_hessians_nor_more_for_more_data(tmp_path, rng):
+def test_memory_holds_neither_all_hessians_nor_more_for_more_data(tmp_path, rng, monkeypatch):
+    # Each core would have working memory of its own.
+    monkeypatch.setattr(refiner, "parallel_for", lambda work, tasks: list(map(work, tasks)))
     nodes, weights, last = deep(rng, 32, 512)
     x = {"x0": correlated(rng, 4, 512)}
     onnx.save(onnx_model(nodes, x, weights, last), tmp_path / "m.onnx")
@@ -401,7 +403,8 @@ def test_memory_holds_neither_all_hessians_nor_more_for_more_data(tmp_path, rng)
         tracemalloc.start()
         try:
             assert len(ex.plan.calibration.refinement.fits) == 32
-            return tracemalloc.get_traced_memory()[1]
+            fits, most = tracemalloc.get_traced_memory()
+            return most - fits
         finally:
             tracemalloc.stop()
 

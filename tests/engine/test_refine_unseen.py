@@ -30,6 +30,17 @@ def test_fixed_ranges_leave_room_for_values_that_few_samples_do_not_show(explore
     assert ex.refine().drift <= 1.05 * before.drift
 
 
+@pytest.mark.parametrize("count", [4, 12])
+@pytest.mark.parametrize("seed", [2, 4])
+def test_a_gain_on_two_rows_is_no_evidence(explore, seed, count):
+    rng = np.random.default_rng(seed)
+    nodes, weights, shape = mlp(rng)
+    x, seen = ({"x": correlated(rng, n, *shape)} for n in (50, count))
+    ex = explore(nodes, x, weights, calibration=seen)
+    ex.set("*", "int8_dynamic")
+    assert "did not help" in ex.refine().notes[0]
+
+
 def test_tails_predict_the_clipping_of_new_data_and_err_on_the_safe_side(rng, device):
     tails = Tails(on := explorer.devices.select_device(device))
     for _ in range(4):

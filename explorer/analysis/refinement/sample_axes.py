@@ -31,8 +31,9 @@ class SampleAxes(NamedTuple):
         return {n: x.take(rows, self.of[n]) if n in self.of else x for n, x in batch.items()}
 
     def samples_first(self, batch: Batch) -> Batch:
-        """Return the inputs that tell samples apart, with the samples along their first axis."""
-        return {name: batch[name].swapaxes(0, axis) for name, axis in self.of.items()} or batch
+        """Return a batch with the samples along the first axis, and its shared inputs last."""
+        own = {name: batch[name].swapaxes(0, axis) for name, axis in self.of.items()}
+        return own | {name: x for name, x in batch.items() if name not in own}
 
 
 def find_sample_axes(reference: Program, batches: Sequence[Batch]) -> SampleAxes:
@@ -59,7 +60,8 @@ def find_sample_axes(reference: Program, batches: Sequence[Batch]) -> SampleAxes
 
 def _are_apart(reference: Program, batch: Batch, axes: SampleAxes) -> bool:
     """Whether a change to every second sample leaves the others' share of some output alone."""
-    rows, inputs = np.arange(axes.count(batch)), axes.samples_first(batch).values()
+    rows = np.arange(axes.count(batch))
+    inputs = [batch[name].swapaxes(0, axis) for name, axis in axes.of.items()]
     other = next((row for row in rows if any((x[row] != x[0]).any() for x in inputs)), None)
     if other is None:
         return True
