@@ -14,7 +14,7 @@ from explorer.analysis.diagnostics.diagnose import Diagnostics
 from explorer.analysis.result import Result
 from explorer.analysis.result_builder import ResultBuilder
 from explorer.analysis.result_cache import ResultCache
-from explorer.errors import ExplorerError, InputError
+from explorer.errors import InputError
 from explorer.graph.graph import Port
 from explorer.graph.roles import roles_of
 from explorer.objectives.base import Directions, Objective
@@ -32,6 +32,7 @@ from explorer.runtime.padding import find_padding
 from explorer.runtime.program import Program
 from explorer.runtime.replay import Replay
 from explorer.runtime.runner import Outputs, PassJob, Reducer, Run, Runner, Totals
+from explorer.runtime.sample_axes import SampleAxes, find_sample_axes
 from explorer.runtime.samples import samples_in, taken
 from explorer.runtime.worker import BatchState, Cancel, never
 from explorer.storage.mapping import release_heap
@@ -139,20 +140,15 @@ class Evaluator:
 
     @property
     def has_samples(self) -> bool:
-        """Whether the judged outputs can be told apart by sample, and not just by batch."""
+        """Whether inputs and outputs can be told apart by sample, and not just by batch."""
         count = samples_in(self.batches[0])
-        return count == 1 or any(y.shape[:1] == (count,) for y in self._expected)
+        has_rows = count == 1 or any(y.shape[:1] == (count,) for y in self._expected)
+        return has_rows and bool(self._axes.of) and self._axes.is_first
 
     @functools.cached_property
-    def can_be_cut(self) -> bool:
-        """Whether the model takes a part of a batch."""
-        reference, first = self.engine.worker.reference, self.batches[0]
-        feeds = reference.graph.feeds(taken(first, np.arange(1)))
-        try:
-            reference.executor.run(reference.compiled, feeds, [p.tensor for p in self.drift.ports])
-        except ExplorerError:
-            return False
-        return True
+    def _axes(self) -> SampleAxes:
+        with self.engine.lock:
+            return find_sample_axes(self.engine.worker.reference, self.batches)
 
     @property
     def values_per_sample(self) -> int:
@@ -247,7 +243,7 @@ class Evaluator:
         states, totals = self.states, self._reference_totals
         if flags is not None and not all(each.all() for each in flags):
             objective, section = objective.for_other_batches(), self.engine.worker.cache.section()
-            cut = self.has_samples and self.can_be_cut
+            cut = self.has_samples and self._axes.can_cut
             chosen = [(x, np.flatnonzero(own)) for x, own in zip(self.batches, flags, strict=True)]
             batches = [taken(x, rows) if cut else x for x, rows in chosen if rows.size]
             states = [BatchState(i, x, None, self.padding, section) for i, x in enumerate(batches)]

@@ -248,3 +248,11 @@ def test_refining_on_half_of_the_inputs_leaves_the_memory_as_it_is():
     assert (before.samples, after.samples) == (360, 180)
     assert after.memory == before.memory
     assert after.layers["head"].shape == before.layers["head"].shape
+
+
+def test_the_steps_of_a_sequence_are_not_taken_for_samples(explore, rng):
+    weights = {"w": f32(rng.normal(size=(1, 8, 6))), "r": f32(rng.normal(size=(1, 8, 8)) / 3)}
+    x = {"x": f32(rng.normal(size=(40, 3, 6)))}
+    ex = explore([node("RNN", "x w r", "y", hidden_size=8)], x, weights)
+    with pytest.warns(UserWarning, match="With 1 batch, there are too few"):
+        assert not ex.search(FORMATS, max_drift=0.05).bounds

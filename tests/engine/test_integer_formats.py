@@ -12,6 +12,7 @@ import explorer
 from explorer import ExplorerError, Plan, Precision
 from tests import formats_reference as reference
 from tests.engine.test_any_format import quick
+from tests.exports.judges import assert_reloads, in_runtime
 from tests.support import drift_of, f32, node, only
 
 NAMES = [f"{sign}int{bits}" for sign in ("", "u") for bits in range(2, 9)]
@@ -173,3 +174,21 @@ def test_a_plan_of_version_1_keeps_its_int4(explore, rng, tmp_path, entry):
     path.write_text(json.dumps(plan | {"version": 3}))
     with pytest.raises(ExplorerError, match="Upgrade"):
         explorer.Plan.load(path)
+
+
+@quick(20)
+@given(st.sampled_from(NAMES), st.sampled_from([5, "channel"]), st.integers(1, 40))
+def test_onnx_runtime_reads_every_width_from_a_file_of_its_size(
+    explore, tmp_path, name, size, width
+):
+    w, inputs = (
+        f32(np.random.default_rng(width).normal(0.3, 1, (3, width))),
+        {"x": f32(np.eye(width))},
+    )
+    ex = linear(explore, w)
+    ex.set("*", name, group_size=size)
+    written = ex.export(tmp_path / "m.onnx")
+    np.testing.assert_array_equal(in_runtime(written, inputs)[0], only(ex.run().outputs))
+    assert drift_of(in_runtime(written, inputs, optimised=True)[0], only(ex.run().outputs)) < 1e-3
+    assert any("widens" in note for note in written.notes) == (name[-1] not in "48")
+    assert_reloads(ex, written, inputs)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from explorer.analysis.refinement.sample_axes import SampleAxes, find_sample_axes
 from explorer.devices import Array
 from explorer.errors import ExplorerError, InputError
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.padding import Padding, find_padding
 from explorer.runtime.program import Program
+from explorer.runtime.sample_axes import SampleAxes, find_sample_axes
 from explorer.runtime.samples import sample_hashes, samples_in
 
 FEWEST = 4  # Samples: two to fit to, and two to check on.

@@ -1,15 +1,18 @@
 """``Explorer.refine``: fitting a plan, and keeping that only if the whole model gains."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.refinement.refiner import Refiner
 from explorer.analysis.refinement.sites import sites_of
 from explorer.analysis.result import Result
 from explorer.errors import PlanError
+from explorer.objectives.base import Objective
 from explorer.plan.calibration import BALANCE, BIAS, METHODS, ROUNDING, Refinement
 from explorer.plan.plan import Plan, with_refinement
 from explorer.runtime.batch_pass import Cancelled
@@ -18,6 +21,7 @@ from explorer.runtime.worker import Cancel
 
 # If all methods together do not help the model, each of the later ones is tried alone.
 _ATTEMPTS = (METHODS, (ROUNDING,), (BALANCE,))
+_FEW = 16  # Held-out samples.
 _MARGIN = 0.98  # A smaller gain may be chance.
 _DESCRIPTIONS = {
     BALANCE: "balanced",
@@ -41,7 +45,11 @@ def refine(
     report: Callable[[str], None],
 ) -> Refined:
     engine = evaluator.engine
-    plain = engine.calibrator.calibrated(with_refinement(plan, Refinement()))
+    # What came fitted with an export stays so.
+    is_refined = engine.calibrator.needs_fitting(plan)
+    plain = engine.calibrator.calibrated(
+        with_refinement(plan, Refinement()) if is_refined else plan
+    )
     compiled = compile(evaluator.graph, plain)
     if not any(step.narrows for step in compiled.steps):
         raise PlanError(
@@ -66,13 +74,15 @@ def refine(
             cancelled,
             lambda share: report(f"{share:.0%}"),
         )
-        fits = [fit for fit in refined.calibration.refinement.fits if fit.methods]
+        fits = [fit for fit in refined.calibration.refinement.fits if fit.methods and fit.key]
         tried.append({method for fit in fits for method in fit.methods})
         if not fits:
             continue
         report("checking")
-        before, after = _held_out_errors(evaluator, refiner, (plain, refined), cancelled)
-        if after < _MARGIN * before:
+        (before, *old), (after, *new) = _held_out_errors(
+            evaluator, refiner, (plain, refined), cancelled
+        )
+        if after < _MARGIN * before and all(map(operator.le, new, old)):
             counts = Counter(method for fit in fits for method in fit.methods)
             done = ", ".join(f"{counts[m]} {_DESCRIPTIONS[m]}" for m in METHODS if counts[m])
             name, power = ("drift", 1) if refiner.gatherer.is_drift else ("KL divergence", 2)
@@ -82,7 +92,9 @@ def refine(
                 f"Refined {len(fits)} weights on {data.count(held_out=False)} samples: {done}. On "
                 f"{checked}, the {name} fell from {before**power:.2g} to {after**power:.2g}.",
             )
-    message = f"Refining did not help on the {checked}, so the weights are rounded to nearest."
+    message = f"Refining did not help on the {checked}, so the weights stay as they were."
+    if data.count(held_out=True) < _FEW:
+        message += " More calibration data may let it."
     return _told(evaluator.run(plain, cancelled), False, message)
 
 
@@ -92,9 +104,13 @@ def _told(result: Result, helped: bool, message: str) -> Refined:
 
 def _held_out_errors(
     evaluator: Evaluator, refiner: Refiner, plans: Sequence[Plan], cancelled: Cancel
-) -> list[float]:
+) -> list[list[float]]:
+    """Return each plan's objective, and then the drift if that covers further outputs."""
     gatherer, engine = refiner.gatherer, evaluator.engine
-    objective, totals = gatherer.objective, list[list[object]]([] for _ in plans)
+    objectives: list[Objective[Any]] = [gatherer.objective]
+    if len(gatherer.objective.ports) < len(gatherer.drift.ports):
+        objectives.append(gatherer.drift)
+    totals = [[list[object]() for _ in objectives] for _ in plans]
     with engine.lock:
         programs = [engine.program(plan) for plan in plans]
         for program in programs:
@@ -102,10 +118,16 @@ def _held_out_errors(
         for number, piece in enumerate(refiner.data.pieces):
             if piece.is_held_out:
                 reference = gatherer.expected(number)
-                for program, found in zip(programs, totals, strict=True):
+                for program, own in zip(programs, totals, strict=True):
                     if cancelled():
                         raise Cancelled
-                    run = gatherer.run(program, piece.feeds)
-                    found.append(objective.reduce(gatherer.outputs(number, run, reference)))
-    errors = [objective.error(objective.combine(each)) for each in totals]
-    return [math.inf if math.isnan(each) else each for each in errors]
+                    outputs = gatherer.outputs(
+                        number, gatherer.run(program, piece.feeds), reference
+                    )
+                    for objective, found in zip(objectives, own, strict=True):
+                        found.append(objective.reduce(outputs))
+    errors = [
+        [x.error(x.combine(found)) for x, found in zip(objectives, own, strict=True)]
+        for own in totals
+    ]
+    return [[math.inf if math.isnan(each) else each for each in own] for own in errors]

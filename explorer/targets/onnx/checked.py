@@ -23,6 +23,7 @@ from explorer.targets.onnx.distance import distance_of_one
 from explorer.targets.onnx.model import draft, nodes_of
 from explorer.targets.onnx.runtime import Outputs
 from explorer.targets.onnx.saving import needed, saving
+from explorer.targets.onnx.unpacking import is_foreign
 
 _LEAST_TOLERANCE = 1e-3
 
@@ -53,6 +54,11 @@ def write_onnx(
         if (own := format_of(port.dtype)) and own.bits < 32 and not own.holds(formats[port.tensor])
     ]:
         notes.append(f"Outputs keep the model's types, which rounds {listing(rounded)} once more.")
+    layouts = (layout for _, layout in drafted.compiled.fitted)
+    if foreign := sorted({x.format.element.name for x in layouts if is_foreign(x.format.element)}):
+        notes.append(
+            f"ONNX has no {listing(foreign)}, so a runtime widens those to 8 bits on loading."
+        )
     loads = check.plain.loads if check else None
     return Written(destinations, content.tensors, notes, content.entries, opset, loads)
 

@@ -16,6 +16,7 @@ from explorer.runtime.compile import CompiledPlan
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.initializers import Initializers
 from explorer.targets.onnx.saturation import saturated
+from explorer.targets.onnx.unpacking import is_foreign, unpacked
 
 _FLOAT = FLOAT32.dtype
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -146,7 +147,17 @@ def _dequantized_weight(
 
     is_shifted = form.unsigned and fmt.element.name == "int8"
     dtype = np.dtype(np.uint8) if is_shifted else fmt.element.dtype
-    elements = stored.typed(key, dtype, held, transposed=transposed)
+
+    def codes(name: str, own: Shape) -> Value:
+        if not is_foreign(fmt.element):
+            return stored.typed(name, dtype, own, transposed=transposed)
+        if not (transposed and len(own) == 2):
+            return unpacked(g, stored.plain(name), fmt.element, own)
+        return g.emit(
+            "Transpose", unpacked(g, stored.plain(name), fmt.element, own[::-1]), perm=[1, 0]
+        )
+
+    elements = codes(key, held)
     scales = stored.typed(first, scale_dtype, scale_shape, transposed=transposed)
     if second:
         scales = g.emit("DequantizeLinear", scales, stored.plain(second[0]))
@@ -157,7 +168,7 @@ def _dequantized_weight(
         scales = g.emit("Div", scales, stored.factors(along, scale_shape or (1,)))
     zeros = g.constant(np.full(scale_shape, 128, np.uint8)) if is_shifted else None
     if name := stored.entries[key].get("zero_points"):
-        zeros = stored.typed(name, fmt.element.dtype, scale_shape, transposed=transposed)
+        zeros = codes(name, scale_shape)
     if scale_shape and "axis" not in given:
         # DequantizeLinear has channels along one axis only.
         one = g.scalar(1, _FLOAT)

@@ -41,7 +41,8 @@ class Onnx(Target):
         return None if dtype.is_native else dtype.name
 
     def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
-        if fmt.element.name not in _ELEMENTS or (fmt.has_blocks and not is_weight):
+        is_packed = is_weight and fmt.element.is_integer  # Nodes unpack the widths that ONNX lacks.
+        if not (is_packed or fmt.element.name in _ELEMENTS) or (fmt.has_blocks and not is_weight):
             return f"{fmt} {'weights' if is_weight else 'inputs'}"
         is_inside = node.op == "Attention" and not is_weight
         return f"{fmt} inputs inside a fused Attention" if is_inside else None
@@ -69,5 +70,7 @@ class OnnxRuntime(Onnx):
 
     def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
         """Also refuse FP4 elements and 8-bit scales, which its DequantizeLinear lacks."""
-        has_kernel = fmt.element.name in _RUNTIME_ELEMENTS and fmt.scale.dtype.itemsize > 1
+        has_kernel = (
+            fmt.element.is_integer or fmt.element.name in _RUNTIME_ELEMENTS
+        ) and fmt.scale.dtype.itemsize > 1
         return super().operand_objection(node, fmt, is_weight=is_weight) if has_kernel else fmt.name
