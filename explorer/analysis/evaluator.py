@@ -33,7 +33,7 @@ from explorer.runtime.program import Program
 from explorer.runtime.replay import Replay
 from explorer.runtime.runner import Outputs, PassJob, Reducer, Run, Runner, Totals
 from explorer.runtime.sample_axes import SampleAxes, find_sample_axes
-from explorer.runtime.samples import samples_in, taken
+from explorer.runtime.samples import joined, samples_in, taken
 from explorer.runtime.worker import BatchState, Cancel, never
 from explorer.storage.mapping import release_heap
 
@@ -246,6 +246,8 @@ class Evaluator:
             cut = self.has_samples and self._axes.can_cut
             chosen = [(x, np.flatnonzero(own)) for x, own in zip(self.batches, flags, strict=True)]
             batches = [taken(x, rows) if cut else x for x, rows in chosen if rows.size]
+            if cut:  # Each batch rounds every weight again, in each format.
+                batches = joined(batches, self.padding, max(map(samples_in, self.batches)))
             states = [BatchState(i, x, None, self.padding, section) for i, x in enumerate(batches)]
         sums = totals.kl_divergence if isinstance(objective, Divergence) else totals.statistics
         return Probing(self, objective, objective.directions(sums), states)

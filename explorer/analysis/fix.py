@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from explorer.analysis.diagnostics.ablations import TensorLocation, roundoff
+from explorer.analysis.diagnostics.branches import reach_of
 from explorer.analysis.diagnostics.output_findings import OUTPUT_KINDS
 from explorer.analysis.diagnostics.ranges import wider
 from explorer.analysis.diagnostics.root_causes import BROKEN
@@ -16,7 +17,7 @@ from explorer.analysis.diagnostics.violations import Fault, RangeViolation
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.result import Result, format_bytes, format_drift
 from explorer.errors import InputError, listing
-from explorer.formats.floats import FloatFormat, widest
+from explorer.formats.floats import FLOAT32, FloatFormat, widest
 from explorer.graph.roles import roles_of
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
@@ -27,6 +28,7 @@ Widening = tuple[str, FloatFormat]
 
 _ROUNDINGS = 4  # From a drift of so many rounding errors, a stream's sums are tried wider.
 _WORTHWHILE = 0.8  # They stay so if at most this share of the drift is left.
+_MOST_WIDE = 0.03  # Of all weights. Beyond it, none is widened for a risk alone.
 _ENOUGH_SAMPLES = 32
 _FEW_INPUTS = "Other inputs can give far larger values than these few, so check the plan on more."
 
@@ -48,7 +50,36 @@ def misfits(evaluator: Evaluator, fmt: FloatFormat, headroom: float = 2) -> set[
     """
     found = evaluator.diagnostics.ranges.misfits(fmt, headroom)
     streams = streams_of(evaluator.diagnostics.lineage) if found and headroom > 1 else ()
-    return found.union(*(g for each in streams for g in each.groups if found.intersection(g)))
+    groups = (g for each in streams for g in each.groups if found.intersection(g))
+    return found.union(*groups, _at_risk(evaluator, fmt, headroom))
+
+
+def _at_risk(evaluator: Evaluator, fmt: FloatFormat, headroom: float) -> dict[str, float]:
+    """Return the layers in which other inputs could start a stream's overflow, with their reach.
+
+    The largest come first, for as long as few weights are then wide.
+    """
+    graph, diagnostics = evaluator.graph, evaluator.diagnostics
+    wide = diagnostics.ranges.misfits(fmt, headroom) if headroom > 1 else set()
+    reaches: dict[str, float] = {}
+    for stream in streams_of(diagnostics.lineage) if wide else ():
+        if wide.intersection(stream.sums):
+            with evaluator.engine.lock:
+                own = reach_of(diagnostics.reference, stream)
+            largest = max(own.values(), default=0)  # The norms then read such values too.
+            reaches |= own | {path: largest for group in stream.norms for path in group}
+
+    def weights(path: str) -> int:
+        names = {name for index in graph.layers[path] for name in graph.nodes[index].inputs}
+        arrays = (graph.weights[name] for name in names & graph.weights.keys())
+        return sum(each.size for each in arrays if each.ndim > 1)
+
+    room = _MOST_WIDE * sum(each.size for each in graph.weights.values()) - sum(map(weights, wide))
+    found = {}
+    for path in sorted(reaches.keys() - wide, key=lambda each: (-reaches[each], each)):
+        if reaches[path] * headroom > fmt.max and weights(path) <= max(room, 0):
+            found[path], room = reaches[path], room - weights(path)
+    return found
 
 
 def checked_headroom(headroom: float) -> float:
@@ -120,7 +151,7 @@ class _OverflowFixer:
         self.withheld: dict[str, None] = {}  # Pinned layers that it would have widened.
         self.plan, self._changed = plan, frozenset[str]()
         self._graph, self._diagnostics = evaluator.graph, evaluator.diagnostics
-        self._headroom, self._cancelled = headroom, cancelled
+        self._evaluator, self._headroom, self._cancelled = evaluator, headroom, cancelled
 
     @property
     def widened(self) -> list[str]:
@@ -157,6 +188,10 @@ class _OverflowFixer:
         """Widen whole residual streams, along which another input can move the largest values."""
         if self._headroom == 1:
             return
+        for dtype in dict.fromkeys(each.dtype for each in self.plan.values()):
+            for path, reach in _at_risk(self._evaluator, dtype, self._headroom).items():
+                if self.plan[path].dtype is dtype and path not in self.plan.upcasts:
+                    yield path, wider(dtype, largest=min(reach * self._headroom, FLOAT32.max))
         for stream in streams_of(self._diagnostics.lineage):
             for group in filter(self._changed.intersection, stream.groups):
                 need = max(self._diagnostics.ranges.need(path, self._headroom) for path in group)

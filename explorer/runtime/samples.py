@@ -1,6 +1,7 @@
 """Telling a batch's samples apart."""
 
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,6 +19,43 @@ def taken(batch: Batch, rows: np.ndarray) -> Batch:
     if len(rows) == count:
         return batch
     return {name: x[rows] if x.shape[:1] == (count,) else x for name, x in batch.items()}
+
+
+def joined(batches: Sequence[Batch], padding: Padding, most: int) -> list[Batch]:
+    """Join neighbours into batches of at most so many samples, where their shapes allow."""
+    found: list[Batch] = []
+    for batch in batches:
+        has_room = bool(found) and samples_in(found[-1]) + samples_in(batch) <= most
+        if has_room and (both := _both(found[-1], batch, padding)):
+            found[-1] = both
+        else:
+            found.append(batch)
+    return found
+
+
+def _both(first: Batch, second: Batch, padding: Padding) -> Batch | None:
+    masks, both = {mask.name: 1 - mask.real for mask in padding.masks.values()}, {}
+    for name in first:
+        pair = [first[name], second[name]]
+        if any(
+            x.shape[:1] != (samples_in(own),) for x, own in zip(pair, (first, second), strict=True)
+        ):
+            return None
+        if any(
+            all(each[name].shape[:2] == each[m].shape for each in (first, second)) for m in masks
+        ):
+            length = max(x.shape[1] for x in pair)
+            widths = (
+                [(0, (length - x.shape[1]) * (axis == 1)) for axis in range(x.ndim)] for x in pair
+            )
+            pair = [
+                np.pad(x, w, constant_values=masks.get(name, 0))
+                for x, w in zip(pair, widths, strict=True)
+            ]
+        if pair[0].shape[1:] != pair[1].shape[1:]:
+            return None
+        both[name] = np.concatenate(pair)
+    return both
 
 
 def sample_hashes(batch: Batch, padding: Padding) -> list[bytes]:

@@ -83,7 +83,7 @@ class StoredReader:
         if not probe and (y := self._weights.copies.get(key)) is not None:
             return y
         resident = None if tag in compiled.fitted else self._weights.master(name, self._device)
-        weight = self._weights.quantized(compiled, name, layout, resident, keep=self._keeps_copies)
+        weight = self._weights.quantized(compiled, name, layout, resident)
         y = weight.dequantized(self._device, fmt, probe, resident)
         if self._keeps_copies:
             self._weights.keep(key, y)

@@ -23,6 +23,7 @@ from explorer.storage.mapping import release
 # A tensor, how the copy is stored (None for as it was loaded), and whatever else tells it apart.
 Copy = tuple[str, Storage | None, Hashable]
 
+_SCALES = "scales"
 _MASTER_PRIORITY = 1  # After the copies of the plan that runs, which take longer to make.
 
 
@@ -60,15 +61,12 @@ class Weights:
         name: str,
         layout: QuantLayout,
         resident: Array | None = None,
-        *,
-        keep: bool = True,
     ) -> QuantizedTensor:
         """Return a weight fitted to a layout. ``resident`` is its master, if that is at hand."""
-        key = name, layout, "nearest"
+        key = name, layout, _SCALES
         if (found := compiled.fitted.get((name, layout)) or self.copies.get(key)) is None:
             found = nearest(name, self._graph.stored[name], layout, resident)
-            if keep:
-                self.keep(key, found)
+            self.keep(key, found)
         return found
 
     def deployed(self, compiled: CompiledPlan) -> Graph:
@@ -116,10 +114,12 @@ class Weights:
         self._uploads = None if wanted else self._uploads or {}
 
     def _priority(self, key: Copy) -> int | None:
-        name, storage, _ = key
+        name, storage, kind = key
         if name in self._graph.constants:
             return 0
         if storage is None:
             return _MASTER_PRIORITY
         needs = (storage in compiled.copies[name] for compiled in self._compiled_plans)
-        return next((priority for priority, is_needed in enumerate(needs) if is_needed), None)
+        # Scales are small and slow to search for, so they outlive their plans while there is room.
+        unused = len(self._compiled_plans) if kind == _SCALES else None
+        return next((priority for priority, is_needed in enumerate(needs) if is_needed), unused)

@@ -228,3 +228,36 @@ def test_result_that_lacks_precision_is_said_to_be_still_broken(explore):
     assert others(ex, "bfloat16") == {}
     assert "still broken" in note
     assert "Cos adds the largest error" in note
+
+
+def test_a_neuron_that_the_inputs_leave_quiet_is_given_room(explore, rng):
+    nodes, weights, width = [], {}, 16
+    for i in range(80):
+        nodes += [
+            node("LayerNormalization", f"h{i} g{i}", f"n{i}", f"/{i}/norm/LayerNormalization"),
+            node("MatMul", f"n{i} up{i}", f"u{i}", f"/{i}/up/MatMul"),
+            node("Relu", f"u{i}", f"r{i}", f"/{i}/act/Relu"),
+            node("MatMul", f"r{i} down{i}", f"d{i}", f"/{i}/down/MatMul"),
+            node("Add", f"h{i} d{i}", f"h{i + 1}", f"/{i}/sum/Add"),
+        ]
+        up, down = f32(rng.normal(size=(2, width, width)) / 1e3)
+        weights |= {f"g{i}": np.ones(width, "f4"), f"up{i}": up, f"down{i}": down}
+    # The last block overflows on any input, and the third only if channel 0 stands out.
+    weights["up79"][1, 0], weights["down79"][0, 5] = 300, 300
+    weights["up2"][0, 0], weights["down2"][0, 5] = 200, 200
+    usual = f32(rng.normal(size=(4, 3, width)))
+    usual[..., :2] = -3, 9
+    rare = usual.copy()
+    rare[..., 0] = 30
+    plans = {}
+    for headroom in (1, 2):
+        ex = explore(nodes, {"h0": usual}, weights, "h80")
+        ex.set("*", "float16")
+        plans[headroom] = ex.fix(headroom).plan
+    wide = [i for i in range(80) if plans[2][f"{i}.down"].dtype.bits == 32]
+    assert wide == [2, 79]
+    other = explore(nodes, {"h0": rare}, weights, "h80")
+    other.plan = plans[1]
+    assert other.run().drift == np.inf
+    other.plan = plans[2]
+    assert other.run().drift < 0.01
