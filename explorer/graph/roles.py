@@ -16,6 +16,8 @@ _CARRY_MASKS = frozenset(
 )
 _RANKINGS = frozenset(("TopK", "NonMaxSuppression", "BoxNms", "MultiBoxDetection", "Unique"))
 _SELECTS = frozenset(("Where", "ScatterND", "ScatterElements", "Pad"))
+# The slot at which each of these takes a quantised weight.
+_READ_CODES = {"DequantizeLinear": 0, "UnpackCodes": 0, "MatMulInteger": 1, "ConvInteger": 1}
 _LARGEST_SIZES = 8  # A float vector longer than this is no shape or list of Resize scales.
 
 
@@ -93,11 +95,16 @@ class Roles:
     @functools.cached_property
     def codes(self) -> set[str]:
         """Weights that another tool has quantised, packed or unpacked."""
-        weights, codes = self._graph.weights, set()
-        for node in self._graph.nodes:
-            if node.op in ("DequantizeLinear", "UnpackCodes") and node.inputs[0] in weights:
-                codes.add(node.inputs[0])
-                codes.update(node.outputs if node.op == "UnpackCodes" else ())
+        graph, wanted = self._graph, set[str]()
+        for node in reversed(graph.nodes):
+            if node.op in _READ_CODES:
+                wanted.add(node.inputs[_READ_CODES[node.op]])
+            elif not (wanted.isdisjoint(node.outputs) or self.floats.intersection(node.inputs)):
+                wanted.update(integers_passed(node, graph))
+        codes = wanted & graph.weights.keys()
+        for node in graph.nodes:
+            if codes.intersection(integers_passed(node, graph)):
+                codes.update(wanted.intersection(node.outputs))
         return codes
 
     @functools.cached_property
@@ -281,6 +288,12 @@ def roles_of(graph: Graph) -> Roles:
     if graph not in _ROLES:
         _ROLES[graph] = Roles(graph)
     return _ROLES[graph]
+
+
+def integers_passed(node: Node, graph: Graph) -> list[str]:
+    """Return the inputs that give a node its values. Bytes may be unpacked through a table."""
+    is_lookup = node.op == "Gather" and node.inputs[0] in graph.constants
+    return [node.inputs[1]] if is_lookup else node.value_inputs()
 
 
 def _carries(node: Node) -> bool:

@@ -12,6 +12,7 @@ from explorer.graph.builder import GraphBuilder, unsupported
 from explorer.graph.graph import Graph
 from explorer.importers.onnx import record
 from explorer.importers.onnx.appending import Head, append
+from explorer.importers.onnx.ranks import Ranks
 from explorer.importers.onnx.scopes import places_of
 from explorer.importers.onnx.structure import Inliner, walk
 from explorer.importers.onnx.support import objection
@@ -19,6 +20,7 @@ from explorer.importers.onnx.tensors import data_files, dtype_of, parse, shape_o
 from explorer.importers.onnx.translation import Translator
 from explorer.ops.calling import OPERATOR_ERRORS
 
+_PROCESSOR_DOMAINS = frozenset(("com.microsoft.nchwc", "com.ms.internal.nhwc"))
 _CHANGED = (
     "Another tool has changed this export, so it is read from its nodes, without the plan that it "
     "recorded."
@@ -57,6 +59,12 @@ def graph_from_model(
     inliner = Inliner(model)
     main = inliner.main(held)
     operations, used = list(walk(main.operations)), main.reads()
+    if bound := _PROCESSOR_DOMAINS.intersection(each.domain for each in operations):
+        raise UnsupportedError(
+            f"{path} was optimised for one kind of processor, with the operators of {min(bound)}. "
+            "Save it again with graph_optimization_level set to "
+            "onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED, which gives a portable file."
+        )
     if missing := [why for each in operations if (why := objection(each, used))]:
         raise unsupported(missing)
 
@@ -71,9 +79,8 @@ def graph_from_model(
     bodies = [main, *(body for each in operations for body in each.bodies.values())]
     weights = {name for body in bodies for name in body.initializers} | held.keys()
     places = places_of([each.label for each in operations], weights)
-    translator = Translator(
-        builder, inliner, dict(zip(operations, places, strict=True)), used, path
-    )
+    placed = dict(zip(operations, places, strict=True))
+    translator = Translator(builder, inliner, placed, used, path, Ranks(model))
     translator.add_body(main)
     for name, _ in main.outputs:
         if name in translator.sequences:

@@ -4,6 +4,7 @@ from collections.abc import Container
 
 import onnx
 
+from explorer.importers.onnx.contrib import EXPANSIONS, misfit
 from explorer.importers.onnx.structure import Operation
 from explorer.importers.onnx.tensors import DTYPES, type_name
 from explorer.ops import OPSET, find_operator
@@ -36,8 +37,12 @@ def is_supported(op: str) -> bool:
 def objection(operation: Operation, used: Container[str]) -> str | None:
     """Name what the engine lacks to run an operation, if anything."""
     op, opset = operation.op, operation.opset
+    full_name = f"{operation.domain}.{op}".removeprefix(".")
+    if (operation.domain, op) in EXPANSIONS:
+        reason = misfit(operation)
+        return reason and f"{full_name} {reason}"
     if operation.domain:
-        return f"{operation.domain}.{op}"
+        return full_name
     if not is_supported(op) or not onnx.defs.has(op):
         return op
     if not operation.outputs:

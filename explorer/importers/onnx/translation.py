@@ -13,7 +13,9 @@ from explorer.errors import ModelError
 from explorer.formats.floats import format_of
 from explorer.graph.builder import GraphBuilder, unsupported
 from explorer.graph.naming import Place, join
+from explorer.importers.onnx.contrib import EXPANSIONS, Expander
 from explorer.importers.onnx.control_flow import add_if, add_loop, add_scan
+from explorer.importers.onnx.ranks import Ranks
 from explorer.importers.onnx.structure import Body, Inliner, Operation, walk
 from explorer.importers.onnx.support import EXPANDED, objection, wanted_outputs
 from explorer.importers.onnx.tensors import CODES, array_of, attribute_value
@@ -34,10 +36,11 @@ class Translator:
         places: Mapping[Operation, Place],
         used: set[str],
         path: Path,
+        ranks: Ranks,
     ) -> None:
         self.sequences: set[str] = set()  # The values that are no tensors.
         self._builder, self._inliner, self._path = builder, inliner, path
-        self._places, self._used = dict(places), used
+        self._places, self._used, self._ranks = dict(places), used, ranks
         self._splits: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self._edges: dict[str, list[tuple[int, int]]] = {}  # Of each part of a split.
 
@@ -56,6 +59,9 @@ class Translator:
             self.sequences.update(outputs)
         if operation.bodies:
             self._add_region(replace(operation, outputs=outputs), attributes)
+        elif (operation.domain, op) in EXPANSIONS:
+            builder.enter(self._as_one_layer(operation))
+            Expander(builder, operation, self._ranks).expand(attributes, self._used)
         elif op in EXPANDED:
             self._expand(operation)
         elif op == "Constant":
@@ -95,10 +101,14 @@ class Translator:
         pairs = zip(sources, targets, strict=False)
         self.sequences.update(target for source, target in pairs if source in self.sequences)
 
+    def _as_one_layer(self, call: Operation) -> Place:
+        """Return the place for all the nodes that stand for one."""
+        place = self._places[call]
+        return Place(place.module, place.name or join(place.module, call.op), place.call or call)
+
     def _expand(self, call: Operation) -> None:
         operations = self._inliner.inline(self._function_of(call), call)
-        place = self._places[call]
-        place = Place(place.module, place.name or join(place.module, call.op), place.call or call)
+        place = self._as_one_layer(call)
         self._used |= Body(operations=operations).reads()
         for operation in walk(operations):
             if reason := objection(operation, self._used):
