@@ -8,6 +8,7 @@ import numpy as np
 from explorer.devices import Device
 from explorer.graph.graph import Graph
 from explorer.importers.data.binding import Given, bind_batches
+from explorer.importers.data.size_conditions import traced_inputs
 from explorer.progress import progress
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.executor import Executor
@@ -27,23 +28,24 @@ def bound_with_answers(
     graph: Graph, given: Sequence[Given], device: Device
 ) -> tuple[list[Batch], bool]:
     """Bind batches, supplying what the decoder lacks. Say whether that was the answers."""
-    names = [port.name for port in graph.inputs]
+    ports = traced_inputs(graph)
+    names = [port.name for port in ports]
     first = given[0]
     present = set(first) if isinstance(first, dict) else set(names[: len(first)])
     lacking = {IDS, MASK}.intersection(names) - present if IDS in names else set()
     decodes = lacking == {IDS, MASK} and _START in graph.stored
     if not decodes and lacking != {MASK}:
-        return list(bind_batches(given, graph.inputs)), False
-    batches = bind_batches(given, [port for port in graph.inputs if port.name not in lacking])
+        return list(bind_batches(given, ports)), False
+    batches = bind_batches(given, [port for port in ports if port.name not in lacking])
     if not decodes:
-        return list(bind_batches([with_decoder_mask(b) for b in batches], graph.inputs)), False
+        return list(bind_batches([with_decoder_mask(b) for b in batches], ports)), False
     executor, answered = Executor(graph, device), []
     start, ends = int(graph.stored[_START]), graph.stored[_ENDS].tolist()
     with progress("Decoding") as announce:
         for number, batch in enumerate(batches, 1):
             announce(f"batch {number} of {len(batches)}")
             answered.append({**batch, **greedy_answer(executor, batch, start, ends)})
-    return list(bind_batches(answered, graph.inputs)), True
+    return list(bind_batches(answered, ports)), True
 
 
 def with_decoder_mask(batch: Batch) -> dict[str, np.ndarray]:

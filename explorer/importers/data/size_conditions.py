@@ -1,6 +1,7 @@
 """The sizes for which a traced graph holds, since a trace keeps one side of each branch.
 
-The condition is part of an axis's name, as in ``"s1 where s1 >= 5"``, so every export keeps it.
+The condition is among the graph's constants, so every export keeps it. Batches are checked against
+axes such as ``"sequence where sequence >= 5"``, which is also how earlier exports hold it.
 """
 
 import ast
@@ -17,7 +18,7 @@ from explorer.errors import InputError
 from explorer.graph.graph import Graph, Port
 
 SYMBOL = re.compile(r"\bs\d+\b")  # As PyTorch's exporter names a size.
-_WHERE = " where "
+_WHERE, _CONDITION = " where ", "%size_condition"
 _FUNCTIONS: dict[object, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -41,16 +42,24 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
 
 
 def with_condition(graph: Graph, condition: str) -> Graph:
-    if not (symbols := SYMBOL.findall(condition)):
+    """Mark a graph as traced. Axes of one name must then be equal, even without a condition."""
+    if not any(isinstance(axis, str) for port in graph.inputs for axis in port.shape or ()):
         return graph
+    text = np.frombuffer((condition or "True").encode(), np.uint8)
+    return replace(graph, constants={**graph.constants, _CONDITION: text})
+
+
+def traced_inputs(graph: Graph) -> Sequence[Port]:
+    """Return the inputs to check batches against: each free axis has the trace's condition."""
+    if _CONDITION not in graph.constants:
+        return graph.inputs
+    condition = graph.constants[_CONDITION].tobytes().decode(errors="replace")
 
     def marked(port: Port) -> Port:
-        axes = [f"{a}{_WHERE}{condition}" if a == symbols[0] else a for a in port.shape or ()]
+        axes = [f"{a}{_WHERE}{condition}" if isinstance(a, str) else a for a in port.shape or ()]
         return replace(port, shape=tuple(axes)) if axes else port
 
-    return replace(
-        graph, inputs=tuple(map(marked, graph.inputs)), outputs=tuple(map(marked, graph.outputs))
-    )
+    return [marked(port) for port in graph.inputs]
 
 
 def sizes_of(arrays: Mapping[str, np.ndarray], ports: Sequence[Port]) -> dict[str, int]:
@@ -77,7 +86,7 @@ def check_sizes(arrays: Mapping[str, np.ndarray], ports: Sequence[Port], where: 
         if arrays[name].shape[axis] != sizes[symbol]
     ]
     broken += [
-        SYMBOL.sub(lambda symbol: spelt.get(symbol[0], symbol[0]), _broken_part(condition, sizes))
+        re.sub(r"\w+", lambda word: spelt.get(word[0], word[0]), _broken_part(condition, sizes))
         for axis in {axis for port in ports for axis in port.shape or ()}
         if (condition := str(axis).partition(_WHERE)[2]) and holds(condition, sizes) is False
     ]
@@ -107,7 +116,7 @@ def _symbols(ports: Sequence[Port]) -> list[tuple[str, str, int]]:
         (symbol, port.name, axis)
         for port in ports
         for axis, size in enumerate(port.shape or ())
-        if SYMBOL.fullmatch(symbol := axis_name(size))
+        if SYMBOL.fullmatch(symbol := axis_name(size)) or _WHERE in str(size)
     ]
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from explorer.errors import InputError
 from explorer.formats.floats import format_of
 from explorer.graph.graph import Graph
-from explorer.importers.data.size_conditions import holds, sizes_of, with_condition
+from explorer.importers.data.size_conditions import holds, sizes_of
 from explorer.importers.plain_run import run_reference
 from explorer.importers.torch.adapter import Adapter, Arrays
+from explorer.importers.torch.axis_names import with_named_axes
 from explorer.importers.torch.conversion import ConversionError
 from explorer.importers.torch.draws import with_one_seed
 
@@ -48,7 +49,7 @@ def checked(
         _SizeCheck(seeded, adapter, example, seen, tolerance).tested(conditions)
     )
     others = [_equal_to(sizes) for sizes in seen if condition and not holds(condition, sizes)]
-    return with_condition(graph, " or ".join([condition, *others]))
+    return with_named_axes(graph, " or ".join([condition, *others]))
 
 
 def shapes_of(batch: Arrays) -> tuple[tuple[int, ...], ...]:
