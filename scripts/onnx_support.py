@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx
 
 from explorer.devices import CPU
+from explorer.importers.onnx.contrib import EXPANSIONS
 from explorer.importers.onnx.support import is_supported
 from tests.conformance import DISPUTED, PASSED, REFUSED, all_cases, is_counted, outcome
 
@@ -35,6 +36,7 @@ def operators() -> str:
     names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
     supported = [name for name in names if is_supported(name)]
     unsupported = [name for name in names if not is_supported(name)]
+    runtimes = sorted(op for _, op in EXPANSIONS)
     return f"""
 ## Operators that are not supported ({len(unsupported)})
 
@@ -43,6 +45,10 @@ def operators() -> str:
 ## Operators that are supported ({len(supported)})
 
 {textwrap.fill(", ".join(supported), 100)}
+
+## ONNX Runtime's operators that are supported ({len(runtimes)})
+
+{textwrap.fill(", ".join(runtimes), 100)}
 """
 
 

@@ -6,8 +6,8 @@ import onnx
 from explorer.importers.onnx.contrib.expansion import Expander, expands
 
 _INT8_ACCURACY = 4
-# By bits, the blocks for which ONNX Runtime has an integer kernel. Others compute in floats.
-_INT8_BLOCKS = {2: (32, 64, 128), 4: (16, 32, 64, 128, 256), 8: (16, 32, 64, 128, 256)}
+_LONGEST_INT8_BLOCK = 256  # ONNX Runtime splits a longer one.
+_TWO_BIT_KERNELS = (32, 64, 128)  # With other blocks of 2 bits, it computes in floats.
 _WIDENED = {"int4": np.int8, "uint4": np.uint8, "uint8": np.uint8}
 
 
@@ -73,8 +73,8 @@ def _(
     codes = g.shortened(codes, g.integers(K)) if K % block_size else codes
     scales = g.reshaped(scales, N, count)
     weight = g.emit("DequantizeLinear", codes, scales, zeros, axis=1, block_size=block_size)
-    if accuracy_level == _INT8_ACCURACY and block_size in _INT8_BLOCKS[bits]:
-        a = _through_int8(g, a, K, block_size)
+    if accuracy_level == _INT8_ACCURACY and (bits > 2 or block_size in _TWO_BIT_KERNELS):
+        a = _through_int8(g, a, K, min(block_size, _LONGEST_INT8_BLOCK))
     return g.emit("Gemm", a, weight, bias, transB=1)
 
 

@@ -34,7 +34,6 @@ def _(g: Expander, x: str, scale: str, zero: str | None = None, *, axis: int = 1
     return g.emit("DequantizeLinear", x, scale, zero, axis=axis)
 
 
-@expands("MatMulIntegerToFloat")
 def scaled_product(
     g: Expander,
     a: str,
@@ -48,6 +47,27 @@ def scaled_product(
     total = g.cast(g.emit("MatMulInteger", a, b, a_zero, b_zero), np.float32)
     factor = g.emit("Mul", g.cast(a_scale, np.float32), g.cast(b_scale, np.float32))
     return g.plus(g.cast(g.emit("Mul", total, factor), g.dtype(a_scale)), bias)
+
+
+@expands("MatMulIntegerToFloat")
+def _(
+    g: Expander,
+    a: str,
+    b: str,
+    a_scale: str,
+    b_scale: str,
+    a_zero: str | None = None,
+    b_zero: str | None = None,
+    bias: str | None = None,
+) -> str:
+    if bias and g.ranks.of(a_scale) not in (0, 1):
+        # ONNX Runtime applies a scale for each row last, and so to the bias as well.
+        one, shape = g.integers(1), g.emit("Shape", a_scale)
+        last = g.emit("Gather", g.emit("Concat", one, shape, axis=0), g.integers(-1))
+        has_rows = g.emit("Greater", g.emit("Size", shape), one)
+        by_row = g.emit("And", has_rows, g.emit("Equal", last, one))
+        bias = g.emit("Mul", bias, g.emit("Where", by_row, a_scale, g.scalar(1, a_scale)))
+    return scaled_product(g, a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 @expands("DynamicQuantizeMatMul")
