@@ -111,6 +111,8 @@ class Drift:
     def layouts(self, outputs: Outputs) -> dict[str, Layout]:
         """Return the layouts of a batch's judged outputs, by name."""
         state = outputs.state
+        if state.original:
+            return state.original.layouts
         given = outputs.source, state.number, state.feeds, state.padding, state.cache
         return self.layouts_of(*given, outputs.reference)
 

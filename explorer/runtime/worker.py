@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,13 @@ def never() -> bool:
     return False
 
 
+class Answers(NamedTuple):
+    """What a reference with another graph gave for a batch, by the names of the outputs."""
+
+    outputs: dict[str, np.ndarray]
+    layouts: dict[str, Any]  # How the objectives divide each judged output.
+
+
 @dataclass(eq=False)
 class BatchState:
     """A batch, with what its worker keeps of it."""
@@ -38,9 +45,13 @@ class BatchState:
     labels: np.ndarray | None
     padding: Padding
     cache: ActivationCache
+    original: Answers | None = None  # These stand in for the outputs of the worker's reference.
     masks: dict[str, Array] | None = field(default=None, init=False)  # On the device.
-    # The reference's outputs, for the first batch alone.
+    # The reference's outputs, for the first batch alone unless they are an original's.
     expected: dict[str, np.ndarray] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.expected = self.original.outputs if self.original else None
 
 
 class Job(Protocol[Outcome]):

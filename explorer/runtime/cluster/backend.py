@@ -140,7 +140,7 @@ class DaskBackend:
                 worker.model = self._send_model(worker)
             if state not in worker.states:
                 payload = remote.BatchPayload(
-                    state.number, state.feeds, state.labels, state.padding
+                    state.number, state.feeds, state.labels, state.padding, state.original
                 )
                 worker.states[state] = self._send(payload, worker)
             if task.job not in worker.jobs:

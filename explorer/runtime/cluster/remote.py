@@ -19,7 +19,7 @@ from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import CACHE_SHARE
 from explorer.runtime.padding import Padding
-from explorer.runtime.worker import BatchState, Job, LocalWorker
+from explorer.runtime.worker import Answers, BatchState, Job, LocalWorker
 
 _LOCK = threading.Lock()  # A worker takes one batch at a time, and so does its device.
 
@@ -60,11 +60,17 @@ class BatchPayload(Payload):
     feeds: Batch
     labels: np.ndarray | None
     padding: Padding
+    original: Answers | None
 
     def state(self, worker: LocalWorker) -> BatchState:
         if self.built is None or self.built.cache.whole is not worker.cache:
             self.built = BatchState(
-                self.number, self.feeds, self.labels, self.padding, worker.cache.section()
+                self.number,
+                self.feeds,
+                self.labels,
+                self.padding,
+                worker.cache.section(),
+                self.original,
             )
         return self.built
 
