@@ -23,7 +23,9 @@ def reviews():
 def photos():
     """Return the photos' paths and their classes."""
     rows = _table("photos.csv")
-    return [SHARED / "data" / row[0] for row in rows], np.array([int(row[1]) for row in rows])
+    return [SHARED / "data/photos" / row[0] for row in rows], np.array(
+        [int(row[1]) for row in rows]
+    )
 
 
 def paragraphs():

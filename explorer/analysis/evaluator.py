@@ -5,12 +5,13 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from explorer.analysis.diagnostics.diagnose import Diagnostics
+from explorer.analysis.original import Original, reduce_original
 from explorer.analysis.result import Result
 from explorer.analysis.result_builder import ResultBuilder
 from explorer.analysis.result_cache import ResultCache
@@ -24,8 +25,9 @@ from explorer.objectives.metrics import Metric
 from explorer.objectives.outputs import OutputReducer, OutputTotals
 from explorer.objectives.sample_reducer import SampleReducer
 from explorer.objectives.samplewise import Losses
-from explorer.plan.plan import Plan
+from explorer.plan.plan import Plan, with_target
 from explorer.runtime.batch_pass import Batch
+from explorer.runtime.cache import ActivationCache
 from explorer.runtime.engine import Engine
 from explorer.runtime.garbage import rare_full_collections
 from explorer.runtime.padding import find_padding
@@ -71,6 +73,7 @@ class Settings:
     outputs: Sequence[Port]
     metric: Metric | None = None
     from_pytorch: bool = False
+    original: Original | None = None  # The reference, if it has another graph.
 
 
 class Evaluator:
@@ -91,13 +94,12 @@ class Evaluator:
         with engine.lock:
             started, self._cache = time.perf_counter(), worker.cache.section()
             self.padding = worker.cache.retrying(lambda: find_padding(reference, data.batches))
-            self.states = [
-                BatchState(i, x, data.labels[i] if data.labels else None, self.padding, self._cache)
-                for i, x in enumerate(data.batches)
-            ]
+            self.states = self._states_of(data.batches, data.labels, self._cache)
             self._runner: Runner = Runner(worker, self.states)
             self._results = ResultCache(self._cache)
-            run, totals = self._measure(reference, never)
+            original = settings.original
+            of_original = original and functools.partial(reduce_original, self._reducer)
+            run, totals = self._measure(reference, never, of_original)
             self._reference_totals, self._expected = (
                 totals,
                 [totals.reference[p.name] for p in settings.outputs],
@@ -128,10 +130,29 @@ class Evaluator:
                 shapes,
                 data.notes,
                 self.samples,
+                original and original.memory,
             )
-            if reference.graph is self.graph:
+            if reference.graph is self.graph and not original:
                 result = self._builder.build(reference, run, totals, started, never)
                 self._results.put(reference, result)
+
+    def _states_of(
+        self, batches: Sequence[Batch], labels: Sequence[np.ndarray] | None, cache: ActivationCache
+    ) -> list[BatchState]:
+        original, retrying = self.settings.original, self.engine.worker.cache.retrying
+        with self.engine.lock:
+            answers = retrying(lambda: original.answers(batches)) if original else None
+        return [
+            BatchState(
+                i,
+                x,
+                labels[i] if labels else None,
+                self.padding,
+                cache,
+                answers[i] if answers else None,
+            )
+            for i, x in enumerate(batches)
+        ]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -229,15 +250,22 @@ class Evaluator:
         drift = self.drift.error(self.drift.combine(totals for totals, _ in found))
         return drift, {name: Losses.joined([x[name] for _, x in found]) for name in found[0][1]}
 
-    def first_drift(self, outputs: Mapping[str, np.ndarray]) -> float:
-        """Return the drift of outputs that another runtime gave for the first batch."""
-        state, source = self.states[0], self.engine.worker.reference
-        assert state.expected is not None
-        run = {n: np.asarray(outputs.get(n, y), y.dtype) for n, y in state.expected.items()}
-        return self.drift.error(self.drift.reduce(Outputs(source, state, run, state.expected)))
+    def drift_of(self, outputs: Callable[[int], Mapping[str, np.ndarray]]) -> float:
+        """Return the drift of the outputs that another runtime gave, for each batch's number."""
+
+        def reducer(own: Outputs) -> Any:
+            given = outputs(own.state.number)
+            run = {n: np.asarray(given.get(n, y), y.dtype) for n, y in own.reference.items()}
+            return self.drift.reduce(replace(own, run=run))
+
+        totals = self.reduce(self.reference_plan, reducer, never)
+        return self.drift.error(self.drift.combine(totals))
 
     def probing(
-        self, objective: Objective[Any], flags: Sequence[np.ndarray] | None = None
+        self,
+        objective: Objective[Any],
+        flags: Sequence[np.ndarray] | None = None,
+        target: str | None = None,
     ) -> "Probing":
         """Return what sensitivities need, of all samples or of those flagged in each batch."""
         states, totals = self.states, self._reference_totals
@@ -248,9 +276,9 @@ class Evaluator:
             batches = [taken(x, rows) if cut else x for x, rows in chosen if rows.size]
             if cut:  # Each batch rounds every weight again, in each format.
                 batches = joined(batches, self.padding, max(map(samples_in, self.batches)))
-            states = [BatchState(i, x, None, self.padding, section) for i, x in enumerate(batches)]
+            states = self._states_of(batches, None, section)
         sums = totals.kl_divergence if isinstance(objective, Divergence) else totals.statistics
-        return Probing(self, objective, objective.directions(sums), states)
+        return Probing(self, objective, objective.directions(sums), states, target)
 
     def forget_plans(self) -> None:
         """Drop all that is kept of runs other than the reference's."""
@@ -281,9 +309,11 @@ class Evaluator:
     def _replay(self, program: Program) -> Replay:
         return Replay(program, self.batches, self.padding, self._cache)
 
-    def _measure(self, program: Program, cancelled: Cancel) -> tuple[Run, OutputTotals]:
-        totals = OutputTotals()
-        return self._runner.run(program, self._reducer, totals.add, self.engine, cancelled), totals
+    def _measure(
+        self, program: Program, cancelled: Cancel, reducer: Reducer[OutputTotals] | None = None
+    ) -> tuple[Run, OutputTotals]:
+        totals, reducer = OutputTotals(), reducer or self._reducer
+        return self._runner.run(program, reducer, totals.add, self.engine, cancelled), totals
 
 
 @dataclass(frozen=True)
@@ -294,6 +324,12 @@ class Probing:
     objective: Objective[Any]
     directions: Directions
     states: Sequence[BatchState]
+    target: str | None = None
+
+    @property
+    def base(self) -> Plan:
+        """The plan that one layer at a time leaves."""
+        return with_target(self.evaluator.reference_plan, self.target)
 
     @property
     def samples(self) -> int:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from explorer.formats.floats import FloatFormat, widest
 from explorer.graph.graph import Graph
 from explorer.graph.roles import roles_of
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 
 
 class _Event(NamedTuple):

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from explorer.graph.graph import Storage
-from explorer.runtime.compile import CompiledPlan
+from explorer.graph.graph import Graph, Storage
+from explorer.graph.roles import integers_passed, roles_of
+from explorer.runtime.compiled_plan import CompiledPlan
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,21 @@ def bytes_by_layer(compiled: CompiledPlan) -> dict[str, int]:
     for content, owner in compiled.balances.items():
         if owner is not None:
             totals[owner] += len(content)
-    packed = {node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "UnpackCodes"}
-    counted: set[str] = set()
-    for node in graph.nodes:
-        if node.op == "DequantizeLinear" and node.layer is not None:
-            for name in {packed.get(name, name) for name in node.inputs} - counted:
-                if name in graph.weights and name not in compiled.copies:
-                    totals[node.layer] += graph.weights[name].nbytes
-                    counted.add(name)
+    for name, layer in _owners_of_codes(graph).items():
+        if name not in compiled.copies:
+            totals[layer] += graph.weights[name].nbytes
     return totals
+
+
+def _owners_of_codes(graph: Graph) -> dict[str, str]:
+    """Return, for the integers of each quantised weight, the first layer that scales them."""
+    scaled_by: dict[str, str] = {}
+    floats = roles_of(graph).floats
+    for node in reversed(graph.nodes):
+        if node.layer is not None:
+            # An integer product's sums arrive through a Cast.
+            read = node.inputs if node.op in ("DequantizeLinear", "Mul") else ()
+            scaled_by |= dict.fromkeys(read, node.layer)
+        elif (layer := scaled_by.get(node.outputs[0])) and floats.isdisjoint(node.inputs):
+            scaled_by |= dict.fromkeys(integers_passed(node, graph), layer)
+    return {name: layer for name, layer in scaled_by.items() if name in graph.weights}

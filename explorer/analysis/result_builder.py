@@ -11,15 +11,18 @@ from explorer.analysis.diagnostics.output_findings import mismatch_findings
 from explorer.analysis.liveness import Liveness
 from explorer.analysis.memory import Memory, parameter_bytes
 from explorer.analysis.result import Result
+from explorer.errors import listing
 from explorer.objectives.drift import Drift
 from explorer.objectives.outputs import OutputTotals
 from explorer.objectives.parts import WHOLE
 from explorer.runtime.batch_pass import Batch, Shapes
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.engine import Engine
 from explorer.runtime.inference import inference_of
 from explorer.runtime.program import Program
 from explorer.runtime.runner import Run
 from explorer.runtime.worker import Cancel
+from explorer.targets.registry import target_named
 
 
 class ResultBuilder:
@@ -33,13 +36,17 @@ class ResultBuilder:
         shapes: Shapes,
         notes: Sequence[str],
         samples: int,
+        original: Memory | None = None,
     ) -> None:
-        """``reference`` is from the reference's run, and ``shapes`` from its largest batch."""
+        """``reference`` is from the reference's run, and ``shapes`` from its largest batch.
+
+        ``original`` is the memory of a reference with another graph.
+        """
         self._engine, self._batches, self._drift = engine, batches, drift
         self._diagnostics, self._reference, self._samples = diagnostics, reference, samples
         self._notes = *notes, *_reference_notes(reference)
         self._liveness = functools.cache(lambda graph: Liveness(graph, shapes))
-        self._reference_memory = self._memory(engine.worker.reference)
+        self._reference_memory = original or self._memory(engine.worker.reference)
 
     def build(
         self, program: Program, run: Run, totals: OutputTotals, started: float, cancelled: Cancel
@@ -51,7 +58,12 @@ class ResultBuilder:
         findings += mismatch_findings(program.graph, self._drift.ports, totals.mismatches)
         reference = engine.worker.reference
         unmeasured = coverage.narrowed(plan, (reference.plan, reference.graph.plan))
-        notes = *self._notes, *coverage.notes(unmeasured), *engine.calibrator.notes(plan)
+        notes = (
+            *self._notes,
+            *coverage.notes(unmeasured),
+            *engine.calibrator.notes(plan),
+            *_target_notes(program.compiled),
+        )
         return Result(
             seconds=time.perf_counter() - started,
             plan=plan,
@@ -86,6 +98,17 @@ class ResultBuilder:
     def _memory(self, program: Program) -> Memory:
         peak = self._liveness(program.graph).peak(program.compiled)
         return Memory(parameter_bytes(program.compiled), peak)
+
+
+def _target_notes(compiled: CompiledPlan) -> list[str]:
+    if not (name := compiled.plan.target):
+        return []
+    target, graph, reasons = target_named(name), compiled.graph, dict[str, list[str]]()
+    for path, precision in compiled.plan.items():
+        if reason := target.objection(graph, path, precision):
+            reasons.setdefault(reason, []).append(path)
+    parts = "; ".join(f"{reason} ({listing(paths, 3)})" for reason, paths in reasons.items())
+    return [f"The target {name!r} cannot run {parts}, so these figures are not its."] * bool(parts)
 
 
 def _reference_notes(totals: OutputTotals) -> list[str]:

@@ -58,8 +58,21 @@ class Explorer:
 
     @plan.setter
     def plan(self, plan: Mapping[str, object]) -> None:
-        if remark := self._session.apply(self._model.graph.plan.updated(plan)):
+        if remark := self._session.apply(self._editor.loaded.updated(plan)):
             warnings.warn(remark, stacklevel=2)
+
+    @property
+    def target(self) -> str | None:
+        """``"onnxruntime"``, ``"onnx"``, ``"safetensors"``, ``"mxnet"`` or None.
+
+        Runs predict what it will compute, and ``search`` and ``export`` are for it. It is part of
+        the plan, so assigning a plan that has a target sets it too.
+        """
+        return self._editor.plan.target
+
+    @target.setter
+    def target(self, name: str | None) -> None:
+        self._session.retarget(name)
 
     @property
     def pinned(self) -> list[str]:
@@ -161,6 +174,7 @@ class Explorer:
         max_metric_drop: float | None = None,
         max_bytes: float | None = None,
         pinned: str | Iterable[str] = (),
+        minimize: str = "bytes",
         target: str | None = None,
         validate: Any = None,
         validate_labels: Any = None,
@@ -182,8 +196,8 @@ class Explorer:
             max_metric_drop: How far the user's metric, of which more is better, may fall.
             max_bytes: The most bytes of parameters.
             pinned: Layers, containers or globs to pin for this search, besides ``self.pinned``.
-            target: Use only what ``"onnx"``, ``"onnxruntime"``, ``"mxnet"`` or
-                ``"safetensors"`` can take.
+            minimize: ``"bytes"``, or ``"time"`` as measured in the target's runtime.
+            target: The target that the plan is for, or else ``self.target``.
             validate: Other inputs, which certify the plan.
             validate_labels: Their labels.
             headroom: How many times larger a layer's values may grow and still fit its dtype.
@@ -203,6 +217,7 @@ class Explorer:
                 formats=formats,
                 budget=budget,
                 pinned=self._selected(pinned),
+                minimize=minimize,
                 target=target,
                 validate=validate,
                 validate_labels=validate_labels,

@@ -1,6 +1,7 @@
 """Writing a model under a plan, or its report, in the format that the file's name asks for."""
 
 import math
+import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,15 +11,19 @@ from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.result import Result, format_bytes
 from explorer.analysis.search.budget import is_measured
 from explorer.app.naming import name_of
+from explorer.errors import InputError
+from explorer.formats.floats import FLOAT32
 from explorer.gluon.mxnet.writer import SUFFIX
 from explorer.graph.graph import Graph
 from explorer.graph.recast import lossy_formats
 from explorer.importers.models import Model
-from explorer.plan.plan import PLAN_FILE, Plan
+from explorer.plan.plan import PLAN_FILE, Plan, with_target
+from explorer.runtime.compile import reference_plan
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
 from explorer.targets.base import Deployment, Sample, Written
-from explorer.targets.registry import target_of
+from explorer.targets.measurement import Runtime
+from explorer.targets.registry import target_named, target_of
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -33,6 +38,7 @@ class Export:
     notes: tuple[str, ...]  # What will run it, how faithfully, and what the run noted.
     opset: int | None = None  # For ONNX.
     loads_in_onnxruntime: bool | None = None  # For ONNX, if ONNX Runtime is installed.
+    runtime: Runtime | None = None  # What ONNX Runtime measured, if the file ran there.
 
     def __fspath__(self) -> str:
         return str(self.paths[0])
@@ -50,15 +56,36 @@ def export(
     model: Model, evaluator: Evaluator, plan: Plan, path: PathLike, *, overwrite: bool
 ) -> Export:
     check_export(path, overwrite, model.sources)
-    target, run = target_of(path), evaluator.run(plan)
+    target = target_of(path, plan.target)
+    if not target.keeps(plan.target):
+        plan = with_target(plan, None)
+    run = evaluator.run(plan)
     plan, evaluator = run.plan, evaluator.measuring(run.plan)
-    graph = evaluator.engine.deployed(plan, target)
-    first, shapes = evaluator.batches[0], evaluator.shapes
-    sample = Sample(
-        first, run.outputs, run.reference, shapes, evaluator.device, evaluator.first_drift
+    deployment = Deployment(
+        evaluator.engine.deployed(plan, target),
+        _recorded_drift(model, evaluator, run),
+        model.properties,
+        Sample(
+            evaluator.batches,
+            run.outputs,
+            run.reference,
+            evaluator.shapes,
+            evaluator.device,
+            run.drift,
+            evaluator.drift_of,
+        ),
+        lambda: evaluator.engine.deployed(reference_plan(evaluator.graph, FLOAT32), target),
     )
-    deployment = Deployment(graph, _recorded_drift(model, evaluator, run), model.properties, sample)
     return _summary(target.write(deployment, _destinations(path, overwrite, model.sources)), run)
+
+
+def measure(model: Model, evaluator: Evaluator, plan: Plan) -> Export:
+    """Export a plan for its target to a scratch folder, for the sake of the summary."""
+    if plan.target is None:
+        raise InputError('Choose a target first, as in ex.target = "onnxruntime".')
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"model{target_named(plan.target).suffix}")
+        return export(model, evaluator, plan, path, overwrite=False)
 
 
 def report(
@@ -145,4 +172,5 @@ def _summary(written: Written, run: Result) -> Export:
         notes=(*written.notes, *run.notes),
         opset=written.opset,
         loads_in_onnxruntime=written.loads_in_onnxruntime,
+        runtime=written.runtime,
     )

@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from explorer.analysis.evaluator import Dataset, Evaluator, Settings
+from explorer.analysis.original import NOTE, Original
 from explorer.analysis.refinement.refiner import Refiner
 from explorer.app.clusters import Clusters
 from explorer.app.explorer import Explorer
 from explorer.app.session import Session
 from explorer.devices import Device, select_device
-from explorer.errors import InputError, ModelError, PlanError
+from explorer.errors import InputError, PlanError
 from explorer.formats.floats import FLOAT32, FLOAT64, parse_format
 from explorer.gluon.importing import open_block
 from explorer.gluon.mxnet.model import read_symbol_model
 from explorer.graph.graph import Graph
 from explorer.graph.recast import lossy_formats
+from explorer.graph.roles import roles_of
 from explorer.importers.checkpoints.reader import is_json_object
 from explorer.importers.data.binding import ByName, Given
 from explorer.importers.data.preprocessing import Preprocessing, Vocabulary
@@ -44,6 +46,7 @@ from explorer.runtime.engine import Engine
 from explorer.runtime.garbage import rare_full_collections
 from explorer.runtime.worker import LocalWorker
 from explorer.storage.files import PathLike, existing_file, read_bytes
+from explorer.targets.registry import target_named
 
 
 @rare_full_collections()
@@ -55,6 +58,7 @@ def load(
     labels: Any = None,
     calibration: Any = None,
     outputs: str | Sequence[str] | None = None,
+    target: str | None = None,
     metric: Metric | None = None,
     device: str = "auto",
     reference: Any = None,
@@ -78,16 +82,21 @@ def load(
             ``refine``. No figure is measured on it.
         outputs: The names of the outputs on which a plan is judged. By default all are, or a
             sentence-transformers model's pooled embedding.
+        target: The runtime or file format that runs predict, and that ``search`` and ``export``
+            are for: see ``Explorer.target``.
         metric: ``metric(outputs, reference, labels)`` gives a number for one batch, from two
             dicts of arrays and its labels or None. ``result.metric`` is the mean over samples.
         device: ``"cpu"``, ``"gpu"``, or ``"auto"`` for a GPU if one answers.
         reference: ``"float32"`` or ``"float64"``; or the original of a model that was narrowed,
-            as a model or a ``(model, checkpoint)`` pair.
+            as a model or a ``(model, checkpoint)`` pair. Its graph may differ, as after another
+            tool's quantiser, if its inputs and outputs have the same names.
         cache_bytes: The memory for activations and copies of weights that are kept between runs.
             The default is a quarter of what is free.
         revision: The branch, tag or commit of a Hugging Face id.
     """
     chosen = select_device(device)
+    if target is not None:
+        target_named(target)
     if cache_bytes is not None and not (
         isinstance(cache_bytes, numbers.Real) and 0 <= cache_bytes < 2**63
     ):
@@ -108,6 +117,11 @@ def load(
     read = *opened.sources, *wide.sources, *(data or known).sources
     opened = replace(opened, sources=tuple(dict.fromkeys(read)))
     notes = _notes(opened, original, None if data else batches[0])
+    judged, apart = judged_outputs(opened.graph, outputs), None
+    if original is not opened.graph and _structure(original) != _structure(opened.graph):
+        apart = Original(original, opened.graph, judged, chosen)
+        original, plan = opened.graph, reference_plan(opened.graph)
+        notes.append(NOTE)
     with (
         progress("Running the reference"),
         explaining_layout(batches[0], partial(run_reference, opened.graph)),
@@ -118,7 +132,7 @@ def load(
         worker = LocalWorker(opened.graph, original, plan, chosen, room)
         engine = Engine(worker, fitted_to.batches if fitted_to else batches)
         notes += fitted_to.notes if fitted_to else ()
-        settings = Settings(judged_outputs(opened.graph, outputs), metric, source.is_pytorch)
+        settings = Settings(judged, metric, source.is_pytorch, apart)
         evaluator = Evaluator(engine, _dataset(batches, data, notes), settings)
     engine.calibrator.refiner = refiner = Refiner(
         engine,
@@ -132,7 +146,8 @@ def load(
     opened = replace(opened, vocabulary=vocabulary, sources=tuple(dict.fromkeys(read)))
     more_data = partial(_more_data, evaluator, known)
     return Explorer(
-        Session(opened, evaluator, refiner, more_data), Clusters(engine, device, budget)
+        Session(opened, evaluator, refiner, more_data, target or opened.graph.plan.target),
+        Clusters(engine, device, budget),
     )
 
 
@@ -235,12 +250,10 @@ def _reference(
     # A module must be called as it was: by position, or with its None arguments.
     if not (source.is_pytorch and given and _tells_the_call(given[0])):
         given = [dict(batch)]
-    original = source.open(checkpoint, given)[0]
-    if _structure(original.graph) != _structure(opened.graph):
-        raise ModelError(
-            "The reference has another graph than the model. It must be the model that this one "
-            "was cast or exported from."
-        )
+    try:
+        original = source.open(checkpoint, given)[0]
+    except InputError as error:
+        raise InputError(f"In the reference: {error}") from error
     return original, reference_plan(original.graph)
 
 
@@ -256,6 +269,12 @@ def _structure(graph: Graph) -> list[object]:
     return [*nodes, *((port.name, port.tensor) for port in (*graph.inputs, *graph.outputs))]
 
 
+def _is_quantised(graph: Graph) -> bool:
+    """Whether another tool has turned some weights into codes."""
+    integer_ops = ("QLinearConv", "QLinearMatMul")
+    return bool(roles_of(graph).codes) or any(node.op in integer_ops for node in graph.nodes)
+
+
 def _notes(model: Model, reference: Graph, random: Batch | None) -> list[str]:
     notes = list(model.notes)
     if random:
@@ -264,7 +283,7 @@ def _notes(model: Model, reference: Graph, random: Batch | None) -> list[str]:
             f"The inputs are random, from a fixed seed: {shapes}. Real data can drift more, or "
             "overflow, so pass inputs before you choose a plan."
         )
-    if narrow := lossy_formats(reference):
+    if narrow := lossy_formats(reference) or ["quantised"] * _is_quantised(reference):
         measured = model.exported_drift if reference is model.graph else None
         earlier = (
             ""

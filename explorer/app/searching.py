@@ -14,13 +14,15 @@ from explorer.analysis.search.preparing import Preparer
 from explorer.analysis.search.result import SearchResult
 from explorer.analysis.search.search import Search, objective_for
 from explorer.analysis.search.split import split
+from explorer.analysis.search.timing import Timer
 from explorer.analysis.search.trials import Report
 from explorer.analysis.sensitivity.sensitivity import Formats, named_formats
 from explorer.errors import InputError, PlanError, listing
 from explorer.formats.floats import FLOAT32, FLOAT64
-from explorer.plan.plan import Plan
+from explorer.plan.plan import Plan, with_target
 from explorer.plan.precision import Precision, changed, keeps_dtype
 from explorer.runtime.worker import Cancel
+from explorer.targets.base import Target
 from explorer.targets.registry import formats_of, target_named
 
 MoreData = Callable[[Any, Any], Evaluator]  # The same model, on other inputs and labels.
@@ -31,6 +33,7 @@ class Request:
     formats: object
     budget: Budget
     pinned: frozenset[str]
+    minimize: str = "bytes"
     target: str | None = None
     validate: Any = None
     validate_labels: Any = None
@@ -59,6 +62,8 @@ def search(
     request.budget.check_searchable()
     if not isinstance(request.refine, bool):
         raise InputError(f"refine must be True or False, not {request.refine!r}.")
+    target = None if request.target is None else target_named(request.target)
+    by_time = _is_by_time(request, target)
     formats = _formats(evaluator, request)
     _check_measurable(evaluator, request.budget, "labels= to load")
     evaluators = [evaluator]
@@ -89,7 +94,25 @@ def search(
     prepared = Preparer(evaluator, ranging, refiner if request.refine else None, cancelled, report)
     objective = objective_for(evaluators[0], request.budget)
     given = evaluators, choices, formats, request.budget, objective, parts, prepared
-    return Search(*given, cancelled, report).run()
+    timer = Timer(evaluator, target, prepared) if target and target.can_time else None
+    return Search(*given, cancelled, report, timer, by_time).run()
+
+
+def _is_by_time(request: Request, target: Target | None) -> bool:
+    if request.minimize not in ("bytes", "time"):
+        raise InputError(f"minimize must be 'bytes' or 'time', not {request.minimize!r}.")
+    if request.minimize == "bytes":
+        return False
+    if request.budget.max_bytes is not None:
+        raise InputError(
+            "minimize='time' needs a budget of error, such as max_drift, not max_bytes."
+        )
+    if not (target and target.can_time):
+        raise InputError(
+            "minimize='time' measures plans in a runtime. It needs the target 'onnxruntime', and "
+            "ONNX Runtime installed."
+        )
+    return True
 
 
 def _check_measurable(evaluator: Evaluator, budget: Budget, labels: str) -> None:
@@ -127,8 +150,15 @@ def _choices(
     def allowed(path: str, precision: Precision) -> bool:
         return target is None or not target.objection(graph, path, precision)
 
-    headroom = checked_headroom(request.headroom)
-    choices = Choices(evaluators, formats, plan, pinned, headroom, allowed)
+    # Unless the user names formats, no layer gets one that its runtime would be slow with.
+    is_default = formats.keys() == named_formats(formats_of(request.target)).keys()
+
+    def offered(path: str, precision: Precision) -> bool:
+        is_slow = target and is_default and not target.is_quick(graph, path, precision)
+        return allowed(path, precision) and not is_slow
+
+    headroom, start = checked_headroom(request.headroom), with_target(plan, request.target)
+    choices = Choices(evaluators, formats, start, pinned, headroom, offered)
     if beyond := [path for path in plan if not allowed(path, choices.base[path])]:
         remedy = "Change or unpin them" if pinned.issuperset(beyond) else "Choose another target"
         raise PlanError(

@@ -25,18 +25,25 @@ from explorer.plan.editor import PlanEditor
 from explorer.plan.plan import Plan, with_refinement, without_ranges
 from explorer.runtime.worker import Cancel, never
 from explorer.storage.files import PathLike
+from explorer.targets.registry import target_named
 
 
 class Session:
     """A model with its evaluator, the plan in force, and the history of what has been run."""
 
     def __init__(
-        self, model: Model, evaluator: Evaluator, refiner: Refiner, more_data: searching.MoreData
+        self,
+        model: Model,
+        evaluator: Evaluator,
+        refiner: Refiner,
+        more_data: searching.MoreData,
+        target: str | None,
     ) -> None:
         self._refiner = refiner
         self.model, self.evaluator, self._more_data = model, evaluator, more_data
+        self.check_target(target)
         self.name, self.history = name_of(model), History()
-        self.editor = PlanEditor(model.graph.plan, evaluator.engine.calibrator.with_ranges)
+        self.editor = PlanEditor(model.graph.plan, evaluator.engine.calibrator.with_ranges, target)
 
     @property
     def has_work(self) -> bool:
@@ -45,12 +52,27 @@ class Session:
 
     def apply(self, plan: Plan) -> str | None:
         """Put a whole plan in force. Return a sentence if pins kept some layers from it."""
+        self.check_target(plan.target)
         if self.evaluator.engine.calibrator.needs_fitting(plan):
             self._refiner.data  # noqa: B018  It raises if there is too little.
         found = self.history.found
         searched = (found.plan, *(point.plan for point in found.frontier)) if found else ()
         is_searched = any(self.editor.are_equal(plan, each) for each in searched)
         return self.editor.apply(plan, is_searched=is_searched)
+
+    def check_target(self, name: object) -> None:
+        if name is not None and not target_named(name).takes(self.model.graph):
+            raise InputError(f"The target {name!r} cannot hold this model's operators.")
+
+    def retarget(self, name: str | None) -> None:
+        """Make runs follow a target, and searches and exports too. Undo takes it back."""
+        self.check_target(name)
+        if name != self.editor.plan.target:
+            self._update_history(lambda history: replace(history, sensitivities={}))
+            self.editor.retarget(name)
+
+    def measure(self, plan: Plan) -> exporting.Export:
+        return exporting.measure(self.model, self.evaluator, plan)
 
     def resume(self, earlier: "Session") -> None:
         """Continue a session of the same model on other inputs, and measure its kept plans anew."""
@@ -96,7 +118,7 @@ class Session:
         objective: str = DRIFT,
     ) -> Errors:
         drifts = sensitivity(
-            self.evaluator.probing(self._objective(objective)),
+            self.evaluator.probing(self._objective(objective), target=self.editor.plan.target),
             named_formats(formats),
             exact=exact,
             cancelled=cancelled,
@@ -115,6 +137,7 @@ class Session:
         plan = self.editor.plan
         if self.evaluator.engine.calibrator.needs_fitting(plan):
             plan = with_refinement(plan, Refinement())
+        fields["target"] = fields.get("target") or plan.target
         request = searching.Request(pinned=self.editor.pinned.union(pinned), **fields)
         found = searching.search(
             self.evaluator, plan, request, self._more_data, self._refiner, cancelled, report

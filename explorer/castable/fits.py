@@ -15,7 +15,7 @@ from explorer.graph.operands import Place
 from explorer.graph.weight_uses import uses_of
 from explorer.plan.calibration import METHODS
 from explorer.quantize.fit import Fit
-from explorer.runtime.compile import compile
+from explorer.runtime.compile import compile_formats
 
 Names = Mapping[bytes, str]  # The tensor that holds each set of factors.
 Tensors = Mapping[str, np.ndarray]
@@ -57,7 +57,7 @@ def fits_to_json(fits: Sequence[Fit], names: Names) -> list[dict[str, Any]]:
 
 def fits_from_json(entries: Any, factors: Tensors, graph: Graph) -> list[Fit]:
     """Rebuild the fits. Inconsistent ones raise ValueError, KeyError or TypeError."""
-    fits, steps = [], compile(graph, graph.plan).steps if entries else ()
+    fits, steps = [], compile_formats(graph, graph.plan).steps if entries else ()
     for entry in entries:
         formats: dict[tuple[int, int], QuantFormat | None] = {}
         inputs = {}

@@ -17,7 +17,7 @@ from explorer.graph.graph import Storage
 from explorer.graph.recast import stored_as
 from explorer.quantize.scales import Scales
 from explorer.quantize.tensor import QuantizedTensor
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 
 Tensors = dict[str, np.ndarray]
 Entries = dict[str, dict[str, Any]]  # For each tensor that is not simply a weight: what it is.

@@ -23,6 +23,8 @@ class QuantLayout:
     low: float = 0
     balance: Balance | None = None  # The tensor is rounded with its channels rescaled by it.
     fit: str = ""  # Tells a refined weight from the one that is rounded to nearest.
+    # Whether the sums of neighbouring codes must fit 8 bits too: see `quantize.pairs`.
+    paired: bool = False
 
     @classmethod
     def of_weight(cls, fmt: QuantFormat, summed: Shape) -> "QuantLayout":
@@ -38,7 +40,9 @@ class QuantLayout:
 
     @property
     def unrefined(self) -> "QuantLayout":
-        return replace(self, balance=None, fit="") if self.balance or self.fit else self
+        """The layout as a file states it, without how its codes and scales were chosen."""
+        is_plain = not (self.balance or self.fit or self.paired)
+        return self if is_plain else replace(self, balance=None, fit="", paired=False)
 
     @property
     def has_channels(self) -> bool:
@@ -97,4 +101,4 @@ class QuantLayout:
 
     def __repr__(self) -> str:
         fields = self.format.key, self.axes, self.range, self.low, self.balance, self.fit
-        return f"QuantLayout{fields}"
+        return f"QuantLayout{(*fields, self.paired)}"

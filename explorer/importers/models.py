@@ -49,6 +49,7 @@ def with_export(model: Model, saved: Checkpoint, optional: str | None = None) ->
             {**graph.plan, **exported.plan},
             upcasts=exported.plan.upcasts,
             calibration=replace(calibration, refinement=refinement),
+            target=exported.plan.target,
         )
         weights = {**graph.weights, **exported.weights}
         graph = replace(recast(graph, plan), weights=weights, prequantized=exported.prequantized)

@@ -29,6 +29,8 @@ class Calibration:
     fingerprint: str = ""  # Of the weights and the percentile with which the ranges were measured.
     ranges: Ranges = field(default_factory=dict, hash=False)
     refinement: Refinement = Refinement()
+    # Of each convolution of a layer, where the target's kernel rounds its result to 8 bits.
+    outputs: Ranges = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         given: object = self.percentile

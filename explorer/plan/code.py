@@ -29,6 +29,8 @@ def as_code(plan: Plan, loaded: Plan, pinned: Set[str] = frozenset()) -> str:
     settable = {name: layers for name, layers in patterns.items() if upcasts.isdisjoint(layers)}
 
     lines = ['ex.unpin("*")', "ex.reset()"] if pinned else ["ex.reset()"]
+    if plan.target or loaded.target:
+        lines.append(f"ex.target = {plan.target and _quoted(plan.target)}")
     for pattern, precision in _fewest_calls(settable, plan, changed - upcasts):
         lines.append(_set(pattern, [precision.dtype.name], precision))
     for path in filter(upcasts.__contains__, plan):

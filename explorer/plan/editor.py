@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from explorer.errors import PlanError, listing
 from explorer.plan.code import as_code
-from explorer.plan.plan import Plan, same_formats
+from explorer.plan.plan import Plan, same_formats, with_target
 
 
 class _Step(NamedTuple):
@@ -19,9 +19,11 @@ class _Step(NamedTuple):
 class PlanEditor:
     """Changes the plan in force, from any thread. No change reaches a pinned layer."""
 
-    def __init__(self, loaded: Plan, calibrated: Callable[[Plan], Plan]) -> None:
+    def __init__(
+        self, loaded: Plan, calibrated: Callable[[Plan], Plan], target: str | None
+    ) -> None:
         self._loaded, self._calibrated = loaded, calibrated
-        self._steps, self._lock = [_Step(loaded)], threading.RLock()
+        self._steps, self._lock = [_Step(with_target(loaded, target))], threading.RLock()
         self._pinned = set[str]()
         self.on_change: Callable[[], None] = lambda: None
 
@@ -29,6 +31,11 @@ class PlanEditor:
     def plan(self) -> Plan:
         """The plan in force. It may lack its ranges, so compare it with ``are_equal``."""
         return self._steps[-1].plan
+
+    @property
+    def loaded(self) -> Plan:
+        """The plan that the model came with, for the target in force."""
+        return with_target(self._loaded, self.plan.target)
 
     @property
     def pinned(self) -> frozenset[str]:
@@ -47,13 +54,13 @@ class PlanEditor:
     @property
     def can_reset(self) -> bool:
         with self._lock:
-            return not self.are_equal(self._with_pins_held(self._loaded), self.plan)
+            return not self.are_equal(self._with_pins_held(self.loaded), self.plan)
 
     def are_equal(self, a: Plan, b: Plan) -> bool:
         """Whether two plans are equal once each has just the ranges that it needs."""
         # Ranges take a run to measure, so the cheap tests come first.
         settings = {(x.calibration.percentile, x.calibration.refinement.methods) for x in (a, b)}
-        if len(settings) > 1 or not same_formats(a, b):
+        if len(settings) > 1 or a.target != b.target or not same_formats(a, b):
             return False
         return a.calibration == b.calibration or self._calibrated(a) == self._calibrated(b)
 
@@ -80,9 +87,12 @@ class PlanEditor:
                 self._push(plan, plan.differences(start))
         return is_due
 
+    def retarget(self, target: str | None) -> None:
+        self.change(lambda plan: with_target(plan, target))
+
     def reset(self) -> None:
         with self.editing():
-            self._push(self._with_pins_held(self._loaded), ())
+            self._push(self._with_pins_held(self.loaded), ())
 
     def pin(self, paths: Iterable[str], pinned: bool) -> None:
         with self.editing():
@@ -121,7 +131,12 @@ class PlanEditor:
             return plan
         held = plan.updated({path: current[path] for path in moved})
         if upcasts := current.upcasts.intersection(moved):
-            return Plan(held, upcasts=held.upcasts | upcasts, calibration=held.calibration)
+            return Plan(
+                held,
+                upcasts=held.upcasts | upcasts,
+                calibration=held.calibration,
+                target=held.target,
+            )
         return held
 
     def _toggle_pins(self, paths: Iterable[str]) -> None:

@@ -30,7 +30,7 @@ class Plan(Mapping[str, Precision]):
 
     A plan written by hand may use containers and globs, of which later ones win:
     ``Plan({"*": "float16", "head": "float32"})``. Equal plans have the same calibration
-    too, and so give equal results.
+    and target too, and so give equal results.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Plan(Mapping[str, Precision]):
         *,
         upcasts: Iterable[str] = (),
         calibration: Calibration = _UNCALIBRATED,
+        target: str | None = None,
     ) -> None:
         if not isinstance(layers, Mapping):
             raise PlanError(f"A plan maps layer paths to dtypes, but got {type(layers).__name__}.")
@@ -50,6 +51,12 @@ class Plan(Mapping[str, Precision]):
         self._upcasts: frozenset[str] | None = named  # None until it is next asked for.
         self._other_upcasts = named.difference(precisions)  # Beneath a container or a glob.
         self._calibration: Calibration | Callable[[], Calibration] = calibration
+        self._target = target
+
+    @property
+    def target(self) -> str | None:
+        """The runtime or file format that it is for, whose arithmetic a run follows."""
+        return self._target
 
     @property
     def upcasts(self) -> frozenset[str]:
@@ -104,6 +111,7 @@ class Plan(Mapping[str, Precision]):
             plan._upcasts = None
         if wanted.calibration != _UNCALIBRATED:
             plan._calibration = wanted.calibration
+        plan._target = wanted.target or self.target
         return plan
 
     def select(self, pattern: str) -> list[str]:
@@ -151,8 +159,10 @@ class Plan(Mapping[str, Precision]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return NotImplemented
-        return same_formats(self, other) and (
-            self._calibration is other._calibration or self.calibration == other.calibration
+        return (
+            self.target == other.target
+            and same_formats(self, other)
+            and (self._calibration is other._calibration or self.calibration == other.calibration)
         )
 
     def __copy__(self) -> "Plan":
@@ -167,7 +177,7 @@ class Plan(Mapping[str, Precision]):
         return hash(frozenset(zip(self, self._entries, strict=True)))
 
     def __repr__(self) -> str:
-        return f"<Plan: {describe(self)}>"
+        return f"<Plan{f' for {self.target}' * bool(self.target)}: {describe(self)}>"
 
 
 def describe(plan: Plan) -> str:
@@ -177,7 +187,7 @@ def describe(plan: Plan) -> str:
 
 
 def same_formats(a: Plan, b: Plan) -> bool:
-    """Whether two plans are equal, their calibration aside."""
+    """Whether two plans are equal, their calibration and target aside."""
     return len(a) == len(b) and a._other_upcasts == b._other_upcasts and not a.differences(b)
 
 
@@ -194,6 +204,13 @@ def with_calibration(plan: Plan, calibration: Calibration | Callable[[], Calibra
     return plan
 
 
+def with_target(plan: Plan, target: str | None) -> Plan:
+    if plan.target != target:
+        plan = copy.copy(plan)
+        plan._target = target
+    return plan
+
+
 def with_refinement(plan: Plan, refinement: Refinement) -> Plan:
     return with_calibration(plan, dataclasses.replace(plan.calibration, refinement=refinement))
 
@@ -206,12 +223,12 @@ def without_ranges(plan: Plan, percentile: float | None = None) -> Plan:
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
-    return serialization.to_document(plan, plan.upcasts, plan.calibration)
+    return serialization.to_document(plan, plan.upcasts, plan.calibration, plan.target)
 
 
 def plan_from_json(document: Any, *, source: str) -> Plan:
     layers, upcasts, calibration = serialization.from_document(document, source)
-    return Plan(layers, upcasts=upcasts, calibration=calibration)
+    return Plan(layers, upcasts=upcasts, calibration=calibration, target=document.get("target"))
 
 
 def _precision(path: str, value: object) -> Precision:

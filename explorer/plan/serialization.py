@@ -10,7 +10,7 @@ from typing import Any
 
 from explorer.errors import CorruptFileError, PlanError, did_you_mean
 from explorer.formats.presets import find_quant_format, unknown_format
-from explorer.plan.calibration import METHODS, Calibration, Refinement
+from explorer.plan.calibration import METHODS, Calibration, Ranges, Refinement
 from explorer.plan.precision import Precision, keeps_dtype, narrow_fields
 from explorer.storage.files import PathLike, read_bytes
 
@@ -19,11 +19,14 @@ DEEPEST = 16  # Lists and objects within each other. A plan needs four.
 _TOO_LARGE = f"is over {LARGEST_FILE >> 20} MiB, which is the limit for a plan's file."
 _FORMAT = "precision-explorer-plan"
 _VERSION = 2
-_KEYS = ("format", "version", "layers", "upcasts", "formats", "calibration", "refinement")
+_KEYS = ("format", "version", "target", "layers", "upcasts", "formats", "calibration", "refinement")
 
 
 def to_document(
-    layers: Mapping[str, Precision], upcasts: Collection[str], calibration: Calibration
+    layers: Mapping[str, Precision],
+    upcasts: Collection[str],
+    calibration: Calibration,
+    target: str | None,
 ) -> dict[str, Any]:
     used = {fmt.name: fmt for each in layers.values() for fmt in narrow_fields(each).values()}
     refinement = calibration.refinement
@@ -35,6 +38,7 @@ def to_document(
             "percentile": calibration.percentile,
             "fingerprint": calibration.fingerprint,
             "ranges": dict(calibration.ranges),
+            **({"outputs": dict(calibration.outputs)} if calibration.outputs else {}),
         },
         "refinement": refinement.methods
         and {"methods": list(refinement.methods), "fingerprint": refinement.source},
@@ -42,6 +46,7 @@ def to_document(
     return {
         "format": _FORMAT,
         "version": _VERSION,
+        **({"target": target} if target else {}),
         "layers": {path: _entry(precision) for path, precision in layers.items()},
         **{key: value for key, value in optional.items() if value},
     }
@@ -64,6 +69,8 @@ def from_document(document: Any, source: str) -> tuple[dict[str, Any], list[str]
         raise CorruptFileError(f'{source} needs "layers", a map from layer path to dtype.')
     if not isinstance(upcasts, list) or not all(isinstance(path, str) for path in upcasts):
         raise CorruptFileError(f'"upcasts" in {source} must be a list of layer paths.')
+    if not isinstance(document.get("target"), str | None):
+        raise CorruptFileError(f'"target" in {source} must be a name, such as "onnxruntime".')
     _check_rules(document.get("formats", {}), document["version"], source)
     if document["version"] == 1:
         layers = {path: _upgraded(entry) for path, entry in layers.items()}
@@ -91,7 +98,7 @@ def to_text(document: dict[str, Any]) -> str:
     """Format a plan as JSON with one line for each layer, so that its diffs are short."""
 
     def lines(value: Any, indent: str, key: str = "", parent: str = "") -> str:
-        is_entry = parent in ("layers", "ranges") and len(indent) > 2
+        is_entry = parent in ("layers", "ranges", "outputs") and len(indent) > 2
         if not isinstance(value, dict) or not value or is_entry:
             return json.dumps(value)
         inner = indent + "  "
@@ -164,21 +171,22 @@ def _calibration(given: Any, source: str) -> Calibration:
     where = f'"calibration" in {source}'
     if not isinstance(given, dict):
         raise CorruptFileError(f'{where} must be a map, such as {{"percentile": 99.9}}.')
-    _check_keys(given, ("percentile", "fingerprint", "ranges"), where)
-    fingerprint, ranges = given.get("fingerprint", ""), given.get("ranges", {})
-    if not (
-        isinstance(fingerprint, str)
-        and isinstance(ranges, dict)
-        and all(isinstance(each, list) and all(map(_is_range, each)) for each in ranges.values())
+    _check_keys(given, ("percentile", "fingerprint", "ranges", "outputs"), where)
+    if not isinstance(fingerprint := given.get("fingerprint", ""), str):
+        raise CorruptFileError(f"{where} needs a fingerprint as text.")
+    ranges, outputs = (_ranges(given.get(key, {}), where) for key in ("ranges", "outputs"))
+    return Calibration(given.get("percentile", 100), fingerprint, ranges, outputs=outputs)
+
+
+def _ranges(given: Any, where: str) -> Ranges:
+    if not isinstance(given, dict) or not all(
+        isinstance(each, list) and all(map(_is_range, each)) for each in given.values()
     ):
-        raise CorruptFileError(
-            f"{where} needs a fingerprint as text, and for each layer a list of ranges."
-        )
-    found = {
+        raise CorruptFileError(f"{where} needs for each layer a list of ranges.")
+    return {
         path: tuple(tuple(x) if isinstance(x, list) else x for x in each)
-        for path, each in ranges.items()
+        for path, each in given.items()
     }
-    return Calibration(given.get("percentile", 100), fingerprint, found)
 
 
 def _refinement(given: Any, source: str) -> Refinement:

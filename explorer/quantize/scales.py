@@ -13,6 +13,7 @@ from explorer.formats.balance import Balance
 from explorer.formats.elements import E4M3, TF32_VALUES, Element
 from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout, Shape
+from explorer.quantize.pairs import pairs_of
 
 _PIECE = 1024  # A whole tensor's absmax is taken in pieces, which a GPU does side by side.
 
@@ -115,7 +116,12 @@ def scales_of(device: Device, x: Array, layout: QuantLayout) -> Scales:
     if fmt.has_zero_point:
         below, above = (_absmax(device, part(x, 0), layout) for part in (xp.minimum, xp.maximum))
         return _range_scales(device, below, above, fmt.element)
-    return _RULES[fmt.scale.name](device, _absmax(device, x, layout), fmt.element)
+    absmax = _absmax(device, x, layout)
+    if layout.paired:
+        sums = pairs_of(xp, x, layout).sum(2)
+        sums = device.block_absmax(sums[..., None], sums.shape[1])
+        absmax = xp.maximum(absmax, sums.reshape(absmax.shape))
+    return _RULES[fmt.scale.name](device, absmax, fmt.element)
 
 
 def best_scales(x: np.ndarray, layout: QuantLayout, importance: np.ndarray | None = None) -> Scales:

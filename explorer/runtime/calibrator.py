@@ -22,6 +22,7 @@ from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import Cache
 from explorer.runtime.compile import compile
 from explorer.runtime.executor import Executor
+from explorer.runtime.fusion import chain_ends, rounded_outputs
 from explorer.runtime.observer import Observer
 from explorer.runtime.worker import Cancel, never
 
@@ -29,7 +30,7 @@ _DROPPED_BITS = 16  # Of a float32, which leaves bins less than 1% wide.
 _FINITE_BINS = 0x7F800000 >> _DROPPED_BITS
 
 
-Extremes = Mapping[str, tuple[tuple[float, float] | None, ...]]
+Extremes = Mapping[Place | str, tuple[float, float]]  # Of operands, and of tensors by name.
 Progress = Callable[[float], None]
 
 
@@ -94,8 +95,15 @@ class Calibrator:
         fingerprint = f"{exported or self.weights_fingerprint()} at {given.percentile}"
         kept = given.ranges if given.fingerprint == fingerprint else {}
         ranges = {path: self._ranges_of(plan, path, kept.get(path, ())) for path in fixed}
+        kept = given.outputs if given.fingerprint == fingerprint else {}
+        outputs = {
+            path: kept[path]
+            if _has_ends(kept.get(path, ()), len(ends))
+            else self._outputs(plan, ends)
+            for path, ends in rounded_outputs(self._graph, plan).items()
+        }
         return with_calibration(
-            plan, Calibration(given.percentile, fingerprint, ranges, refinement)
+            plan, Calibration(given.percentile, fingerprint, ranges, refinement, outputs)
         )
 
     def needs_fitting(self, plan: Plan) -> bool:
@@ -115,10 +123,17 @@ class Calibrator:
         has_ends = bool(fmt and fmt.has_zero_point)
         is_usable = all(each is None or isinstance(each, tuple) == has_ends for each in kept)
         if not is_usable or len(kept) != operands_of(self._graph).counts[path]:
-            extremes = self._extremes(plan.calibration.percentile)[path]
+            seen, activations = self._extremes(plan), operands_of(self._graph).activations
+            places = (
+                (i, slot) for i in self._graph.layers[path] for slot in activations.get(i, ())
+            )
+            extremes = map(seen.get, places)
             kept = [x if x is None or has_ends else max(-x[0], x[1]) for x in extremes]
         # Zeros say nothing of a range, though a saved plan may have one from them.
         return tuple(each if each and np.any(each) else None for each in kept)
+
+    def _outputs(self, plan: Plan, names: Sequence[str]) -> tuple[Range, ...]:
+        return tuple(x if x and any(x) else None for x in map(self._extremes(plan).get, names))
 
     def _static_layers(self, plan: Plan) -> list[str]:
         static = [path for path, each in plan.items() if each.inputs and each.inputs.is_static]
@@ -153,7 +168,8 @@ class Calibrator:
             )
         return notes
 
-    def _extremes(self, percentile: float) -> Extremes:
+    def _extremes(self, plan: Plan) -> Extremes:
+        percentile = plan.calibration.percentile
         with self._lock:
             if percentile not in self._measured:
                 self._measured[percentile] = self._cache.retrying(lambda: self._measure(percentile))
@@ -161,24 +177,25 @@ class Calibrator:
 
     def _measure(self, percentile: float) -> Extremes:
         graph, device = self._graph, self._executor.device
-        seen: dict[Place, _Magnitudes] = defaultdict(_Magnitudes)
+        seen: dict[Place | str, _Magnitudes] = defaultdict(_Magnitudes)
 
-        def observe(place: Place, x: Array) -> None:
+        def observe(place: Place | str, x: Array) -> None:
             seen[place].add(device, x, histogram=percentile < 100)
 
         executor = Observer(self._executor, observe)
         # Any format that needs no range marks the operands.
         compiled = compile(graph, self._reference.set("*", inputs="mxfp8"))
-        for batch in self._batches:
-            executor.run(compiled, graph.feeds(batch), [port.tensor for port in graph.outputs])
-        ranges: dict[str, list[tuple[float, float] | None]] = defaultdict(list)
-        for index, slots in operands_of(graph).activations.items():
-            for slot in slots:
-                found = seen.get((index, slot))
-                ranges[str(graph.nodes[index].layer)].append(
-                    found.extremes(percentile) if found else None
-                )
-        return {path: tuple(found) for path, found in ranges.items()}
+        ends, wanted = set(chain_ends(graph).values()), [port.tensor for port in graph.outputs]
+        with device.reporting_shortage():
+            for batch in self._batches:
+                for moment, outputs in executor.walk(compiled, graph.feeds(batch), wanted, True):
+                    if (name := graph.nodes[moment[-1]].outputs[0]) in ends:
+                        observe(name, outputs[0])
+        return {place: each.extremes(percentile) for place, each in seen.items()}
+
+
+def _has_ends(ranges: Sequence[Range], count: int) -> bool:
+    return len(ranges) == count and all(isinstance(each, tuple | None) for each in ranges)
 
 
 class _Magnitudes:

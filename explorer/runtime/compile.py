@@ -1,14 +1,7 @@
-"""Compiling a plan: the format of every tensor of a graph.
+"""Compiling a plan: giving every tensor of a graph its format."""
 
-The executor, the memory model and the writers all read the result, which is why an export behaves
-as the notebook showed.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Protocol
-
-import numpy as np
 
 from explorer.formats.floats import FLOAT32, FLOAT64, FloatFormat, format_of, widest
 from explorer.formats.layout import QuantLayout
@@ -18,50 +11,13 @@ from explorer.graph.roles import roles_of
 from explorer.plan.plan import Plan
 from explorer.quantize.fit import Fit
 from explorer.quantize.tensor import QuantizedTensor
-
-Formats = tuple[FloatFormat | None, ...]
+from explorer.runtime import fusion
+from explorer.runtime.compiled_plan import CompiledPlan, Step
+from explorer.runtime.integer_biases import with_integer_biases
 
 # A convolution sums over neighbours, so what shares a scale there is the whole sample.
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv", "CausalConvWithState")
 _OF_A_SAMPLE = tuple(range(1, 8))
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """The formats of one node's inputs and outputs. None is for what is not read as a float."""
-
-    reads: Formats
-    writes: Formats
-    # By slot, the operands that pass through a narrow format, and then back to the one read.
-    narrows: Mapping[int, QuantLayout]
-    corrections: tuple[str, ...] = ()  # The keys of the fits that changed a bias which it reads.
-
-    def storage(self, slot: int) -> Storage | None:
-        """How the copy of a weight that this input reads is stored."""
-        return self.narrows.get(slot) or self.reads[slot]
-
-
-@dataclass(frozen=True, eq=False)
-class CompiledPlan:
-    graph: Graph
-    plan: Plan  # With its calibration.
-    steps: tuple[Step, ...]  # One for each node.
-    formats: dict[str, FloatFormat]  # Of each float tensor as it is produced, or was loaded.
-    copies: dict[str, tuple[Storage, ...]]  # The formats needed of each float weight.
-    # The weights that are not simply rounded to nearest: from an export, or refined.
-    fitted: Mapping[tuple[str, QuantLayout], QuantizedTensor] = field(default_factory=dict)
-    fits: tuple[Fit, ...] = ()  # Those of the plan that changed something.
-    biases: Mapping[str, np.ndarray] = field(default_factory=dict)  # As those corrected them.
-
-    @property
-    def balances(self) -> dict[bytes, str | None]:
-        """Each different set of balancing factors, with the first layer that needs it."""
-        found: dict[bytes, str | None] = {}
-        for node, step in zip(self.graph.nodes, self.steps, strict=True):
-            for layout in step.narrows.values():
-                if layout.balance:
-                    found.setdefault(layout.balance.content, node.layer)
-        return found
 
 
 class Restrictions(Protocol):
@@ -81,7 +37,14 @@ def compile(
     calibration: RangeSource | None = None,
 ) -> CompiledPlan:
     """Give every tensor its format. Without ``calibration``, the plan's own ranges are used."""
-    plan = calibration.calibrated(plan) if calibration else plan
+    compiled = compile_formats(graph, calibration.calibrated(plan) if calibration else plan)
+    if target:
+        target.check(compiled)
+    return with_integer_biases(fusion.with_kernels(compiled))
+
+
+def compile_formats(graph: Graph, plan: Plan) -> CompiledPlan:
+    """Compile as far as the formats and the fits, without what integer kernels do on top."""
     # A loop's state is as wide as its first value and as what the body feeds back.
     fed_back: dict[str, FloatFormat] = {}
     while True:
@@ -89,12 +52,8 @@ def compile(
         formats = compiled.formats
         found = {state: formats[name] for state, name in graph.feedback.items() if name in formats}
         if all(formats[state] is fmt for state, fmt in found.items()):
-            break
+            return _refined(fusion.with_paired_weights(compiled))
         fed_back = found
-    compiled = _refined(compiled)
-    if target:
-        target.check(compiled)
-    return compiled
 
 
 def _compile(graph: Graph, plan: Plan, fed_back: dict[str, FloatFormat]) -> CompiledPlan:
@@ -110,6 +69,10 @@ def _compile(graph: Graph, plan: Plan, fed_back: dict[str, FloatFormat]) -> Comp
     operands = operands_of(graph) if any(p.weights or p.inputs for p in plan.values()) else None
     for position, node in enumerate(graph.nodes):
         operator, fmt = node.operator, _format_of_node(node, plan, formats)
+        stored_in = fmt
+        if fmt and node.layer is not None:
+            fmt = fusion.computed_in(fmt, plan.target)
+        is_widened = fmt is not stored_in
         if fmt and node.outputs[0] in fed_back:
             fmt = widest((fmt, fed_back[node.outputs[0]]))
         narrows = _narrows(position, node, fmt, plan, operands) if operands and fmt else {}
@@ -117,7 +80,8 @@ def _compile(graph: Graph, plan: Plan, fed_back: dict[str, FloatFormat]) -> Comp
         for slot, name in enumerate(node.inputs):
             read = None if slot in operator.shapes else formats.get(name)
             if read and fmt and operator.reads_values(slot):
-                read = widest((fmt, FLOAT32)) if slot in operator.wide else fmt
+                read = stored_in if is_widened and name in needed and slot not in narrows else fmt
+                read = widest((fmt, FLOAT32)) if slot in operator.wide else read
             if read and name in needed:
                 needed[name][narrows.get(slot, read)] = None
             reads.append(read)
@@ -179,7 +143,7 @@ def _refined(compiled: CompiledPlan) -> CompiledPlan:
     correctors = {name: fit.key for fit in fits for name in fit.biases}
 
     def fitted(name: str, storage: Storage) -> Any:
-        found = weights.get((name, storage)) if isinstance(storage, QuantLayout) else None
+        found = weights.get((name, storage.unrefined)) if isinstance(storage, QuantLayout) else None
         return found.layout if found else storage
 
     for index, (node, step) in enumerate(zip(graph.nodes, compiled.steps, strict=True)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from explorer.devices import CPU, Array, Device
 from explorer.devices.base import StatsRequest
-from explorer.formats.floats import FloatFormat
+from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph, Node, Unit
 from explorer.graph.operands import PROBABILITIES
@@ -18,7 +18,7 @@ from explorer.ops.draws import stream_of
 from explorer.ops.narrow import upcast
 from explorer.ops.sequences import TensorSequence, on_each
 from explorer.quantize.scales import fake_quantize
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.measurements import COMPARED, NARROWED, Measurements
 from explorer.runtime.regions import Event, Follower, Moment, RegionRun
 from explorer.runtime.stored import StoredReader
@@ -160,6 +160,8 @@ class Executor:
                 attributes = {**attributes, "narrow": narrow}
             elif node.inputs[slot] not in self.graph.stored:
                 inputs[slot] = narrow(inputs[slot])
+        if step.kernel.input:
+            inputs[0] = fake_quantize(device, inputs[0], step.kernel.input)
         try:
             outputs = compute(
                 operator,
@@ -174,6 +176,9 @@ class Executor:
         except OPERATOR_ERRORS as error:
             raise failure(_describe(node), inputs, error) from error
 
+        if step.kernel.output:
+            y = device.round(outputs[0], FLOAT32)  # It may be a formula that is yet to be computed.
+            outputs[0] = fake_quantize(device, y, step.kernel.output)
         if late:
             outputs[0] = device.round(outputs[0], late, saturate=True, overwrite=True)
         for position, (name, fmt) in enumerate(zip(node.outputs, step.writes, strict=True)):

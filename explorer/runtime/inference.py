@@ -11,7 +11,7 @@ from explorer.formats.layout import QuantLayout
 from explorer.graph.roles import roles_of
 from explorer.ops.narrow import upcast
 from explorer.runtime.batch_pass import Batch
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.executor import Executor
 from explorer.runtime.measurements import Measurements
 from explorer.runtime.program import Program

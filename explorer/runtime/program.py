@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Hashable
 
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.executor import Executor
 
 
@@ -26,7 +26,13 @@ class Program:
             for index in unit.nodes:
                 step = self.compiled.steps[index]
                 history.append(
-                    _describe(step.reads, step.writes, *step.narrows.items(), step.corrections)
+                    _describe(
+                        step.reads,
+                        step.writes,
+                        *step.narrows.items(),
+                        step.corrections,
+                        step.kernel,
+                    )
                 )
             upstream = b"".join(history)
             if len(unit.nodes) > 1:

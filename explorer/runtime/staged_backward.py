@@ -10,7 +10,7 @@ from typing import NamedTuple
 from explorer.devices import Array
 from explorer.runtime.backward import Backward, Gradients
 from explorer.runtime.batch_pass import Batch, Cancelled
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.executor import Executor
 from explorer.runtime.spill import Spill
 from explorer.runtime.worker import Cancel

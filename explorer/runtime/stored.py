@@ -7,7 +7,7 @@ from explorer.devices.base import StatsRequest
 from explorer.formats.floats import FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.measurements import Measurements
 from explorer.runtime.weights import Weights
 

@@ -16,7 +16,7 @@ from explorer.ops.narrow import upcast
 from explorer.plan.plan import with_refinement
 from explorer.quantize.methods.nearest import nearest
 from explorer.quantize.tensor import QuantizedTensor
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.priority_cache import PriorityCache
 from explorer.storage.mapping import release
 

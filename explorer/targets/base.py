@@ -16,22 +16,28 @@ from explorer.graph.graph import Graph, Node
 from explorer.graph.operands import operands_of
 from explorer.plan.precision import Precision
 from explorer.runtime.batch_pass import Shapes
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.storage.destinations import Destination
+from explorer.targets.measurement import Runtime
 
 Reasons = Mapping[str, Sequence[str]]  # The layers for which each objection holds.
 
 
+Arrays = Mapping[str, np.ndarray]
+
+
 @dataclass(frozen=True)
 class Sample:
-    """The first batch, and what the run gave for it. A writer checks its file against it."""
+    """The inputs, and what the run gave for their first batch. A writer checks its file by them."""
 
-    inputs: Mapping[str, np.ndarray]
-    outputs: Mapping[str, np.ndarray]
-    reference: Mapping[str, np.ndarray]
+    batches: Sequence[Arrays]
+    outputs: Arrays
+    reference: Arrays
     shapes: Shapes  # Of every tensor that any batch reached.
     device: Device
-    drift_of: Callable[[Mapping[str, np.ndarray]], float]  # Of some or all outputs, by name.
+    drift: float  # Of the run.
+    # The drift of some or all outputs, by name, which a function gives for each batch's number.
+    drift_of: Callable[[Callable[[int], Arrays]], float]
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Deployment:
     drift: float  # To record in the file. NaN if it is unknown.
     properties: Mapping[str, str]  # The source file's own metadata.
     sample: Sample
+    float32: Callable[[], Graph]  # The same model in float32, to be timed beside it.
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Written:
     entries: Entries = field(default_factory=dict)  # Which tensors are packed, and their scales.
     opset: int | None = None
     loads_in_onnxruntime: bool | None = None
+    runtime: Runtime | None = None
 
 
 class Target(abc.ABC):
@@ -71,8 +79,27 @@ class Target(abc.ABC):
         """Return those of its destinations that it writes under every plan."""
         return destinations
 
+    def keeps(self, target: str | None) -> bool:
+        """Whether its files behave as a run under this target does."""
+        return target == self.name
+
     def takes(self, graph: Graph) -> bool:
         """Whether it can hold this model under some plan."""
+        return True
+
+    @property
+    def can_time(self) -> bool:
+        """Whether it is a runtime, and that is installed."""
+        return False
+
+    def timed(self, graphs: Sequence[Graph], batch: Arrays, shapes: Shapes) -> list[Runtime]:
+        """Write some deployed graphs as scratch files, and time those in turns."""
+        raise UnsupportedError(
+            f"The target {self.name!r} is a file format, and has no time. Use 'onnxruntime'."
+        )
+
+    def is_quick(self, graph: Graph, layer: str, precision: Precision) -> bool:
+        """False if its runtime would dequantise the layer's weights anew for every batch."""
         return True
 
     def dtype_objection(self, dtype: FloatFormat) -> str | None:

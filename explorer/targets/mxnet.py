@@ -9,7 +9,7 @@ from explorer.formats.quantized import QuantFormat
 from explorer.gluon.mxnet.from_graph import symbol_from_graph
 from explorer.gluon.mxnet.writer import SUFFIX, symbol_destinations, write_export
 from explorer.graph.graph import Graph, Node
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.storage.destinations import Destination
 from explorer.targets.base import Deployment, Reasons, Target, Written
 

@@ -17,10 +17,10 @@ def target_named(name: object) -> Target:
     return TARGETS[name]
 
 
-def target_of(path: PathLike) -> Target:
-    """Return the first target that writes files with this suffix."""
+def target_of(path: PathLike, wanted: str | None = None) -> Target:
+    """Return the target that writes files with this suffix: the wanted one, or else the first."""
     name = as_path(path).name
-    for target in TARGETS.values():
+    for target in sorted(TARGETS.values(), key=lambda each: each.name != wanted):
         if name.lower().endswith(target.suffix):
             return target
     *others, last = dict.fromkeys(target.suffix for target in TARGETS.values())

@@ -17,6 +17,9 @@ class Safetensors(Target):
     def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:
         return [Destination(path, CASTABLE)]
 
+    def keeps(self, target: str | None) -> bool:
+        return True  # The file holds the plan, with its target.
+
     def write(self, deployment: Deployment, destinations: Sequence[Destination]) -> Written:
         content = castable_content(deployment.graph, deployment.drift)
         write_castable(destinations[0], content)

@@ -19,7 +19,7 @@ from explorer.plan.calibration import Calibration, Refinement
 from explorer.runtime.batch_pass import Cancelled
 from explorer.runtime.spill import Spill
 from tests.engine.test_any_format import quick
-from tests.exports.judges import assert_reloads, in_reference, in_runtime, saved
+from tests.exports.judges import as_specified, assert_reloads, in_reference, in_runtime, saved
 from tests.support import drift_of, f32, node, only, onnx_model
 
 W8A8 = {"weights": "int8", "inputs": "uint8"}
@@ -157,7 +157,7 @@ def test_refining_helps_on_unseen_data_and_exports_hold_it(loaded, tmp_path, mod
         written = ex.export(tmp_path / f"refined.{suffix}")
         assert written.bytes == after.memory.parameters
         assert_reloads(ex, written, inputs)
-    (y,) = in_runtime(written, inputs)
+    (y,) = as_specified(written, inputs)
     assert drift_of(y, only(after.outputs)) < 0.2 * drift_of(y, only(after.reference))
 
 

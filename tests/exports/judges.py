@@ -10,12 +10,17 @@ from onnx.reference import ReferenceEvaluator
 import explorer
 
 
-def in_runtime(path, inputs, *, optimised=False):
+def in_runtime(path, inputs, *, optimised=True):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(os.fspath(path), options).run(None, inputs)
+
+
+def as_specified(path, inputs):
+    """For a file that is not for ONNX Runtime, whose optimiser would round the activations too."""
+    return in_runtime(path, inputs, optimised=False)
 
 
 def in_reference(path, inputs):

@@ -22,6 +22,7 @@ from explorer.app.cli import main
 from explorer.plan.plan import PLAN_FILE
 from explorer.storage.destinations import Destination, writing
 from explorer.targets.onnx import saving
+from explorer.targets.onnx.measuring import Check
 from explorer.ui import plots
 from explorer.ui.report import _without_folders
 from tests.support import DATA, ROOT, f32, node, onnx_model
@@ -41,7 +42,7 @@ WRITERS = {
 def _quick_and_in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(plots, "render", lambda _: (b"", b""))
-    monkeypatch.setattr("explorer.targets.onnx.runtime.try_in_runtime", lambda *_: None)
+    monkeypatch.setattr("explorer.targets.onnx.checked.measured", lambda *_: Check([]))
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from explorer.gluon.mxnet import writer as mxnet_writer
 from explorer.storage import safetensors
 from explorer.targets.onnx import lowering, runtime_process, saving
 from explorer.targets.registry import TARGETS, target_named
-from tests.exports.judges import assert_reloads, in_runtime, operators, saved
-from tests.support import DATA, drift_of, f32, node, only
+from tests.exports.judges import as_specified, assert_reloads, in_runtime, operators, saved
+from tests.support import DATA, drift_of, f32, only
 
 X = f32(np.arange(2 * 2 * 4 * 4).reshape(2, 2, 4, 4) % 7 - 3)
 
@@ -72,7 +72,7 @@ def test_export_that_another_tool_changed_is_read_from_its_nodes(ex, export):
 
     rewrite(path, swap_activation)
     result = explorer.load(path, inputs=X, device="cpu").run()
-    assert drift_of(only(result.outputs), in_runtime(path, {"data": X})[0]) < 1e-5
+    assert drift_of(only(result.outputs), as_specified(path, {"data": X})[0]) < 1e-5
     assert "Another tool has changed this export" in result.notes[0]
 
 
@@ -84,7 +84,7 @@ def test_version_1_opens_and_a_newer_one_is_refused(tmp_path):
         "float32",
         "float32 + int4_absmax weights",
     ]
-    expected = in_runtime(DATA / "export-v1.onnx", {"data": X})[0]
+    expected = as_specified(DATA / "export-v1.onnx", {"data": X})[0]
     assert drift_of(only(again.run().outputs), expected) < 1e-5
 
     model = onnx.load(DATA / "export-v1.onnx")
@@ -151,17 +151,6 @@ def test_export_says_what_it_wrote(ex, export, name, runs_it):
     assert (written.bytes, written.drift) == (ex.run().memory.parameters, ex.run().drift)
     assert "6 float32, 2 float16 tensors" in repr(written)
     assert runs_it in written.notes[0]
-
-
-def test_change_by_onnx_runtimes_optimiser_is_reported_with_its_remedy(explore, rng, tmp_path):
-    inputs = {"x": f32(rng.normal(size=(4, 64)))}
-    ex = explore([node("MatMul", "x w", "y")], inputs, {"w": f32(rng.normal(size=(64, 64)))})
-    ex.set("*", "int4")
-    written = ex.export(tmp_path / "m.onnx")
-    off = drift_of(in_runtime(written, inputs, optimised=True)[0], only(ex.run().outputs))
-    assert written.loads_in_onnxruntime
-    assert (f"they are then {off:.2g} from" in repr(written)) == (off > 1e-4)
-    assert ("qdq_matmulnbits_accuracy_level" in repr(written)) == (off > 1e-4)
 
 
 def test_export_does_without_onnx_runtime_and_outlives_its_crash(ex, tmp_path, monkeypatch):

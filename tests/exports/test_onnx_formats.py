@@ -5,7 +5,14 @@ import pytest
 
 import explorer
 from explorer import ExplorerError, FloatFormat, nn
-from tests.exports.judges import assert_reloads, in_reference, in_runtime, operators, saved
+from tests.exports.judges import (
+    as_specified,
+    assert_reloads,
+    in_reference,
+    in_runtime,
+    operators,
+    saved,
+)
 from tests.support import drift_of, f32, mxnet_export, node, only
 
 # The type of the elements in the file, and the opset that brought it.
@@ -58,12 +65,13 @@ def test_narrow_weights_are_stored_so_and_run_as_shown(products, export, name):
     result, written = ex.run(), export(ex)
     model = saved(written)
     types = {x.name: x.DataType.Name(x.data_type) for x in model.graph.initializer}
-    assert {types[name] for name in ("grouped", "up", "batched", "rows", "table")} == {element}
+    assert {types[name] for name in ("grouped", "up", "batched", "rows")} == {element}
+    assert types["table"] == ("INT8" if name == "int8" else element if "fp4" in name else "UINT8")
     assert sum(len(x.raw_data) for x in model.graph.initializer) == result.memory.parameters
     assert (written.bytes, written.dtypes) == (result.memory.parameters, {name: 7, "int64": 1})
     assert (written.opset, written.drift) == (opset, result.drift)
     assert result.drift > 1e-3
-    for judge in [in_runtime] * (opset < 23) + [in_reference] * (opset > 13):
+    for judge in [as_specified] * (opset < 23) + [in_reference] * (opset > 13):
         for got, want in zip(judge(written, inputs), result.outputs.values(), strict=True):
             assert drift_of(got, want) < 1e-5
     assert_reloads(ex, written, inputs)
@@ -80,7 +88,7 @@ def test_quantised_inputs_keep_their_calibrated_scales(products, export, name):
     louder = inputs | {"x": 3 * inputs["x"]}
     for batch, run in ((inputs, ex), (louder, explorer.load(written, inputs=louder, device="cpu"))):
         want = run.run().outputs["y"]
-        assert drift_of(in_runtime(written, batch)[0], want) < ex.run().drift / 5
+        assert drift_of(as_specified(written, batch)[0], want) < ex.run().drift / 5
     assert_reloads(ex, written, inputs)
 
 
@@ -107,7 +115,7 @@ def test_mxnets_resnet_runs_as_shown(export, name):
     batch = {"data": inputs[0][:2]}
     ex = explorer.load(symbol, params, inputs=batch, device="cpu")
     ex.set("*", name)
-    judge, limit = (in_reference, 2 * ex.run().drift) if name == "float16" else (in_runtime, 1e-4)
+    judge, limit = (in_reference, 2 * ex.run().drift) if name == "float16" else (as_specified, 1e-4)
     assert drift_of(judge(export(ex), batch)[0], only(ex.run().outputs)) < limit
 
 
@@ -124,7 +132,7 @@ def test_grouped_transposed_convolution_runs_as_shown(explore, export, rng, name
 def test_export_is_checked_on_the_device_of_the_run(export, device, rng):
     net, inputs = nn.Dense(3), {"data": f32(rng.normal(size=(2, 40)))}
     net.initialize()
-    ex = explorer.load(net, inputs=inputs, device=device)
+    ex = explorer.load(net, inputs=inputs, device=device, target="onnxruntime")
     ex.set("*", "int4")
     assert drift_of(in_runtime(export(ex), inputs)[0], only(ex.run().outputs)) < 1e-5
 
@@ -143,9 +151,7 @@ def test_float8_inputs_survive_onnx_runtimes_optimiser(explore, export, rng, act
     nodes = [node(*activation, "a"), node("MatMul", "a w", "y")]
     ex = explore(nodes, inputs, weights | {"low": f32(0), "high": f32(1)})
     ex.set("*", inputs="float8_e4m3fn")
-    assert (
-        drift_of(in_runtime(export(ex), inputs, optimised=True)[0], only(ex.run().outputs)) < 1e-5
-    )
+    assert drift_of(in_runtime(export(ex), inputs)[0], only(ex.run().outputs)) < 1e-5
 
 
 def test_formats_that_onnx_lacks_are_refused_with_their_layers(products, export, tmp_path):

@@ -12,7 +12,8 @@ from explorer.graph.graph import Unit
 from explorer.graph.roles import roles_of
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Cancelled
-from explorer.runtime.compile import CompiledPlan, compile
+from explorer.runtime.compile import compile
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.measurements import COMPARED, Measurements, Tag
 from explorer.runtime.program import Program
 from explorer.runtime.regions import Follower
@@ -160,7 +161,9 @@ class _IsolatedPass:
     def _alone(self, path: str) -> CompiledPlan:
         plan = self._program.plan
         layers = {**self._replay.reference.plan, path: plan[path]}
-        alone = Plan(layers, upcasts=plan.upcasts & {path}, calibration=plan.calibration)
+        alone = Plan(
+            layers, upcasts=plan.upcasts & {path}, calibration=plan.calibration, target=plan.target
+        )
         return compile(self._graph, alone)
 
 

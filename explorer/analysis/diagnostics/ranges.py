@@ -13,7 +13,7 @@ from explorer.graph.graph import Graph
 from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.ops.narrow import upcast
 from explorer.runtime.batch_pass import Batch
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.measurements import Tag
 from explorer.storage.mapping import release
 

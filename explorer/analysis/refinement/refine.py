@@ -16,7 +16,7 @@ from explorer.objectives.base import Objective
 from explorer.plan.calibration import BALANCE, BIAS, METHODS, ROUNDING, Refinement
 from explorer.plan.plan import Plan, with_refinement
 from explorer.runtime.batch_pass import Cancelled
-from explorer.runtime.compile import compile
+from explorer.runtime.compile import compile_formats
 from explorer.runtime.worker import Cancel
 
 # If all methods together do not help the model, each of the later ones is tried alone.
@@ -50,7 +50,7 @@ def refine(
     plain = engine.calibrator.calibrated(
         with_refinement(plan, Refinement()) if is_refined else plan
     )
-    compiled = compile(evaluator.graph, plain)
+    compiled = compile_formats(evaluator.graph, plain)
     if not any(step.narrows for step in compiled.steps):
         raise PlanError(
             "The plan has no narrow format for weights or inputs, so there is nothing to refine. "

@@ -28,7 +28,8 @@ from explorer.quantize.methods.bias import shifted
 from explorer.quantize.problem import UNSCALED, Candidate, Problem, Scaling
 from explorer.runtime.batch_pass import Batch, Cancelled
 from explorer.runtime.calibrator import Progress
-from explorer.runtime.compile import CompiledPlan, compile
+from explorer.runtime.compile import compile_formats
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.engine import Engine
 from explorer.runtime.padding import Padding
 from explorer.runtime.program import Program
@@ -96,7 +97,9 @@ class Refiner:
     ) -> list[Fit]:
         """Return a fit for each site of some plans with the same methods. Known ones are reused."""
         methods = max((plan.calibration.refinement.methods for plan in plans), key=len, default=())
-        plain = (compile(self._graph, with_refinement(plan, Refinement())) for plan in plans)
+        plain = (
+            compile_formats(self._graph, with_refinement(plan, Refinement())) for plan in plans
+        )
         compiled = {site: each for each in plain for site in sites_of(each)}
         keys = {site: _hash(self.source, methods, site) for site in compiled}
         known = {fit.key: fit for plan in plans for fit in plan.calibration.refinement.fits}
@@ -151,7 +154,7 @@ def _chosen(
     if not problem.is_usable:
         return Candidate()
     weights, scaling = site.layout.format if site.layout else None, UNSCALED
-    if site.inputs and site.inputs.is_scaled and BALANCE in methods:
+    if site.inputs and site.inputs.is_scaled and site.may_rescale and BALANCE in methods:
         if (key := (weights, site.inputs)) not in scalings:
             usable = [each for each in siblings if each.is_usable]
             scalings[key] = best_scaling(usable, *key, compensates=ROUNDING in methods)

@@ -7,7 +7,8 @@ from explorer.formats.layout import QuantLayout
 from explorer.formats.quantized import QuantFormat
 from explorer.graph.operands import Place
 from explorer.graph.weight_uses import Use, uses_of
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
+from explorer.runtime.fusion import convolutions_of_shared_codes
 
 Uses = tuple[Use, ...]
 
@@ -17,6 +18,7 @@ class Site:
     uses: Uses
     layout: QuantLayout | None  # Of the weight.
     inputs: QuantFormat | None = None  # Only where one product has the copy to itself.
+    may_rescale: bool = True  # Whether the activation may get factors, or a range of its own.
 
     @property
     def formats(self) -> dict[Place, QuantFormat | None]:
@@ -35,6 +37,7 @@ def is_exclusive(uses: Uses) -> bool:
 def sites_of(compiled: CompiledPlan) -> Iterator[Site]:
     """Yield what can be refined in a plan that is compiled without any fits."""
     graph, steps = compiled.graph, compiled.steps
+    fixed = convolutions_of_shared_codes(compiled)
     for name, uses in uses_of(graph).of.items():
         copies: dict[QuantLayout | Use, list[Use]] = {}
         for use in uses:
@@ -48,4 +51,6 @@ def sites_of(compiled: CompiledPlan) -> Iterator[Site]:
             is_stored = (name, layout) in compiled.fitted  # By an export, from the original weight.
             is_alike = len({(use.summed_first, use.groups) for use in own}) == 1
             if (layout or (fmt and fmt.is_scaled)) and is_alike and not is_stored:
-                yield Site(tuple(own), layout, fmt)
+                yield Site(
+                    tuple(own), layout, fmt, not (fmt and fmt.is_static and first.node in fixed)
+                )

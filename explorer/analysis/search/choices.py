@@ -15,7 +15,7 @@ from explorer.graph.graph import Graph, Storage
 from explorer.graph.operands import operands_of
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision, changed, keeps_dtype, narrow_fields
-from explorer.runtime.compile import compile
+from explorer.runtime.compile import compile_formats
 
 Allowed = Callable[[str, Precision], bool]
 Picks = Sequence[int]  # For each group, the position of its option.
@@ -131,7 +131,7 @@ class Choices:
 
     def bytes(self, plan: Plan) -> int:
         """Return the bytes of a plan's parameters."""
-        return parameter_bytes(compile(self._graph, plan))
+        return parameter_bytes(compile_formats(self._graph, plan))
 
     def conversions(self, plan: Plan) -> int:
         return sum(plan[writer].dtype is not plan[reader].dtype for writer, reader in self._edges)
@@ -198,7 +198,7 @@ class Choices:
         return followers
 
     def _copies(self, plan: Plan, layers: Collection[str]) -> dict[str, set[tuple[str, Storage]]]:
-        graph, steps = self._graph, compile(self._graph, plan).steps
+        graph, steps = self._graph, compile_formats(self._graph, plan).steps
         return {
             path: {
                 (name, storage)

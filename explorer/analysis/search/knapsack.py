@@ -19,13 +19,20 @@ _OPTIONS = {"mip_rel_gap": 5e-4, "node_limit": 500}  # A time limit would make p
 class Knapsack:
     """Solves for one option a group. Each has a column, with its predicted squared error."""
 
-    def __init__(self, choices: Choices, errors: Sequence[Sequence[float]] | None = None) -> None:
+    def __init__(
+        self,
+        choices: Choices,
+        errors: Sequence[Sequence[float]] | None = None,
+        costs: Sequence[Sequence[float]] | None = None,
+    ) -> None:
+        """With ``costs``, such as times, each option has that in place of its bytes."""
         self._choices, groups = choices, choices.groups
         self._starts = np.cumsum([0, *(len(group.options) for group in groups)])
         self._columns = [range(*pair) for pair in itertools.pairwise(self._starts)]
         options = [option for group in groups for option in group.options]
         self._dtypes = [option.precision.dtype for option in options]
         self._bytes = np.array([option.bytes for option in options], float)
+        self._bytes = np.concatenate([[], *costs]) if costs else self._bytes
         found = np.concatenate([[], *errors]) if errors else np.zeros(len(options))
         self._finite = np.isfinite(found)
         self._errors = np.where(self._finite, found, 0)

@@ -11,7 +11,9 @@ from explorer.analysis.search.trials import Trial
 from explorer.errors import listing
 from explorer.objectives.samplewise import DRIFT
 from explorer.plan.precision import Precision
+from explorer.targets.measurement import Runtime
 
+_SLOWER, _SHORTEST = 1.05, 2e-5  # A ratio and seconds, below which timings are mostly noise.
 _SUGGESTED = ("int8", "int6", "int5", "int4", "int4_g128", "int3", "int2", "int2_g128")
 
 
@@ -69,6 +71,17 @@ def on_margins(best: Trial, certifier: Certifier, split: Split, has_samples: boo
                 f"{FEWEST * 4 // 3} on there is a bound, and more of them give a smaller plan."
             )
     return notes
+
+
+def on_the_time(runtime: Runtime | None, by_time: bool) -> list[str]:
+    if not (runtime and runtime.float32) or by_time:
+        return []
+    if runtime.time < _SLOWER * runtime.float32.time + _SHORTEST:
+        return []
+    return [
+        f"The plan is slower than float32: it takes {runtime.time_ratio:.2g} times as long in "
+        f'{runtime.machine}. For speed, search with minimize="time".'
+    ]
 
 
 def _smaller_formats(choices: Choices, max_bytes: float) -> str:

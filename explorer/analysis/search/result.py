@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from explorer.analysis.result import Result, format_bytes
 from explorer.analysis.search.budget import TITLES
 from explorer.plan.plan import Plan, describe
+from explorer.targets.measurement import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class SearchResult:
     # On "ranking" and "held out" samples, or on "inputs" and "validation".
     drifts: Mapping[str, float]
     notes: tuple[str, ...]
+    runtime: Runtime | None = None  # Its time and kernels, if the target is an installed runtime.
 
     def __repr__(self) -> str:
         memory, reference = self.result.memory.parameters, self.result.reference_memory.parameters
@@ -54,7 +56,8 @@ class SearchResult:
             for name, bound in self.bounds.items()
             if self.held_out
         )
-        return " ".join([summary, *bounds, *self.notes])
+        timing = [repr(self.runtime)] if self.runtime else []
+        return " ".join([summary, *bounds, *timing, *self.notes])
 
 
 def frontier_of(points: Iterable[Point]) -> tuple[Point, ...]:

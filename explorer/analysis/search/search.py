@@ -18,17 +18,21 @@ from explorer.analysis.search.knapsack import Knapsack
 from explorer.analysis.search.preparing import Preparer
 from explorer.analysis.search.result import SearchResult, frontier_of
 from explorer.analysis.search.split import Split
+from explorer.analysis.search.timing import Timer
 from explorer.analysis.search.trials import Report, Trial, Trials
 from explorer.analysis.sensitivity.sensitivity import Formats, estimates
+from explorer.errors import UnsupportedError
 from explorer.objectives.base import Objective
 from explorer.objectives.samplewise import DRIFT, KL
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
 from explorer.runtime.worker import Cancel
+from explorer.targets.measurement import Runtime
 
 _PROBES = 6  # More than for a ranking alone, since the noise in it costs bytes.
 _RETRIES = 2  # After a broken run has ruled some choices out.
 _MOST_RUNS = 12  # Uniform plans, which are only shown, are run while there have been fewer.
+_TIMED = 3
 _TIDYING = 1.02  # So much more squared error is a fair price for fewer conversions.
 
 Passed = tuple[Plan, float]  # With the share of the risk at which it passed.
@@ -46,8 +50,12 @@ class Search:
         prepared: Preparer,
         cancelled: Cancel,
         report: Report,
+        timer: Timer | None,
+        by_time: bool,
     ) -> None:
         """``evaluators`` are of the inputs, and then of any validation data."""
+        self._timer, self._by_time = timer, by_time
+        self._runtimes: dict[Plan, Runtime] = {}
         self._evaluator, self._choices, self._formats = evaluators[0], choices, formats
         self._budget, self._objective, self._split = budget, objective, split
         self._prepared, self._cancelled, self._report = prepared, cancelled, report
@@ -61,6 +69,7 @@ class Search:
         self._screen_dtypes()
         if self._budget.max_bytes is None:
             passed, met = self._within_quality()
+            passed = self._quickest_last(passed) if self._by_time else passed
         else:
             plan = self._within_bytes(self._budget.max_bytes)
             passed, met = [(plan, 1)], self._trials.run(plan).point.bytes <= self._budget.max_bytes
@@ -83,7 +92,7 @@ class Search:
         if not certifier.holds_here(self._base):
             return [(base, 1)], False
         passed: list[Passed] = []
-        smallest = self._choices.plan(Knapsack(self._choices).smallest())
+        smallest = self._choices.plan(Knapsack(self._choices, None, self._costs).smallest())
         if certifier.passes(self._trials.run(smallest), ladder.SMALLEST_SHARE):
             passed.append((smallest, ladder.SMALLEST_SHARE))
         elif smallest != base:
@@ -112,7 +121,27 @@ class Search:
         found = [
             (self._plan_within(x * scale), share) for x, share in ladder.passing(chains, passes)
         ]
+        if self._by_time:
+            return found
         return sorted(found, key=lambda each: -self._trials.run(each[0]).point.bytes)
+
+    def _quickest_last(self, passed: list[Passed]) -> list[Passed]:
+        """Time the boldest plans and the plain one, since a mix costs more than its parts."""
+        timed = dict([passed[0], *passed[-_TIMED:]])
+        self._time(list(timed))
+        return sorted(timed.items(), key=lambda each: -self._runtimes[each[0]].time)
+
+    def _time(self, plans: list[Plan]) -> None:
+        if self._timer and (unknown := [plan for plan in plans if plan not in self._runtimes]):
+            self._report("timing")
+            self._runtimes.update(zip(unknown, self._timer.measure(unknown), strict=True))
+
+    @functools.cached_property
+    def _costs(self) -> list[list[float]] | None:
+        if not (self._timer and self._by_time):
+            return None
+        self._report("timing the formats")
+        return self._timer.costs(self._choices)
 
     def _within_bytes(self, max_bytes: float) -> Plan:
         """Return the plan with the least expected error that fits, or else the smallest."""
@@ -137,17 +166,18 @@ class Search:
     @functools.cached_property
     def _knapsack(self) -> Knapsack:
         """It has the errors to expect of each layer, from the ranking samples alone."""
-        evaluator = self._evaluator
-        plans = [evaluator.reference_plan.set("*", each) for each in self._formats.values()]
+        target = self._choices.base.target
+        probing = self._evaluator.probing(self._objective, self._split.ranking, target)
+        plans = [probing.base.set("*", each) for each in self._formats.values()]
         errors = estimates(
-            evaluator.probing(self._objective, self._split.ranking),
+            probing,
             self._formats,
             self._prepared.all_at_once(plans),
             cancelled=self._cancelled,
             progress=lambda share: self._report(f"sensitivities, {share:.0%}"),
             probes=_PROBES,
         )
-        return Knapsack(self._choices, self._choices.errors(errors))
+        return Knapsack(self._choices, self._choices.errors(errors), self._costs)
 
     @functools.cached_property
     def _plan_within(self) -> Any:
@@ -165,6 +195,11 @@ class Search:
                 shown |= set() if is_allowed else {each}
                 uniform.append(replace(trials.run(each).point, label=name))
         met = met and is_measured(result)
+        try:
+            self._time([plan])
+            on_time = notes.on_the_time(self._runtimes.get(plan), self._by_time)
+        except UnsupportedError as error:
+            on_time = [str(error)]
         measures = list(self._budget.limits) or [self._objective.name]
         bounds = {
             name: certifier.bound(best, name, RISK * share)
@@ -185,7 +220,9 @@ class Search:
             notes=(
                 *notes.on_the_plan(best, self._base, result, choices, self._budget, met),
                 *notes.on_margins(best, certifier, self._split, self._evaluator.has_samples) * met,
+                *on_time,
             ),
+            runtime=self._runtimes.get(plan),
         )
 
     def _drifts(self, trial: Trial) -> dict[str, float]:

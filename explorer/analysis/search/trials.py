@@ -10,7 +10,7 @@ from explorer.analysis.result import Result
 from explorer.analysis.search.choices import Choices
 from explorer.analysis.search.result import Point
 from explorer.objectives.samplewise import DRIFT, Losses
-from explorer.plan.plan import Plan
+from explorer.plan.plan import Plan, same_formats
 from explorer.runtime.worker import Cancel
 
 Report = Callable[[str], None]
@@ -87,7 +87,7 @@ class Trials:
         return is_news
 
     def _started(self, plan: Plan) -> Plan:
-        if plan != self._evaluators[0].reference_plan and plan not in self._counted:
+        if not same_formats(plan, self._evaluators[0].reference_plan) and plan not in self._counted:
             self._counted.add(plan)
             self._report(f"run {self.runs}")
         return self._prepared(plan)

@@ -19,7 +19,8 @@ from explorer.objectives.base import Directions
 from explorer.plan.plan import Plan
 from explorer.runtime.backward import Backward
 from explorer.runtime.batch_pass import Batch, Cancelled
-from explorer.runtime.compile import CompiledPlan, compile
+from explorer.runtime.compile import compile
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
 from explorer.runtime.worker import BatchState, Cancel, LocalWorker

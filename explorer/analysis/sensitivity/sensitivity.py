@@ -68,7 +68,7 @@ def _estimated(
 ) -> Errors:
     evaluator = probing.evaluator
     plans = [
-        evaluator.engine.calibrator.calibrated(evaluator.reference_plan.set("*", each))
+        evaluator.engine.calibrator.calibrated(probing.base.set("*", each))
         for each in (formats.values() if evaluator.graph.layers else ())
     ]
     found = estimates(probing, formats, plans, cancelled=cancelled, progress=progress)
@@ -146,7 +146,7 @@ def _swept(
     evaluator = probing.evaluator
 
     def alone(path: str, name: str) -> Plan:
-        plan = evaluator.reference_plan.set(path, formats[name])
+        plan = probing.base.set(path, formats[name])
         plan = with_calibration(plan, uniform.get(name, plan).calibration)
         return evaluator.engine.calibrator.calibrated(plan)
 

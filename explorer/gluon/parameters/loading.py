@@ -16,6 +16,7 @@ from explorer.gluon.parameters.parameter import Parameter, saturating_cast
 from explorer.gluon.tensors.context import ContextLike, device_for
 from explorer.importers.checkpoints.matching import describe_mismatch, same_values
 from explorer.importers.checkpoints.reader import Checkpoint
+from explorer.plan.plan import with_target
 from explorer.runtime.compile import compile
 from explorer.storage.mapping import detached
 
@@ -117,7 +118,9 @@ def _dtypes_of_packed(checkpoint: Checkpoint) -> dict[str, np.dtype]:
     if graph is None or not packed:
         return {}
     read: dict[str, list[FloatFormat]] = {}
-    for node, step in zip(graph.nodes, compile(graph, graph.plan).steps, strict=True):
+    for node, step in zip(
+        graph.nodes, compile(graph, with_target(graph.plan, None)).steps, strict=True
+    ):
         for name, fmt in zip(node.inputs, step.reads, strict=True):
             if fmt and name in packed:
                 read.setdefault(name, []).append(fmt)

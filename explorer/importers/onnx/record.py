@@ -17,7 +17,14 @@ import onnx
 
 from explorer.castable.file import Castable, Content, castable_from, is_edited
 from explorer.errors import CorruptFileError, ExplorerError
-from explorer.importers.onnx.tensors import CODES, DTYPES, array_of, parse, raw_bytes
+from explorer.importers.onnx.tensors import (
+    CODES,
+    DTYPES,
+    array_of,
+    from_raw_bytes,
+    parse,
+    raw_bytes,
+)
 from explorer.storage.safetensors import OWN_PREFIX
 
 SPARE_BYTES = 2**14  # A tensor that no node reads is kept in the metadata if it is this small.
@@ -73,8 +80,10 @@ def _recorded_tensors(model: onnx.ModelProto, path: Path) -> dict[str, np.ndarra
     def tensor(entry: Mapping[str, Any]) -> np.ndarray:
         if "initializer" in entry:
             array = array_of(initializers[entry["initializer"]], path)
+            if codes := entry.get("codes"):
+                array = from_raw_bytes(raw_bytes(array), DTYPES[codes["type"]], codes["shape"])
             content = raw_bytes(array.T if entry.get("transposed") else array)
-            content = content ^ np.uint8(128) if entry.get("shifted") else content
+            content = content ^ np.uint8(entry["xor"]) if "xor" in entry else content
         else:
             content = np.frombuffer(base64.b64decode(entry["base64"]), np.uint8)
         return content.view(DTYPES[entry["type"]]).reshape(entry["shape"])
@@ -83,7 +92,14 @@ def _recorded_tensors(model: onnx.ModelProto, path: Path) -> dict[str, np.ndarra
         tensors = {name: tensor(entry) for name, entry in json.loads(metadata[_TENSORS]).items()}
     except CorruptFileError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ) as error:
         raise CorruptFileError(f"The list of tensors in {path} is corrupt: {error}.") from error
     return None if is_edited(sorted(tensors.items()), metadata) else tensors
 

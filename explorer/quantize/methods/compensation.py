@@ -12,6 +12,7 @@ import numpy as np
 
 from explorer.devices import CPU
 from explorer.formats.layout import QuantLayout
+from explorer.quantize.pairs import with_fitting_pairs
 from explorer.quantize.problem import Problem, Scaling
 from explorer.quantize.rows import as_matrices, as_weight, weight_balance
 from explorer.quantize.scales import best_scales, scales_of
@@ -69,7 +70,9 @@ def compensated(
             values, sizes, points, across.upper, down and down.upper, element
         )
         codes[group, order] = found.astype(element.dtype)[np.argsort(across.order)].T
-    return QuantizedTensor(use.weight, layout, scales, as_weight(use, codes, weight.shape), True)
+    codes = as_weight(use, codes, weight.shape)
+    codes = with_fitting_pairs(codes, layout) if layout.paired else codes
+    return QuantizedTensor(use.weight, layout, scales, codes, True)
 
 
 def input_feedback(

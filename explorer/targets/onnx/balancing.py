@@ -7,7 +7,7 @@ from explorer.formats.floats import FLOAT32
 from explorer.graph.graph import Node
 from explorer.graph.operands import Place
 from explorer.graph.weight_uses import readers_of, uses_of
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 
 # Scaling a channel of their input by a positive number scales that channel of their output.
 _HOMOGENEOUS = ("Relu", "LeakyRelu", "Identity", "Reshape", "Flatten")
@@ -29,6 +29,12 @@ class Balancing:
         if not compiled.fits:
             return
         self._readers = readers_of(self._graph)
+        self._in_kernels = {  # A convolution's kernel sees to its readers' factors itself.
+            each
+            for index, kernel in compiled.kernels.items()
+            if self._graph.nodes[index].op in ("Conv", "Add")
+            for each in (kernel.chain.nodes if kernel.chain else [index])
+        }
         self._products = {x.node: x for each in uses_of(self._graph).readers.values() for x in each}
         for use in self._products.values():
             operands = use.read_at, (use.node, use.slot or 0)
@@ -52,7 +58,7 @@ class Balancing:
 
     def _is_float32(self, index: int) -> bool:
         step = self._compiled.steps[index]
-        return {*step.reads, *step.writes} <= {FLOAT32, None}
+        return {*step.writes} <= {FLOAT32, None}
 
     def _fold(self, name: str, balance: Balance, axis: int) -> Divided | None:
         """Find the parameters that divide a tensor along an axis, which counts from the end."""
@@ -60,7 +66,7 @@ class Balancing:
         if index is None or name not in self._shapes or not self._is_float32(index):
             return None
         node, shape = self._graph.nodes[index], self._shapes[name]
-        if node.within or len(node.outputs) > 1:
+        if node.within or len(node.outputs) > 1 or index in self._in_kernels:
             return None
 
         def before(slot: int) -> Divided | None:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 import onnx
 
-from explorer.formats.floats import FLOAT16, FLOAT32, FLOAT64, FloatFormat, format_of, widest
+from explorer.formats.floats import FLOAT32, FLOAT64, FloatFormat, format_of, widest
 from explorer.graph.graph import Graph, Node
 from explorer.graph.roles import roles_of
 from explorer.ops.narrow import upcast_dtype
@@ -33,7 +33,7 @@ def supports_dtype(graph: Graph, layer: str, fmt: FloatFormat, *, in_runtime: bo
     if not (is_valid and in_runtime):
         return is_valid
     if importlib.util.find_spec("onnxruntime") is None:
-        return fmt in (FLOAT32, FLOAT16)
+        return fmt is FLOAT32
     return all(_verdict(graph, node, fmt, in_runtime=True) for node in _in_format_of(graph, layer))
 
 
@@ -98,7 +98,9 @@ def _alone(node: Node, dtypes: Sequence[Dtype | None], opset: int) -> onnx.Model
     except NeedsOpset as need:
         return _alone(node, dtypes, need.opset)
     ends = [declared(y) for y in outputs if upcast_dtype(np.dtype(y.dtype)) == y.dtype]
-    body = onnx.helper.make_graph(g.finish(), "probe", [declared(x) for x in inputs if x], ends)
+    body = onnx.helper.make_graph(
+        g.finish(y.name for y in outputs), "probe", [declared(x) for x in inputs if x], ends
+    )
     return model_of(body, opset)
 
 

@@ -3,50 +3,54 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from explorer.castable.file import Content
 from explorer.devices import CPU
 from explorer.errors import ExplorerError, FileAccessError, UnsupportedError, listing
-from explorer.formats.floats import BFLOAT16, FLOAT16, format_of
+from explorer.formats.floats import format_of
 from explorer.graph.graph import Graph
 from explorer.importers.onnx import record
 from explorer.importers.onnx.reader import graph_from_model
-from explorer.ops.narrow import upcast_dtype
 from explorer.runtime.compile import compile
 from explorer.runtime.executor import Executor
 from explorer.storage.destinations import Destination
-from explorer.targets.base import Sample, Written
-from explorer.targets.onnx import runtime
+from explorer.targets.base import Deployment, Sample, Written
 from explorer.targets.onnx.distance import distance_of_one
-from explorer.targets.onnx.model import draft, nodes_of
+from explorer.targets.onnx.measuring import measured
+from explorer.targets.onnx.model import draft
 from explorer.targets.onnx.runtime import Outputs
 from explorer.targets.onnx.saving import needed, saving
+from explorer.targets.onnx.tensorrt import tensorrt_notes
 from explorer.targets.onnx.unpacking import is_foreign
 
 _LEAST_TOLERANCE = 1e-3
 
 
 def write_onnx(
-    destinations: Sequence[Destination], graph: Graph, content: Content, sample: Sample
+    destinations: Sequence[Destination], deployment: Deployment, content: Content, *, compares: bool
 ) -> Written:
-    """Write a graph under its own plan. ``destinations`` are the model's and its data's."""
+    """Write a graph under its own plan. ``destinations`` are the model's and its data's.
+
+    With ``compares``, the model in float32 is timed beside it.
+    """
+    graph, sample = deployment.graph, deployment.sample
     drafted = draft(graph, sample.shapes, content)
     destinations, opset = needed(drafted, destinations), drafted.model.opset_import[0].version
-    path = Path(destinations[0].path)
     expected = _as_declared(graph, sample.outputs)
-    operators = {node.op_type for node in nodes_of(drafted.model.graph.node)}
     with saving(drafted, destinations) as copy:
-        unchecked = _read_back(copy, path, graph, sample, expected)
-        feeds = _feeds(graph, sample)
-        check = runtime.try_in_runtime(copy, graph, feeds, expected, sample.drift_of, operators)
+        unchecked = _read_back(copy, Path(destinations[0].path), graph, sample, expected)
+        check = measured(
+            copy, drafted, sample, expected, deployment.float32() if compares else None
+        )
     formats = drafted.compiled.formats
-    has_float16 = any(formats.get(n.outputs[0]) is FLOAT16 for n in graph.nodes if n.layer)
+    has_own = len(drafted.model.opset_import) > 1
     notes = [
-        f"It is valid ONNX, of opset {opset}.",
+        f"It is valid ONNX, of opset {opset}"
+        + (", with ONNX Runtime's own operators." if has_own else "."),
         *unchecked,
-        *runtime.describe(check, has_float16=has_float16),
+        *check.notes,
+        *tensorrt_notes(drafted.compiled),
     ]
     if rounded := [
         f"{port.name} ({port.dtype})"
@@ -59,8 +63,8 @@ def write_onnx(
         notes.append(
             f"ONNX has no {listing(foreign)}, so a runtime widens those to 8 bits on loading."
         )
-    loads = check.plain.loads if check else None
-    return Written(destinations, content.tensors, notes, content.entries, opset, loads)
+    tensors, entries = content.tensors, content.entries
+    return Written(destinations, tensors, notes, entries, opset, check.runs, check.runtime)
 
 
 def _as_declared(graph: Graph, outputs: Outputs) -> Outputs:
@@ -70,15 +74,6 @@ def _as_declared(graph: Graph, outputs: Outputs) -> Outputs:
         name: CPU.round(outputs[name], fmt) if fmt else outputs[name]
         for name, fmt in formats.items()
     }
-
-
-def _feeds(graph: Graph, sample: Sample) -> list[np.ndarray] | None:
-    """Return ONNX Runtime's inputs, or None if NumPy's own types cannot carry the ports."""
-    dtypes = [port.dtype for port in (*graph.inputs, *graph.outputs)]
-    if any(dtype == BFLOAT16.dtype or upcast_dtype(dtype) != dtype for dtype in dtypes):
-        return None
-    with np.errstate(over="ignore"):
-        return [sample.inputs[port.name].astype(port.dtype) for port in graph.inputs]
 
 
 def _read_back(
@@ -93,7 +88,7 @@ def _read_back(
     try:
         nodes = graph_from_model(model, copy)
         del model
-        feeds = {port.tensor: sample.inputs[port.name] for port in nodes.inputs}
+        feeds = {port.tensor: sample.batches[0][port.name] for port in nodes.inputs}
         wanted = [port.tensor for port in nodes.outputs]
         found = Executor(nodes, sample.device).run(compile(nodes, nodes.plan), feeds, wanted)
         outputs = list(map(sample.device.download, found))

@@ -20,6 +20,7 @@ from explorer.ops import find_operator
 from explorer.targets.onnx import schemas
 from explorer.targets.onnx.schemas import NEWEST, Dtype, Inexpressible, NeedsOpset
 
+MICROSOFT = "com.microsoft"  # The domain of ONNX Runtime's own operators.
 _FLOAT = np.dtype(np.float32)
 # The input that older opsets have as an attribute. It is the last, and its slot is 1.
 _ONCE_ATTRIBUTES = ("axes", "split")
@@ -45,7 +46,6 @@ class NodeEmitter:
         self._shared: ChainMap[Hashable, Value] = ChainMap()
         self._taken = {"", *reserved}
         self._repeats: Counter[str] = Counter()
-        self._read: set[str] = set()
 
     def emit(self, op: str, *inputs: Value | None, **attributes: Any) -> Value:
         return self.emit_all(op, 1, *inputs, **attributes)[0]
@@ -83,19 +83,33 @@ class NodeEmitter:
             raise Inexpressible(reason)
         is_sequence = schemas.makes_sequence(op)
         outputs = [Value(self.name(self.stem), dtype, None, is_sequence) for dtype in dtypes]
-        # Exporters name a node after its module like this, and importers read it so.
-        label = self.name(f"/{self.layer}/{op}" if self.layer else op)
         node = onnx.NodeProto(
-            op_type=op,
-            name=label,
-            input=[x.name if x else "" for x in operands],
-            output=[y.name for y in outputs],
-            attribute=schemas.attribute_protos(op, self.opset, settings),
+            op_type=op, attribute=schemas.attribute_protos(op, self.opset, settings)
         )
-        self.makers.update(dict.fromkeys(node.output, node))
-        self._read.update(node.input)
-        self._nodes.append(node)
+        self._append(node, operands, outputs)
         return outputs
+
+    def add_microsoft(
+        self, op: str, inputs: Sequence[Value | None], dtype: Dtype, **attributes: int
+    ) -> Value:
+        """Add one of ONNX Runtime's own operators."""
+        y, node = (
+            Value(self.name(self.stem), dtype),
+            onnx.helper.make_node(op, [], [], domain=MICROSOFT),
+        )
+        node.attribute.extend(onnx.helper.make_attribute(*each) for each in attributes.items())
+        self._append(node, _without_absent_last(inputs), [y])
+        return y
+
+    def _append(
+        self, node: onnx.NodeProto, inputs: Sequence[Value | None], outputs: Sequence[Value]
+    ) -> None:
+        # Exporters name a node after its module like this, and importers read it so.
+        node.name = self.name(f"/{self.layer}/{node.op_type}" if self.layer else node.op_type)
+        node.input.extend(x.name if x else "" for x in inputs)
+        node.output.extend(y.name for y in outputs)
+        self.makers.update(dict.fromkeys(node.output, node))
+        self._nodes.append(node)
 
     def require(self, opset: int) -> None:
         if opset > self.opset:
@@ -172,14 +186,19 @@ class NodeEmitter:
         self._taken.add(unique)
         return unique
 
-    def finish(self) -> list[onnx.NodeProto]:
-        """Return the nodes of the main graph, after the literals that any graph reads."""
+    def finish(self, wanted: Iterable[str]) -> list[onnx.NodeProto]:
+        """Return the main graph's nodes that lead to some tensors, after the literals they read."""
+        read, nodes = set(wanted), []
+        for node in reversed(self._main):
+            if not read.isdisjoint(node.output):
+                nodes.append(node)
+                read.update(name for each in nodes_of([node]) for name in each.input)
         with self.subgraph() as literals, self.naming(None, "literal"):
             for x in self._literals.values():
-                if x.name in self._read:
+                if x.name in read:
                     self.add("Constant", [], [x.dtype], {"value": x.array})
                     literals[-1].output[0] = x.name
-        return [*literals, *self._main]
+        return [*literals, *reversed(nodes)]
 
     def _typed(self, op: str, inputs: Sequence[Value | None]) -> list[Value | None]:
         """Widen floats until those that must agree do, and the schema takes them."""
@@ -206,6 +225,21 @@ class NodeEmitter:
         return typed
 
 
+def nodes_of(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes_of(attribute.g.node)
+
+
+def _without_absent_last(inputs: Sequence[Value | None]) -> list[Value | None]:
+    operands = list(inputs)
+    while operands and operands[-1] is None:
+        operands.pop()
+    return operands
+
+
 def _dtypes(values: Sequence[Value | None]) -> list[Dtype | None]:
     return [x.dtype if x else None for x in values]
 
@@ -213,9 +247,8 @@ def _dtypes(values: Sequence[Value | None]) -> list[Dtype | None]:
 def _in_form_of(
     op: str, opset: int, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
 ) -> tuple[list[Value | None], dict[str, Any]]:
-    operands, settings = list(inputs), dict(attributes)
-    while operands and operands[-1] is None and op != "Loop":
-        operands.pop()
+    operands = list(inputs) if op == "Loop" else _without_absent_last(inputs)
+    settings = dict(attributes)
     schema = schemas.schema_of(op, opset)
     last = operands[1].array if schema and len(operands) == 2 and operands[1] else None
     if last is not None and last.size:

@@ -1,6 +1,7 @@
 """The weights of an export. They are the castable checkpoint's tensors, in ONNX's types."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from explorer.castable.file import Content
 from explorer.formats.balance import Balance
 from explorer.formats.layout import QuantLayout, Shape
 from explorer.graph.graph import Node, Storage
-from explorer.importers.onnx.tensors import from_raw_bytes, raw_bytes
+from explorer.importers.onnx.tensors import CODES, from_raw_bytes, raw_bytes
 from explorer.ops.helpers import onnx_dtype
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.schemas import Dtype
@@ -19,8 +20,7 @@ class Initializer:
     value: Value
     shape: Shape
     content: np.ndarray  # Of any shape and type. Values of under 8 bits are packed.
-    transposed: bool = False  # From the checkpoint's tensor.
-    shifted: bool = False  # Its int8 codes are uint8 here, with 128 added.
+    form: dict[str, Any]  # How it differs from the checkpoint's tensor, as the record states it.
 
 
 class Initializers:
@@ -32,6 +32,7 @@ class Initializers:
         )
         self._g = g
         self.written: dict[str, Initializer] = {}  # By the keys of the checkpoint.
+        self.names: set[str] = set()  # Those of the initializers.
         self._keys = {
             (entry["of"], entry["format"], tuple(entry.get("axes", ()))): key
             for key, entry in self.entries.items()
@@ -62,18 +63,36 @@ class Initializers:
             return g.shared((balance, shape if balance.groups > 1 else len(shape)), shaped)
 
     def typed(
-        self, key: str, dtype: Dtype, shape: Shape, *, transposed: bool = False, name: str = ""
+        self,
+        key: str,
+        dtype: Dtype,
+        shape: Shape,
+        *,
+        transposed: bool = False,
+        xor: int = 0,
+        as_bytes: Shape | None = None,
+        name: str = "",
     ) -> Value:
-        """Return a tensor as another type or shape. That is the shape after any transposition."""
+        """Return a tensor as another type or shape. That is the shape after any transposition.
+
+        ``xor`` flips bits of each byte, as makes signed codes unsigned. With ``as_bytes``, the
+        result is then declared as bytes of that shape.
+        """
         if key not in self.written:
-            array = self.tensors[key]
-            if shifted := array.dtype == np.int8 and dtype == np.uint8:
-                array = array.view(np.uint8) ^ np.uint8(128)
-            if transposed:
+            array, form = self.tensors[key], dict[str, Any](transposed=transposed)
+            if xor:
+                array, form["xor"] = raw_bytes(array) ^ np.uint8(xor), xor
+            if transposed and (array.dtype, array.shape) == (dtype, shape[::-1]):
+                array = array.T
+            elif transposed:
                 array = raw_bytes(from_raw_bytes(raw_bytes(array), dtype, shape[::-1]).T)
+            if as_bytes:
+                form["codes"] = {"type": CODES[dtype], "shape": shape}
+                dtype, shape = np.dtype(np.uint8), as_bytes
             known = array if (array.dtype, array.shape) == (dtype, shape) else None
             value = Value(self._g.name(name or key), dtype, known)
-            self.written[key] = Initializer(value, shape, array, transposed, shifted)
+            self.names.add(value.name)
+            self.written[key] = Initializer(value, shape, array, form)
         return self.written[key].value
 
     def unpacked(self, node: Node) -> Value:

@@ -270,9 +270,14 @@ def _(
     return g.emit("Resize", x, *geometry, **given)
 
 
-@lowers("Scatter")
+@lowers("Scatter", "ScatterElements", "ScatterND")
 def _(g: NodeEmitter, context: LoweringContext, *inputs: Value, **given: Any) -> Value:
-    return g.emit("ScatterElements", *inputs, **given)
+    """Reduce in float32, as a run does. In 16 bits, ONNX Runtime loads that and then fails."""
+    if given.get("reduction", "none") != "none":
+        inputs = tuple(map(g.widened, inputs))
+    return g.emit(
+        "ScatterND" if context.node.op == "ScatterND" else "ScatterElements", *inputs, **given
+    )
 
 
 @lowers("OneHot")

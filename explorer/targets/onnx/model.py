@@ -1,6 +1,6 @@
 """A deployed graph as an ONNX model, at the lowest opset that serves."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +11,10 @@ from explorer.castable.file import Content
 from explorer.graph.graph import Graph, Node, Port, Shape
 from explorer.importers.onnx import record
 from explorer.importers.onnx.tensors import CODES, raw_bytes, shape_of
-from explorer.runtime.compile import CompiledPlan, compile
+from explorer.runtime.compile import compile
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.targets.base import refusal
-from explorer.targets.onnx.emitter import Value
+from explorer.targets.onnx.emitter import MICROSOFT, Value, nodes_of
 from explorer.targets.onnx.initializers import Initializer
 from explorer.targets.onnx.lowering import Shapes
 from explorer.targets.onnx.regions import declared
@@ -59,7 +60,7 @@ def _draft(writer: Writer, content: Content) -> Draft:
     if writer.refusals:
         raise refusal("ONNX", writer.refusals)
     names = _output_names(writer, outputs)
-    nodes = g.finish()
+    nodes = g.finish({*names, *(port.name for port in graph.outputs)})
     for node in nodes_of(nodes):
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
@@ -79,24 +80,14 @@ def _draft(writer: Writer, content: Content) -> Draft:
         list(map(_tensor, stored.values())),
     )
     model = model_of(body, g.opset)
+    if any(node.domain for node in nodes):
+        model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
     model.producer_name = "precision-explorer"
     _declare_outputs(model, writer)
-    places = {
-        key: {"initializer": each.value.name, "transposed": each.transposed}
-        | ({"shifted": True} if each.shifted else {})
-        for key, each in stored.items()
-    }
+    places = {key: {"initializer": each.value.name, **each.form} for key, each in stored.items()}
     record.write(model, content, places)
     contents = {each.value.name: raw_bytes(each.content) for each in stored.values()}
     return Draft(model, contents, writer.compiled)
-
-
-def nodes_of(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from nodes_of(attribute.g.node)
 
 
 def _output_names(writer: Writer, outputs: Sequence[Value]) -> dict[str, str]:

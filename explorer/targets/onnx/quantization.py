@@ -12,29 +12,21 @@ from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout, Shape
 from explorer.importers.onnx.tensors import CODES
 from explorer.quantize.scales import static_scale
-from explorer.runtime.compile import CompiledPlan
 from explorer.targets.onnx.emitter import NodeEmitter, Value
-from explorer.targets.onnx.initializers import Initializers
+from explorer.targets.onnx.narrow_weights import NarrowWeight
 from explorer.targets.onnx.saturation import saturated
-from explorer.targets.onnx.unpacking import is_foreign, unpacked
 
 _FLOAT = FLOAT32.dtype
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
-def best_transposed(compiled: CompiledPlan) -> set[tuple[str, QuantLayout]]:
-    """Return the narrow weights that every reader transposes.
+class Codes(NamedTuple):
+    """A quantised activation."""
 
-    Runtimes have fast kernels for a product with narrow weights only if nothing comes between.
-    """
-    verdicts: dict[tuple[str, QuantLayout], bool] = {}
-    for node, step in zip(compiled.graph.nodes, compiled.steps, strict=True):
-        for slot, layout in step.narrows.items():
-            if node.inputs[slot] in compiled.graph.weights:
-                copy = node.inputs[slot], layout
-                transposes = (node.op, slot) == ("Gemm", 1) and bool(node.attributes.get("transB"))
-                verdicts[copy] = transposes and verdicts.get(copy, True)
-    return {copy for copy, verdict in verdicts.items() if verdict}
+    values: Value
+    scale: Value
+    zero: Value
+    token_scales: Value | None = None  # Of a dynamic format. They multiply `scale`.
 
 
 class Form(NamedTuple):
@@ -46,68 +38,79 @@ class Form(NamedTuple):
     divisor: Balance | None  # Of its output channels, for the next product's balance.
 
 
-def narrow_weight(
-    g: NodeEmitter,
-    stored: Initializers,
-    key: str,
-    layout: QuantLayout,
-    dtype: FloatFormat,
-    form: Form,
-) -> Value:
+def narrow_weight(g: NodeEmitter, weight: NarrowWeight, dtype: FloatFormat, form: Form) -> Value:
     """Return a weight as its reader gets it, from its elements and their scales."""
     # A loop would repeat this, and ONNX Runtime's optimiser fails on it in any subgraph.
     with g.in_main_graph():
-        y = g.shared((key, form), lambda: _dequantized_weight(g, stored, key, layout, form))
-    scales = [stored.tensors[each] for each in stored.entries[key]["scales"]]
-    scales[0] = scales[0].view(layout.format.scale.dtype)
-    largest = np.prod([abs(scale.astype(np.float64)).max(initial=0) for scale in scales])
+        y = g.shared((weight.key, form), lambda: _dequantized_weight(g, weight, form))
+    layout, largest = weight.layout, weight.largest_scale
     if layout.balance and form.restored:
-        shape = tuple(stored.entries[key]["shape"])
-        balance = _transposed(layout.balance) if form.transposed else layout.balance
-        y = g.emit("Div", y, stored.factors(balance, shape))
+        balance = transposed_balance(layout.balance) if form.transposed else layout.balance
+        y = g.emit("Div", y, weight.stored.factors(balance, weight.shape))
         largest /= float(balance.factors.min())
-    return _rounded(g, y, float(largest), layout, dtype)
+    return in_dtype(g, y, largest, layout, dtype)
 
 
-def narrow_input(
+def scale_and_zero(g: NodeEmitter, layout: QuantLayout, unsigned: bool) -> tuple[Value, Value]:
+    """With ``unsigned``, int8 is written as uint8, which rounds alike."""
+    step, zero = (1.0, 0.0) if layout.range is None else static_scale(layout)
+    if unsigned and layout.format.element.name == "int8":
+        return g.scalar(step, _FLOAT), g.scalar(128, np.uint8)
+    return g.scalar(step, _FLOAT), g.scalar(zero, layout.format.element.dtype)
+
+
+def quantized(
+    g: NodeEmitter, x: Value, layout: QuantLayout, rank: int, factors: Value | None, unsigned: bool
+) -> Codes:
+    """Divide an activation by any factors, and round it. Its readers share the result."""
+    x = g.cast(x, _FLOAT)
+    y = g.shared((x, factors), lambda: g.emit("Div", x, factors)) if factors else x
+
+    def token_scales() -> Value:
+        largest = g.emit(
+            "ReduceMax", g.emit("Abs", y), g.integers(*layout.summed((1,) * rank)), keepdims=1
+        )
+        scales = g.emit("Div", largest, g.scalar(layout.format.element.max, _FLOAT))
+        return g.emit("Max", scales, g.scalar(FLOAT32.smallest_normal, _FLOAT))
+
+    scales = None if layout.range is not None else g.shared((y, layout, "scales"), token_scales)
+    scale, zero = scale_and_zero(g, layout, unsigned)
+
+    def rounded() -> Value:
+        scaled = g.emit("Div", y, scales) if scales else y
+        return g.add("QuantizeLinear", [scaled, scale, zero], [zero.dtype], {})[0]
+
+    return Codes(g.shared((y, layout, "codes"), rounded), scale, zero, scales)
+
+
+def as_floats(g: NodeEmitter, codes: Codes, *, spelled_out: bool) -> Value:
+    """After a DequantizeLinear, ONNX Runtime may quantise a product's float weights on its own."""
+    if not spelled_out or codes.zero.dtype != np.uint8:
+        return g.emit("DequantizeLinear", *codes[:3])
+    centred = g.emit("Sub", g.cast(codes.values, _FLOAT), g.cast(codes.zero, _FLOAT))
+    return g.emit("Mul", centred, codes.scale)
+
+
+def dequantized(
     g: NodeEmitter,
-    x: Value,
+    codes: Codes,
     layout: QuantLayout,
     dtype: FloatFormat,
-    shape: Shape,
-    factors: tuple[Value | None, Value | None],
+    factors: Value | None,
+    spelled_out: bool,
 ) -> Value:
-    """Take an activation through its format and back, with factors before and after."""
-    element, (before, after) = layout.format.element, factors
-    step, zero_point = (1.0, 0.0) if layout.range is None else static_scale(layout)
+    def restored() -> Value:
+        y = as_floats(g, codes, spelled_out=spelled_out)
+        for each in filter(None, (codes.token_scales, factors)):
+            y = g.emit("Mul", y, each)
+        return y
 
-    def rounded(y: Value) -> Value:
-        scale, zero = g.scalar(step, _FLOAT), g.scalar(zero_point, element.dtype)
-        (codes,) = g.add("QuantizeLinear", [y, scale, zero], [element.dtype], {})
-        return g.emit("DequantizeLinear", codes, scale, zero)
-
-    def through() -> Value:
-        y = g.cast(x, _FLOAT)
-        y = g.emit("Div", y, before) if before else y
-        if layout.range is None:
-            axes = g.integers(*layout.summed(shape))
-            scales = g.emit(
-                "Div",
-                g.emit("ReduceMax", g.emit("Abs", y), axes, keepdims=1),
-                g.scalar(element.max, _FLOAT),
-            )
-            scales = g.emit("Max", scales, g.scalar(FLOAT32.smallest_normal, _FLOAT))
-            y = g.emit("Mul", rounded(g.emit("Div", y, scales)), scales)
-        else:
-            y = rounded(y)
-        return g.emit("Mul", y, after) if after else y
-
-    largest = math.inf if layout.range is None else step
+    largest = math.inf if layout.range is None else static_scale(layout)[0]
     largest *= float(layout.balance.factors.max()) if layout.balance else 1
-    return _rounded(g, g.shared((x, layout, factors), through), largest, layout, dtype)
+    return in_dtype(g, g.shared((codes, factors), restored), largest, layout, dtype)
 
 
-def _rounded(
+def in_dtype(
     g: NodeEmitter, y: Value, scale: float, layout: QuantLayout, dtype: FloatFormat
 ) -> Value:
     element = layout.format.element
@@ -116,21 +119,17 @@ def _rounded(
     return g.cast(y, dtype.dtype)
 
 
-def _transposed(balance: Balance) -> Balance:
+def transposed_balance(balance: Balance) -> Balance:
     return replace(balance, axis=1 - balance.axis)
 
 
-def _dequantized_weight(
-    g: NodeEmitter, stored: Initializers, key: str, layout: QuantLayout, form: Form
-) -> Value:
+def _dequantized_weight(g: NodeEmitter, weight: NarrowWeight, form: Form) -> Value:
     g.require(13)
-    transposed, divisor = form.transposed, form.divisor
-    fmt, shape = layout.format, tuple(stored.entries[key]["shape"])
+    transposed, divisor, layout, shape = form.transposed, form.divisor, weight.layout, weight.shape
+    fmt, scale_dtype, stored = layout.format, layout.format.scale.dtype, weight.stored
     if transposed:
         shape, layout = shape[::-1], replace(layout, axes=tuple(1 - a for a in layout.axes))
-        divisor = divisor and _transposed(divisor)
-    first, *second = stored.entries[key]["scales"]
-    scale_dtype = fmt.scale.dtype
+        divisor = divisor and transposed_balance(divisor)
     scale_shape = layout.scale_shape(shape)
     long_axes = [axis for axis, size in enumerate(scale_shape) if size != 1]
     held: Shape = shape
@@ -146,29 +145,17 @@ def _dequantized_weight(
         scale_shape, given["axis"] = (shape[long_axes[0]],), long_axes[0]
 
     is_shifted = form.unsigned and fmt.element.name == "int8"
-    dtype = np.dtype(np.uint8) if is_shifted else fmt.element.dtype
-
-    def codes(name: str, own: Shape) -> Value:
-        if not is_foreign(fmt.element):
-            return stored.typed(name, dtype, own, transposed=transposed)
-        if not (transposed and len(own) == 2):
-            return unpacked(g, stored.plain(name), fmt.element, own)
-        return g.emit(
-            "Transpose", unpacked(g, stored.plain(name), fmt.element, own[::-1]), perm=[1, 0]
-        )
-
-    elements = codes(key, held)
-    scales = stored.typed(first, scale_dtype, scale_shape, transposed=transposed)
-    if second:
-        scales = g.emit("DequantizeLinear", scales, stored.plain(second[0]))
+    elements = weight.codes(held, transposed, offset=128 * is_shifted)
+    scales = weight.scales(scale_shape, transposed)
+    if second := weight.second_scale():
+        scales = g.emit("DequantizeLinear", scales, second)
     elif scale_dtype == np.float16:  # The result would be float16 too.
         scales = g.cast(scales, _FLOAT)
     if divisor:
         along = divisor if len(scale_shape) > 1 else replace(divisor, axis=0)
         scales = g.emit("Div", scales, stored.factors(along, scale_shape or (1,)))
     zeros = g.constant(np.full(scale_shape, 128, np.uint8)) if is_shifted else None
-    if name := stored.entries[key].get("zero_points"):
-        zeros = codes(name, scale_shape)
+    zeros = zeros or weight.zero_points(scale_shape, transposed)
     if scale_shape and "axis" not in given:
         # DequantizeLinear has channels along one axis only.
         one = g.scalar(1, _FLOAT)

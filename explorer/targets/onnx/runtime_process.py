@@ -1,45 +1,82 @@
-"""A script that tries a model in ONNX Runtime. It runs apart, so that a crash loses nothing.
+"""A script that measures models in ONNX Runtime. It runs apart, so that a crash loses nothing.
 
-Its arguments are the model, a folder and modes. It reads ``inputs.npz`` there, if there is one.
-For each mode it prints a line of JSON on loading, and then saves the outputs or prints another.
-A mode is "plain", "optimised", or the session options to switch on, joined by " and ".
+Its arguments are a folder and the models. It reads the batches ``inputs-N.npz`` there, writes
+``outputs-MODEL-N.npz``, and prints its findings as lines of JSON.
 """
 
 import json
+import math
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
+
+_PROFILED = 3  # Runs. The first also allocates memory.
+_TURNS, _MOST_RUNS, _SECONDS = 3, 20, 0.15  # The last two limit each model's turn.
 
 
-def main(model: str, folder: Path, modes: list[str]) -> None:
+def main(folder: Path, models: list[str]) -> None:
     import onnxruntime
 
-    levels = onnxruntime.GraphOptimizationLevel
-    for mode in modes:
+    files = sorted(folder.glob("inputs-*.npz"), key=lambda file: int(file.stem.partition("-")[2]))
+    _report(version=onnxruntime.__version__)
+    onnxruntime.set_default_logger_severity(4)
+    sessions, process = [], psutil.Process()
+    for number, model in enumerate(models):
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        if mode == "plain":
-            options.graph_optimization_level = levels.ORT_DISABLE_ALL
-        elif mode != "optimised":
-            for key in mode.split(" and "):
-                options.add_session_config_entry(key, "1")
-        try:
-            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-            _report(mode=mode, loads=True)
-            if (folder / "inputs.npz").exists():
-                names = [value.name for value in session.get_inputs()]
-                feeds = dict(zip(names, np.load(folder / "inputs.npz").values(), strict=True))
-                np.savez(folder / f"{mode}.npz", *session.run(None, feeds))
-        except Exception as error:  # Its errors have no common base.
-            _report(mode=mode, error=str(error))
-        session = None
+        options.enable_profiling, options.log_severity_level = bool(files), 4
+        options.profile_file_prefix = str(folder / f"profile-{number}")
+        before = process.memory_info().rss
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        _report(model=number, loads=True)
+        if files:
+            feeds = _feeds(session, files[0])
+            for _ in range(_PROFILED):
+                session.run(None, feeds)
+            memory = max(process.memory_info().rss - before, 0)
+            _report(model=number, memory=memory, nodes=_nodes(Path(session.end_profiling())))
+            sessions.append((session, feeds))
+    times = [[_least_time(*each) for each in sessions] for _ in range(_TURNS)]
+    for number, (session, _) in enumerate(sessions):
+        for batch, file in enumerate(files):
+            outputs = session.run(None, _feeds(session, file))
+            np.savez(folder / f"outputs-{number}-{batch}.npz", *outputs)
+        _report(model=number, time=min(each[number] for each in times))
+
+
+def _feeds(session: Any, file: Path) -> dict[str, np.ndarray]:
+    with np.load(file) as saved:
+        return dict(zip((each.name for each in session.get_inputs()), saved.values(), strict=True))
+
+
+def _nodes(profile: Path) -> dict[str, tuple[str, float]]:
+    """Return each node's operator, and its least time in microseconds."""
+    nodes: dict[str, tuple[str, float]] = {}
+    for event in json.loads(profile.read_bytes()):
+        if (name := event["name"].removesuffix("_kernel_time")) != event["name"]:
+            least = min(event["dur"], nodes.get(name, ("", math.inf))[1])
+            nodes[name] = event["args"]["op_name"], least
+    return nodes
+
+
+def _least_time(session: Any, feeds: dict[str, np.ndarray]) -> float:
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < _MOST_RUNS and sum(times) < _SECONDS):
+        started = time.perf_counter()
+        session.run(None, feeds)
+        times.append(time.perf_counter() - started)
+    return min(times)
 
 
 def _report(**facts: Any) -> None:
-    print(json.dumps(facts), flush=True)
+    print(json.dumps({"explorer": facts}), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])
+    try:
+        main(Path(sys.argv[1]), sys.argv[2:])
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        _report(error=str(error))

@@ -9,7 +9,7 @@ import numpy as np
 from explorer.devices import CPU
 from explorer.formats.floats import FloatFormat
 from explorer.graph.roles import roles_of
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.executor import Executor
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 

@@ -50,6 +50,10 @@ def saving(draft: Draft, destinations: Sequence[Destination]) -> Iterator[Path]:
             shutil.move(copy, scratch)
 
 
+def write_unchecked(draft: Draft, path: Path) -> None:
+    _write(draft, *(Path(each.path) for each in needed(draft, onnx_destinations(path))))
+
+
 def _write(draft: Draft, path: Path, data: Path | None = None) -> None:
     model = onnx.ModelProto()
     model.CopyFrom(draft.model)

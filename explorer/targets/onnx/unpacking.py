@@ -18,6 +18,7 @@ def unpacked(g: NodeEmitter, packed: Value, element: Element, shape: Shape) -> V
     bits, count = element.bits, math.prod(shape)
     size = -(-count * bits // 8)
     x = g.cast(packed, np.int32)
+    x = g.emit("Reshape", x, g.integers(-1)) if bits == 4 else x  # Nibbles keep their rows.
     if spare := -size % bits:
         x = g.emit("Concat", x, g.constant(np.zeros(spare, np.int32)), axis=0)
     # Each `bits` bytes hold eight values, and each value lies within two bytes.
@@ -31,6 +32,6 @@ def unpacked(g: NodeEmitter, packed: Value, element: Element, shape: Shape) -> V
     x = g.emit("Div", x, g.constant((1 << shifts).astype(np.int32)))
     half = g.scalar(-element.lowest, np.int32)  # Adding it and taking it away extends the sign.
     x = g.emit("Sub", g.emit("Mod", g.emit("Add", x, half), g.scalar(1 << bits, np.int32)), half)
-    x = g.emit("Reshape", g.cast(x, element.dtype), g.integers(-1))
+    x = g.emit("Reshape", g.cast(x, np.uint8 if element.is_unsigned else np.int8), g.integers(-1))
     x = g.emit("Slice", x, g.integers(0), g.integers(count)) if count % 8 else x
     return g.emit("Reshape", x, g.integers(*shape))

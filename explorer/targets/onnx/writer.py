@@ -11,7 +11,8 @@ from explorer.graph.graph import Node
 from explorer.graph.recast import stored_as
 from explorer.graph.roles import roles_of
 from explorer.importers.onnx.tensors import CODES
-from explorer.runtime.compile import CompiledPlan
+from explorer.runtime.compiled_plan import CompiledPlan
+from explorer.runtime.fusion import ONNXRUNTIME
 from explorer.targets.onnx import (
     mxnet_operators,  # noqa: F401
     products,  # noqa: F401
@@ -21,9 +22,14 @@ from explorer.targets.onnx import (
 from explorer.targets.onnx.balancing import Balancing
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.initializers import Initializers
+from explorer.targets.onnx.kernels import KernelWriter
+from explorer.targets.onnx.lookups import looked_up
 from explorer.targets.onnx.lowering import LoweringContext, Shapes, lower
+from explorer.targets.onnx.narrow_weights import NarrowWeight
+from explorer.targets.onnx.quantization import transposed_balance
 from explorer.targets.onnx.saturation import Saturation, saturated
 from explorer.targets.onnx.schemas import Dtype, Inexpressible, makes_sequence, schema_of
+from explorer.targets.onnx.weight_forms import WeightForms
 
 
 class Writer:
@@ -36,15 +42,18 @@ class Writer:
         self.graph, self.compiled, self.shapes = graph, compiled, shapes
         self.g = NodeEmitter(opset, (port.name for port in (*graph.inputs, *graph.outputs)))
         self.initializers = Initializers(content, self.g)
-        self._balancing = Balancing(compiled, shapes)
+        self.balancing = Balancing(compiled, shapes)
         self.values = {port.tensor: Value(port.name, port.dtype) for port in graph.inputs}
         self.refusals: dict[str, list[str]] = {}  # For each reason, the layers.
         self._saturation = Saturation(compiled)
         self._sequence_dtype = self._dtype_of_sequences()
-        self._transposed = quantization.best_transposed(compiled)
+        self._forms = WeightForms(compiled, self.rank)
+        self._kernels = KernelWriter(self)
         # Without VNNI, ONNX Runtime's products of uint8 and int8 saturate, unlike two uint8's.
+        self._is_for_runtime = graph.plan.target == ONNXRUNTIME
         self._has_uint8_inputs = any(
-            each.inputs and each.inputs.has_zero_point for each in graph.plan.values()
+            each.inputs and (each.inputs.has_zero_point or self._is_for_runtime)
+            for each in graph.plan.values()
         )
         self._has_float8_inputs = any(
             each.inputs and not each.inputs.element.is_integer for each in graph.plan.values()
@@ -52,7 +61,7 @@ class Writer:
 
     def write(self) -> list[Value]:
         """Write every node, and return the outputs in their declared types."""
-        self.write_nodes(unit.nodes[0] for unit in self.graph.units)
+        self.write_nodes(self._forms.needed)
         dtypes = {precision.dtype for precision in self.graph.plan.values()}
         operators = {node.op_type for node in self.g.makers.values()}
         if dtypes - {FLOAT32} and "DequantizeLinear" in operators:
@@ -85,29 +94,54 @@ class Writer:
             # Any copy will do, and a narrow one may not have the weight's shape.
             return g.emit("ConstantOfShape", g.integers(*self.graph.weights[name].shape))
         with g.naming(None, f"{name}_{layout.format if layout else fmt}"):
-            place, stored, balancing = (index, slot), self.initializers, self._balancing
-            restores, divisor = place not in balancing.cancelled, balancing.divided.get(place)
+            place, stored = (index, slot), self.initializers
+            restores = place not in self.balancing.cancelled
+            divisor = self.balancing.divided.get(place)
+            transposed = self._forms.is_transposed(index, slot)
             if layout and fmt and name in self.graph.weights:
-                form = quantization.Form(
-                    (name, layout) in self._transposed, self._has_uint8_inputs, restores, divisor
+                form = quantization.Form(transposed, self._has_uint8_inputs, restores, divisor)
+                return quantization.narrow_weight(g, self.narrow_weight(index, slot), fmt, form)
+            if layout and fmt:
+                codes = self.codes(index, slot)
+                factors = self._factors(index, slot) if restores else None
+                return quantization.dequantized(
+                    g, codes, layout, fmt, factors, self._is_for_runtime
                 )
-                return quantization.narrow_weight(
-                    g, stored, stored.key(name, layout), layout, fmt, form
-                )
-            x = self.converted(name, self._found(name, fmt), fmt)
+            if transposed:
+                key, divisor = stored.key(name, fmt), divisor and transposed_balance(divisor)
+                array = stored.tensors[key]
+                x = stored.typed(key, array.dtype, array.shape[::-1], transposed=True)
+            else:
+                x = self._found(name, fmt)
+            x = self.converted(name, x, fmt)
             if divisor:
                 x = g.emit("Div", x, stored.factors(divisor, self.graph.stored[name].shape))
-            if not (layout and fmt):
-                return x
-            if (rank := self.rank(name)) is None and (layout.balance or layout.range is None):
-                raise Inexpressible(f"{layout.format} inputs that no batch has reached")
-            shape = (1,) * (rank or 0)
-            factors = stored.factors(layout.balance, shape) if layout.balance else None
-            before, after = (
-                None if place in balancing.folded else factors,
-                factors if restores else None,
+            return x
+
+    def codes(self, index: int, slot: int) -> quantization.Codes:
+        """Return an activation that a node reads in a narrow format, as that format's codes."""
+        name, step = self.graph.nodes[index].inputs[slot], self.compiled.steps[index]
+        fmt, layout = step.reads[slot], step.narrows[slot]
+        if held := self._kernels.held(name, layout):
+            return held
+        if (rank := self.rank(name)) is None and (layout.balance or layout.range is None):
+            raise Inexpressible(f"{layout.format} inputs that no batch has reached")
+        with self.g.naming(None, f"{name}_{layout.format}"):
+            x = self.converted(name, self._found(name, fmt), fmt)
+            factors = None if (index, slot) in self.balancing.folded else self._factors(index, slot)
+            return quantization.quantized(
+                self.g, x, layout, rank or 0, factors, self._is_for_runtime
             )
-            return quantization.narrow_input(g, x, layout, fmt, shape, (before, after))
+
+    def narrow_weight(self, index: int, slot: int) -> NarrowWeight:
+        copy = self.graph.nodes[index].inputs[slot], self.compiled.steps[index].narrows[slot]
+        key = self.initializers.key(*copy)
+        return NarrowWeight(self.g, self.initializers, key, copy[1], self._forms.has_one(copy))
+
+    def _factors(self, index: int, slot: int) -> Value | None:
+        balance = self.compiled.steps[index].narrows[slot].balance
+        rank = self.rank(self.graph.nodes[index].inputs[slot]) or 0
+        return self.initializers.factors(balance, (1,) * rank) if balance else None
 
     def converted(self, name: str, x: Value, fmt: FloatFormat | None) -> Value:
         """Take ``x``, which holds the tensor ``name``, to a format as a run does."""
@@ -132,7 +166,14 @@ class Writer:
             return
         step = self.compiled.steps[index]
         writes = step.writes
-        if node.op == "Gemm" and (node.inputs[1], step.narrows.get(1)) in self._transposed:
+        if self._kernels.write(index):
+            return
+        if index in self._forms.lookups:
+            self.values[node.outputs[0]] = self._looked_up(index, node)
+            return
+        if node.op == "Transpose" and self._forms.is_transposed(index, 0):
+            node = replace(node, op="Identity", attributes={})
+        if node.op == "Gemm" and self._forms.is_transposed(index, 1):
             node = replace(node, attributes={**node.attributes, "transB": 0})
         if kept := self._moved_as_it_is(index, node):
             others = (self.read(index, slot) for slot in range(1, len(node.inputs)))
@@ -144,10 +185,20 @@ class Writer:
         for name, y, fmt in zip(node.outputs, outputs, writes, strict=True):
             self.values[name] = self.converted(name, y, fmt)
 
+    def _looked_up(self, index: int, node: Node) -> Value:
+        weight, fmt = self.narrow_weight(index, 0), self.compiled.steps[index].writes[0]
+        indices = self.read(index, 1)
+        assert indices
+        assert fmt
+        rows = looked_up(self.g, weight, indices, self.rank(node.inputs[1]) or 0)
+        return quantization.in_dtype(self.g, rows, weight.largest_scale, weight.layout, fmt)
+
     def _computed(
         self, node: Node, inputs: list[Value | None], writes: tuple[FloatFormat | None, ...]
     ) -> list[Value]:
         g, first = self.g, inputs[0] if inputs else None
+        if node.op == "Identity" and first and first.name in self.initializers.names:
+            return [first]  # Quantisers look for a product's weight among the initializers.
         if node.operator.converts and first and writes[0]:
             return [first if format_of(first.dtype) else g.cast(first, writes[0].dtype)]
         if node.op == "SequenceEmpty" and writes[0]:
