@@ -7,7 +7,6 @@ uniform int8 on the evaluation data.
 """
 
 import argparse
-import math
 import time
 
 import numpy as np
@@ -102,14 +101,14 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--splits", type=int, default=10)
     given = parser.parse_args()
-    print("| Model | Within the budget | Worst | Mean size | Largest | Seconds |")
+    print("| Model | Within the budget | Worst | Mean size | Largest |")
     for name in given.models:
         rows = list(parts[given.part](Data(name), given.splits))
         drifts, sizes, seconds = np.transpose(rows)
         print(
             f"| {name} | {(drifts <= 1).sum()} of {len(rows)} | {drifts.max():.2f} "
-            f"| {sizes.mean():.2f} | {sizes.max():.2f} | {math.ceil(seconds.mean())} |",
-            f"drifts {drifts.round(2)}, sizes {sizes.round(2)}",
+            f"| {sizes.mean():.2f} | {sizes.max():.2f} |",
+            f"drifts {drifts.round(2)}, sizes {sizes.round(2)}, {seconds.mean():.0f} s",
             flush=True,
         )
 

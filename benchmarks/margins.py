@@ -14,7 +14,7 @@ import numpy as np
 from budgets import MODELS
 
 import explorer
-from explorer.analysis.search.certifying import RISK
+from explorer.analysis.search.certifying import RISK, drift_bound
 from explorer.analysis.search.ladder import AROUND_A_LIMIT
 from explorer.runtime.worker import never
 
@@ -25,7 +25,9 @@ def measure(name, rng):
     model, read, _ = MODELS[name]
     ex = explorer.load(model, inputs=read()[0], device="cpu")
     ex.plan = {path: str(rng.choice(["int8", "int6", "int5"])) for path in ex.layers}
-    _, measures = ex._session.evaluator.losses(ex.plan, ["kl"], never)
+    kl = ["kl"] if ex._session.evaluator.answers_with_a_distribution else []
+    _, measures = ex._session.evaluator.losses(ex.plan, kl, never)
+    values = ex._session.evaluator.values_per_sample
     risk = RISK * max(chain.share for chain in AROUND_A_LIMIT)
     for title, losses in measures.items():
         root = 0.5 / losses.power
@@ -33,13 +35,15 @@ def measure(name, rng):
         def drawn(count, losses=losses):
             return losses.of(rng.permutation(losses.count) < count)
 
+        def bound(own, title=title):
+            return drift_bound(own, risk, values) if title == "drift" else own.upper(risk)
+
         margins = (
             np.quantile([losses.value / drawn(n).value for _ in range(10 * DRAWS)], 0.95) ** root
             for n in FEW
         )
         bounds = (
-            np.array([drawn(n).upper(risk) / losses.value for _ in range(DRAWS)]) ** root
-            for n in ENOUGH
+            np.array([bound(drawn(n)) / losses.value for _ in range(DRAWS)]) ** root for n in ENOUGH
         )
         cells = [f"{each:,.1f}" for each in margins]
         cells += [f"{(each < 1).mean():.0%}, {np.median(each):.2f}" for each in bounds]

@@ -98,7 +98,7 @@ class Evaluator:
             self._runner: Runner = Runner(worker, self.states)
             self._results = ResultCache(self._cache)
             original = settings.original
-            of_original = original and functools.partial(reduce_original, self._reducer)
+            of_original = functools.partial(reduce_original, self._reducer) if original else None
             run, totals = self._measure(reference, never, of_original)
             self._reference_totals, self._expected = (
                 totals,
@@ -130,7 +130,7 @@ class Evaluator:
                 shapes,
                 data.notes,
                 self.samples,
-                original and original.memory,
+                original.memory if original else None,
             )
             if reference.graph is self.graph and not original:
                 result = self._builder.build(reference, run, totals, started, never)

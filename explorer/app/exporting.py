@@ -15,7 +15,7 @@ from explorer.errors import InputError
 from explorer.formats.floats import FLOAT32
 from explorer.gluon.mxnet.writer import SUFFIX
 from explorer.graph.graph import Graph
-from explorer.graph.recast import lossy_formats
+from explorer.graph.recast import is_quantised, lossy_formats
 from explorer.importers.models import Model
 from explorer.plan.plan import PLAN_FILE, Plan, with_target
 from explorer.runtime.compile import reference_plan
@@ -148,7 +148,11 @@ def _recorded_drift(model: Model, evaluator: Evaluator, run: Result) -> float:
     """
     if not is_measured(run):
         return math.nan
-    is_own_reference = evaluator.engine.worker.reference.graph is model.graph
+    is_own_reference = (
+        evaluator.engine.worker.reference.graph is model.graph and not evaluator.settings.original
+    )
+    if is_own_reference and is_quantised(model.graph):
+        return math.nan
     if not (model.exported_drift and is_own_reference and lossy_formats(model.graph)):
         return run.drift
     return model.exported_drift if run.plan == model.graph.plan else math.nan

@@ -21,8 +21,7 @@ from explorer.formats.floats import FLOAT32, FLOAT64, parse_format
 from explorer.gluon.importing import open_block
 from explorer.gluon.mxnet.model import read_symbol_model
 from explorer.graph.graph import Graph
-from explorer.graph.recast import lossy_formats
-from explorer.graph.roles import roles_of
+from explorer.graph.recast import is_quantised, lossy_formats
 from explorer.importers.checkpoints.reader import is_json_object
 from explorer.importers.data.binding import ByName, Given
 from explorer.importers.data.preprocessing import Preprocessing, Vocabulary
@@ -269,12 +268,6 @@ def _structure(graph: Graph) -> list[object]:
     return [*nodes, *((port.name, port.tensor) for port in (*graph.inputs, *graph.outputs))]
 
 
-def _is_quantised(graph: Graph) -> bool:
-    """Whether another tool has turned some weights into codes."""
-    integer_ops = ("QLinearConv", "QLinearMatMul")
-    return bool(roles_of(graph).codes) or any(node.op in integer_ops for node in graph.nodes)
-
-
 def _notes(model: Model, reference: Graph, random: Batch | None) -> list[str]:
     notes = list(model.notes)
     if random:
@@ -283,7 +276,7 @@ def _notes(model: Model, reference: Graph, random: Batch | None) -> list[str]:
             f"The inputs are random, from a fixed seed: {shapes}. Real data can drift more, or "
             "overflow, so pass inputs before you choose a plan."
         )
-    if narrow := lossy_formats(reference) or ["quantised"] * _is_quantised(reference):
+    if narrow := lossy_formats(reference) or ["quantised"] * is_quantised(reference):
         measured = model.exported_drift if reference is model.graph else None
         earlier = (
             ""

@@ -7,6 +7,7 @@ import numpy as np
 from explorer.devices import CPU
 from explorer.formats.floats import FloatFormat, format_of
 from explorer.graph.graph import Graph
+from explorer.graph.roles import roles_of
 from explorer.plan.plan import Plan
 
 
@@ -27,6 +28,12 @@ def lossy_formats(graph: Graph) -> list[str]:
     names = {fmt.name for fmt in formats if fmt and fmt.bits < 32}
     names |= {each.name for _, each in graph.prequantized}
     return sorted(names - {"float32", "float64"})
+
+
+def is_quantised(graph: Graph) -> bool:
+    """Whether another tool has turned some weights into codes."""
+    integer_ops = ("QLinearConv", "QLinearMatMul")
+    return bool(roles_of(graph).codes) or any(node.op in integer_ops for node in graph.nodes)
 
 
 def stored_as(graph: Graph, name: str, fmt: FloatFormat) -> np.ndarray:

@@ -66,7 +66,7 @@ class Target(abc.ABC):
     name: str
     suffix: str  # Of the file that a user names.
     # What a search chooses among by default.
-    formats: tuple[str, ...] = ("float16", "int8", "int6", "int5", "int4", "int3")
+    formats: tuple[str, ...] = ("float16", "int8", "int7_g128", "int6", "int5_g64", "int4", "int3")
 
     @abc.abstractmethod
     def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:

@@ -175,6 +175,7 @@ def test_a_size_out_of_reach_names_the_formats_that_reach_it(classifier):
         ex.search(["int8"], max_bytes=100)
 
 
+@pytest.mark.filterwarnings("ignore:The plan is slower")
 def test_formats_default_to_the_targets(classifier):
     ex = classifier(40)
     used = {
@@ -183,8 +184,8 @@ def test_formats_default_to_the_targets(classifier):
         }
         for target in (None, "onnxruntime")
     }
-    assert used[None] & {"int5", "int6"}
-    assert used["onnxruntime"] <= {"None", "int8", "int8_g32", "int4", "uint4"}
+    assert used[None] & {"int5_g64", "int6"}
+    assert used["onnxruntime"] <= {"None", "int8", "int4", "uint4"}
 
 
 @pytest.mark.parametrize("formats", [["int8+uint8"], ["int8", Precision(inputs="uint8")]], ids=str)

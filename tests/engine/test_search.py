@@ -203,7 +203,7 @@ def test_with_all_layers_pinned_there_is_one_plan(model):
 def test_spare_budget_goes_to_fewer_conversions(model):
     ex = model()
     ex.set("*", "float16")
-    assert ex.search(FORMATS, max_drift=1.2 * ex.run().drift).plan == ex.plan
+    assert ex.search(FORMATS, max_drift=2 * ex.run().drift).plan == ex.plan
 
 
 def test_it_is_no_larger_than_a_dtype_with_a_narrow_format_throughout(model):

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import explorer
-from tests.exports.judges import assert_reloads, in_reference, in_runtime, initializers, saved
+from tests.exports.judges import (
+    as_specified,
+    assert_reloads,
+    in_reference,
+    in_runtime,
+    initializers,
+    saved,
+)
 from tests.support import drift_of, only
 
 
@@ -28,11 +35,18 @@ def test_transformer_with_tied_weights_runs_as_shown(torch, tmp_path, rng):
     assert drift_of(in_runtime(ex.export(path), longer)[0], expected) < 1e-5
 
     ex.set("*", "int4")
-    assert drift_of(in_runtime(ex.export(path), inputs)[0], only(ex.run().outputs)) < 1e-4
-    assert [name for name, w in initializers(path).items() if w.size == 2000] == ["table.weight"]
+    assert drift_of(as_specified(ex.export(path), inputs)[0], only(ex.run().outputs)) < 1e-4
+    assert [
+        name for name in initializers(path) if name.endswith(("table.weight", "head.weight"))
+    ] == ["table.weight"]
+    assert initializers(path)["table.weight"].nbytes == 1000
     # A runtime fuses a product with its weights only if no Transpose comes between.
     assert initializers(path)["block.linear1.weight"].shape == (40, 48)
     assert_reloads(ex, path, [inputs, longer])
+    ex.target = "onnxruntime"
+    (y,), run = in_runtime(ex.export(path), inputs), ex.run()
+    assert drift_of(y, only(run.outputs)) < run.drift / 10
+    ex.target = None
 
     ex.set("*", "float16")
     ex.set("table", "int8")

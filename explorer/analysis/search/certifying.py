@@ -18,15 +18,29 @@ _COUNTS = 1, 2, 4, 8, 15
 _OF_TWO_VALUES, _OF_MANY_VALUES = (90, 21, 9, 5, 3.5), (1.8, 1.5, 1.3, 1.25, 1.2)
 _OF_ONE_DISTRIBUTION = 2000, 400, 130, 50, 23
 _FEW, _MANY = 2, 256  # Values in a sample's output. Between these, the margin is interpolated.
+_HEAVIEST = 10  # For two values and n samples, the margin is 1 plus this over the root of n.
 _LEAST_MARGIN = 2  # For a metric that is no mean over samples.
 _SATURATING = 0.2  # With more wrong answers than this share, larger errors add few.
 _LAST_BITS = 1e-12  # A drop is a difference of two means, which must not fail by these.
 
 
+def drift_bound(losses: Losses, risk: float, values: int) -> float:
+    """Bound a drift, for outputs of so many values a sample.
+
+    With few values, samples that look alike may hide a heavy tail, so a margin is the least. And a
+    tail is never extrapolated beyond the margin for the heaviest that was measured.
+    """
+    least, most = (
+        losses.value * (1 + _HEAVIEST * _FEW / max(each, _FEW) / math.sqrt(losses.count))
+        for each in (values, _FEW)
+    )
+    return max(replace(losses, tail=0).upper(risk), least, min(losses.upper(risk), most))
+
+
 class Certifier:
     def __init__(self, limits: Mapping[str, float], split: Split, base: Trial, values: int) -> None:
         """``values`` is how many one sample's outputs have."""
-        self.limits, self._split = limits, split
+        self.limits, self._split, self._values = limits, split, values
         self.margins: dict[str, float] = {}
         if split.held_out is None:
             few, many, rare = (
@@ -46,7 +60,9 @@ class Certifier:
         losses = self.held_out(trial, measure)
         if not trial.point.drift:
             return losses.value  # It computes what the reference does.
-        return None if self._split.held_out is None or losses.is_pooled else losses.upper(risk)
+        if self._split.held_out is None or losses.is_pooled:
+            return None
+        return drift_bound(losses, risk, self._values) if measure == DRIFT else losses.upper(risk)
 
     def passes(self, trial: Trial, share: float) -> bool:
         """Test a plan, at a share of the risk."""

@@ -22,7 +22,7 @@ def _chain(share: float, start: float, stop: float, count: int) -> Chain:
 SMALLEST_SHARE = 0.04  # For the smallest plan of all, which is tried first.
 # From the boldest. The scale is the limit of error.
 AROUND_A_LIMIT = (
-    _chain(0.2, 0.85, 2.4, 7),
+    Chain(0.2, (0.85, 0.93, 1.02, 1.15, 1.35, 1.65, 2.05)),
     _chain(0.36, 0.55, 0.85, 4),
     _chain(0.25, 0.3, 0.55, 4),
     _chain(0.1, 0.12, 0.3, 3),

@@ -14,6 +14,7 @@ from explorer.castable.file import castable_content
 from explorer.errors import UnsupportedError, listing
 from explorer.formats.floats import FLOAT16
 from explorer.graph.graph import Graph
+from explorer.graph.operands import operands_of
 from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.fusion import ONNXRUNTIME
@@ -111,12 +112,12 @@ def _compared(attempt: Attempt, compiled: CompiledPlan, sample: Sample, expected
             else "unlike the run's in shape, NaNs or infinities"
         )
         notes.append(f"Its outputs for the first batch are {how}.")
-    narrowed = {
-        n.layer
-        for n, step in zip(compiled.graph.nodes, compiled.steps, strict=True)
-        if step.narrows
-    }
-    if slow := [path for path in runtime.float_layers if path in narrowed]:
+    graph, products = compiled.graph, operands_of(compiled.graph).activations
+    if slow := [
+        path
+        for path in runtime.float_layers
+        if all(compiled.steps[i].narrows for i in graph.layers[path] if i in products)
+    ]:
         notes.append(f"It has no integer kernel for the formats of {listing(slow, 3)}.")
     return Check([*notes, *_without_the_target(compiled)], True, runtime)
 

@@ -4,6 +4,7 @@ Its arguments are a folder and the models. It reads the batches ``inputs-N.npz``
 ``outputs-MODEL-N.npz``, and prints its findings as lines of JSON.
 """
 
+import ctypes
 import json
 import math
 import sys
@@ -20,24 +21,27 @@ _TURNS, _MOST_RUNS, _SECONDS = 3, 20, 0.15  # The last two limit each model's tu
 
 def main(folder: Path, models: list[str]) -> None:
     import onnxruntime
+    from onnxruntime.datasets import get_example
 
     files = sorted(folder.glob("inputs-*.npz"), key=lambda file: int(file.stem.partition("-")[2]))
     _report(version=onnxruntime.__version__)
     onnxruntime.set_default_logger_severity(4)
-    sessions, process = [], psutil.Process()
+    # The first session also starts the runtime, whose memory is not the model's.
+    onnxruntime.InferenceSession(get_example("mul_1.onnx"), None, ["CPUExecutionProvider"])
+    sessions = []
     for number, model in enumerate(models):
         options = onnxruntime.SessionOptions()
         options.enable_profiling, options.log_severity_level = bool(files), 4
         options.profile_file_prefix = str(folder / f"profile-{number}")
-        before = process.memory_info().rss
+        before = _resident()
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         _report(model=number, loads=True)
         if files:
             feeds = _feeds(session, files[0])
             for _ in range(_PROFILED):
                 session.run(None, feeds)
-            memory = max(process.memory_info().rss - before, 0)
-            _report(model=number, memory=memory, nodes=_nodes(Path(session.end_profiling())))
+            _report(model=number, nodes=_nodes(Path(session.end_profiling())))
+            _report(model=number, memory=max(_resident() - before, 0))
             sessions.append((session, feeds))
     times = [[_least_time(*each) for each in sessions] for _ in range(_TURNS)]
     for number, (session, _) in enumerate(sessions):
@@ -45,6 +49,13 @@ def main(folder: Path, models: list[str]) -> None:
             outputs = session.run(None, _feeds(session, file))
             np.savez(folder / f"outputs-{number}-{batch}.npz", *outputs)
         _report(model=number, time=min(each[number] for each in times))
+
+
+def _resident() -> int:
+    """Count the bytes in use, without the heap's gaps, which the next model could fill."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+    return int(psutil.Process().memory_info().rss)
 
 
 def _feeds(session: Any, file: Path) -> dict[str, np.ndarray]:
