@@ -119,7 +119,7 @@ def readme_md(torch, capsys):
 
 
 @pytest.fixture
-def guides_quantise_and_deploy_md(torch):
+def guides_quantise_and_deploy_md(torch, rng):
     import transformers
 
     torch.manual_seed(0)
@@ -127,11 +127,17 @@ def guides_quantise_and_deploy_md(torch):
     config = transformers.DistilBertConfig(vocab_size=len(WORDS), **sizes)
     model = transformers.DistilBertForSequenceClassification(config).eval()
     save_with_tokenizer(model, "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    Path("reviews.csv").write_text("text,label\nGood morning .,1\nEnglish to German,0\nGerman,0\n")
+    texts = [" ".join(words) for words in rng.choice(WORDS[3:], (64, 6))]
+    Path("reviews.csv").write_text("text,label\n" + "".join(f"{text},1\n" for text in texts[:32]))
+    Path("calibration.txt").write_text("\n".join(texts[32:]))
     yield (found := {})
-    expected = model(**{name: torch.tensor(x) for name, x in found["feed"].items()}).logits
-    assert 0 < drift_of(found["logits"], expected.detach().numpy()) < 0.1
+    feed = {
+        name: found["tokenizer"](texts[:32], return_tensors="np")[name] for name in found["feed"]
+    }
+    expected = model(**{name: torch.tensor(x) for name, x in feed.items()}).logits
+    assert 0 < drift_of(found["session"].run(None, feed)[0], expected.detach().numpy()) < 0.1
     assert found["found"].met
+    assert 0 < found["theirs"].run().drift < 0.2
 
 
 @pytest.fixture
@@ -144,6 +150,12 @@ def guides_float16_md(torch, capsys):
     assert found["result"].drift > 0.1
     assert 0 < found["other"].run().drift < 0.01
     assert found["model"].lm_head.weight.dtype == torch.float16
+
+
+@pytest.fixture
+def targets_md():
+    yield (found := {})
+    assert found["summary"].runtime.drift == pytest.approx(found["ex"].run().drift, rel=0.1)
 
 
 @pytest.fixture
@@ -209,7 +221,11 @@ def any_other_page():
     assert 0 < found["ex"].run().drift < 0.1
 
 
-@pytest.mark.filterwarnings("ignore:With . samples? held out", "ignore:Eager PyTorch cannot follow")
+@pytest.mark.filterwarnings(
+    "ignore:With . samples? held out",
+    "ignore:The plan is slower",
+    "ignore:Eager PyTorch cannot follow",
+)
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_python_examples_run(page, request):
     name = re.sub(r"\W", "_", page.lower())

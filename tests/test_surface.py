@@ -23,7 +23,7 @@ NAMES = {
 
 SIGNATURES = """
 load(model, checkpoint=None, *, inputs=None, labels=None, calibration=None, outputs=None, \
-metric=None, device='auto', reference=None, cache_bytes=None, revision=None)
+target=None, metric=None, device='auto', reference=None, cache_bytes=None, revision=None)
 demo(*, device='auto')
 apply(plan, module, checkpoint=None, *, inputs=None)
 Explorer.set(pattern, dtype=None, *, weights=None, inputs=None, group_size=None)
@@ -34,8 +34,8 @@ Explorer.fix(headroom=2)
 Explorer.sensitivity(formats=('float16', 'bfloat16', 'int8', 'int4'), *, exact=False, \
 objective='drift', client=None)
 Explorer.search(formats=None, *, max_drift=None, max_kl=None, max_accuracy_drop=None, \
-max_metric_drop=None, max_bytes=None, pinned=(), target=None, validate=None, validate_labels=None, \
-headroom=2, refine=False, client=None)
+max_metric_drop=None, max_bytes=None, pinned=(), minimize='bytes', target=None, validate=None, \
+validate_labels=None, headroom=2, refine=False, client=None)
 Explorer.detail(layer)
 Explorer.changes(count=8)
 Explorer.plot(kind, layer=None)
@@ -67,9 +67,9 @@ nn.Tensor.backward(out_grad=None, retain_graph=False, train_mode=True)
 MEMBERS = {
     "ex": """calibrate changes close code detail device export fix keep kept layers plan plot report
         reset run search sensitivity set undo wait pin pinned unpin rename_kept delete_kept
-        refine""",
-    "ex.plan": "calibration get items keys load save set upcasts updated values",
-    "ex.plan.calibration": "fingerprint percentile ranges refinement",
+        refine target""",
+    "ex.plan": "calibration get items keys load save set target upcasts updated values",
+    "ex.plan.calibration": "fingerprint outputs percentile ranges refinement",
     "ex.plan['head']": "dtype inputs weights",
     "ex.plan['head'].dtype": """exponent_bits mantissa_bits bits max smallest_normal
         smallest_subnormal name""",
@@ -82,14 +82,14 @@ MEMBERS = {
         measured nans output_bytes overflows own precision refined shape""",
     "result.memory": "activations parameters",
     "result.findings[0]": "count harmless kind layer message others",
-    "found": "drifts frontier met notes plan result runs uniform bounds estimates held_out",
+    "found": "drifts frontier met notes plan result runs uniform bounds estimates held_out runtime",
     "found.uniform[0]": "bytes drift label plan",
     "ex.detail('head')": "activations axis channels weights",
     "ex.detail('head').weights": "counts largest zeros",
     "ex.detail('head').channels[0]": "drift index largest share",
     "ex.changes()[0]": "after before differs drift input label output sample",
     "ex.export(folder / 'm.safetensors')": """bytes drift dtypes loads_in_onnxruntime notes opset
-        paths harmful""",
+        paths harmful runtime""",
     "explorer.nn.Block()": """apply cast collect_params export forward hybridize initialize
         load_parameters name name_scope params prefix register_child reset_ctx save_parameters
         zero_grad""",

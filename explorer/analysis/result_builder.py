@@ -15,8 +15,8 @@ from explorer.errors import listing
 from explorer.objectives.drift import Drift
 from explorer.objectives.outputs import OutputTotals
 from explorer.objectives.parts import WHOLE
+from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Batch, Shapes
-from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.engine import Engine
 from explorer.runtime.inference import inference_of
 from explorer.runtime.program import Program
@@ -45,6 +45,10 @@ class ResultBuilder:
         self._engine, self._batches, self._drift = engine, batches, drift
         self._diagnostics, self._reference, self._samples = diagnostics, reference, samples
         self._notes = *notes, *_reference_notes(reference)
+        graph = engine.worker.executor.graph
+        self._objection = functools.cache(
+            lambda name, *layer: target_named(name).objection(graph, *layer)
+        )
         self._liveness = functools.cache(lambda graph: Liveness(graph, shapes))
         self._reference_memory = original or self._memory(engine.worker.reference)
 
@@ -62,7 +66,7 @@ class ResultBuilder:
             *self._notes,
             *coverage.notes(unmeasured),
             *engine.calibrator.notes(plan),
-            *_target_notes(program.compiled),
+            *self._target_notes(plan),
         )
         return Result(
             seconds=time.perf_counter() - started,
@@ -95,20 +99,19 @@ class ResultBuilder:
             ),
         )
 
+    def _target_notes(self, plan: Plan) -> list[str]:
+        reasons: dict[str, list[str]] = {}
+        for path, precision in plan.items() if plan.target else ():
+            if reason := self._objection(plan.target, path, precision):
+                reasons.setdefault(reason, []).append(path)
+        parts = "; ".join(f"{reason} ({listing(paths, 3)})" for reason, paths in reasons.items())
+        return [
+            f"The target {plan.target!r} cannot run {parts}, so it would not give these figures."
+        ] * bool(parts)
+
     def _memory(self, program: Program) -> Memory:
         peak = self._liveness(program.graph).peak(program.compiled)
         return Memory(parameter_bytes(program.compiled), peak)
-
-
-def _target_notes(compiled: CompiledPlan) -> list[str]:
-    if not (name := compiled.plan.target):
-        return []
-    target, graph, reasons = target_named(name), compiled.graph, dict[str, list[str]]()
-    for path, precision in compiled.plan.items():
-        if reason := target.objection(graph, path, precision):
-            reasons.setdefault(reason, []).append(path)
-    parts = "; ".join(f"{reason} ({listing(paths, 3)})" for reason, paths in reasons.items())
-    return [f"The target {name!r} cannot run {parts}, so these figures are not its."] * bool(parts)
 
 
 def _reference_notes(totals: OutputTotals) -> list[str]:

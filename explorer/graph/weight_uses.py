@@ -1,5 +1,6 @@
 """The products and lookups that use each weight, seen as a matrix that meets rows of data."""
 
+import functools
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -43,6 +44,11 @@ class Uses:
     of: dict[str, list[Use]] = field(default_factory=dict)  # Only where all are understood.
     # The products that alone use a weight, by the activation that they read and its summed axis.
     readers: dict[tuple[str, int], list[Use]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def products(self) -> dict[int, Use]:
+        """By their nodes, the products whose second operand is a weight."""
+        return {use.node: use for each in self.of.values() for use in each if use.slot == 0}
 
     def siblings(self, graph: Graph, use: Use) -> list[Use]:
         """Return the products that share this one's activation, as queries and keys do."""

@@ -48,7 +48,7 @@ def kernel_for(
 
 def has_kernels(graph: Graph, layer: str, precision: Precision) -> bool:
     """Whether each of a layer's products with a narrow weight would get an integer kernel."""
-    products = _products(graph)
+    products = uses_of(graph).products
     return not precision.weights or all(
         kernel_for(graph.nodes[index], precision.weights, precision.inputs, _summed(graph, use))
         for index in graph.layers[layer]
@@ -124,7 +124,7 @@ def with_paired_weights(compiled: CompiledPlan) -> CompiledPlan:
 def with_kernels(compiled: CompiledPlan) -> CompiledPlan:
     if compiled.plan.target != ONNXRUNTIME or not any(step.narrows for step in compiled.steps):
         return compiled
-    graph, steps, products = compiled.graph, list(compiled.steps), _products(compiled.graph)
+    graph, steps, products = compiled.graph, list(compiled.steps), uses_of(compiled.graph).products
     chains, kernels, ranges = chains_of(graph), dict[int, Kernel](), _output_ranges(compiled)
     held: set[str] = set()  # The tensors that stay in 8 bits.
 
@@ -197,10 +197,6 @@ def _output_ranges(compiled: CompiledPlan) -> dict[int, QuantLayout]:
         for name, ends in zip(names, measured.get(path, ()), strict=False)
         if isinstance(ends, tuple)
     }
-
-
-def _products(graph: Graph) -> dict[int, Use]:
-    return {use.node: use for each in uses_of(graph).of.values() for use in each if use.slot == 0}
 
 
 def _weight_layout(compiled: CompiledPlan, use: Use) -> QuantLayout | None:

@@ -63,7 +63,7 @@ def with_integer_biases(compiled: CompiledPlan) -> CompiledPlan:
     if not compiled.plan.calibration.ranges:
         return compiled
     graph, floors, rounded = compiled.graph, dict[_Copy, np.ndarray](), []
-    for use in (use for each in uses_of(graph).of.values() for use in each):
+    for use in uses_of(graph).products.values():
         if found := _operands(compiled, use):
             (copy, step), (gain, bias) = found, folded(compiled, use.node)
             floors[copy] = np.maximum(floors.get(copy, 0), abs(bias / gain) / (step * _ROOM))

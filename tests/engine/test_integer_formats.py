@@ -12,7 +12,7 @@ import explorer
 from explorer import ExplorerError, Plan, Precision
 from tests import formats_reference as reference
 from tests.engine.test_any_format import quick
-from tests.exports.judges import assert_reloads, in_runtime
+from tests.exports.judges import as_specified, assert_reloads, in_runtime
 from tests.support import drift_of, f32, node, only
 
 NAMES = [f"{sign}int{bits}" for sign in ("", "u") for bits in range(2, 9)]
@@ -188,7 +188,7 @@ def test_onnx_runtime_reads_every_width_from_a_file_of_its_size(
     ex = linear(explore, w)
     ex.set("*", name, group_size=size)
     written = ex.export(tmp_path / "m.onnx")
-    np.testing.assert_array_equal(in_runtime(written, inputs)[0], only(ex.run().outputs))
+    np.testing.assert_array_equal(as_specified(written, inputs)[0], only(ex.run().outputs))
     assert drift_of(in_runtime(written, inputs)[0], only(ex.run().outputs)) < 1e-3
     assert any("widens" in note for note in written.notes) == (name[-1] not in "48")
     assert_reloads(ex, written, inputs)

@@ -16,7 +16,7 @@ import explorer
 from explorer.targets.onnx import runtime
 from tests.exports.judges import assert_reloads, in_runtime, operators, saved
 from tests.exports.models import encoder, residual_network
-from tests.support import drift_of, f32, node, only, require
+from tests.support import drift_of, f32, node, only, onnx_model, require
 
 W8A8 = {"weights": "int8", "inputs": "uint8"}
 FLOAT_PRODUCTS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
@@ -283,3 +283,24 @@ def test_a_search_for_bytes_says_if_its_plan_is_slow(explore, rng, with_times):
 def test_a_search_for_time_needs_a_runtime_and_a_budget_of_error(explore, rng, options, cause):
     with pytest.raises(explorer.ExplorerError, match=cause):
         explore(*encoder(rng)).search(**options)
+
+
+@pytest.mark.parametrize("build", [residual_network, encoder])
+@pytest.mark.parametrize("formats", [W8A8, {"weights": "uint4"}])
+def test_either_device_predicts_it(export, rng, tmp_path, device, build, formats):
+    model = build(rng, samples=16)
+    onnx.save(onnx_model(*model), tmp_path / "m.onnx")
+    ex = explorer.load(tmp_path / "m.onnx", inputs=model[1], device=device, target="onnxruntime")
+    ex.set("*", "float16", **formats)
+    assert_predicted(ex, export(ex), model[1], closeness=0.5)
+
+
+@pytest.mark.parametrize("target", [None, "onnxruntime"])
+@pytest.mark.parametrize("weights", [None, "uint8", "int4", "float8_e4m3fn"])
+def test_convolutions_without_a_kernel_still_run(explore, export, rng, target, weights):
+    """With a DequantizeLinear on each side, the optimiser takes them for integer kernels."""
+    nodes = [node("Conv", "x w b", "c"), node("Relu", "c", "r"), node("Conv", "r w", "y")]
+    inputs, stored = {"x": f32(rng.normal(size=(4, 8, 6, 6)))}, f32(rng.normal(size=(9, 8, 1, 1)))
+    ex = explore(nodes, inputs, {"w": stored[1:], "b": stored[0].ravel()}, target=target)
+    ex.set("*", weights=weights, inputs="uint8")
+    assert_predicted(ex, export(ex), inputs)

@@ -12,6 +12,7 @@ from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout, Shape
 from explorer.importers.onnx.tensors import CODES
 from explorer.quantize.scales import static_scale
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.targets.onnx.emitter import NodeEmitter, Value
 from explorer.targets.onnx.narrow_weights import NarrowWeight
 from explorer.targets.onnx.saturation import saturated
@@ -83,9 +84,17 @@ def quantized(
     return Codes(g.shared((y, layout, "codes"), rounded), scale, zero, scales)
 
 
+def meets_float_weight(compiled: CompiledPlan, index: int) -> bool:
+    node = compiled.graph.nodes[index]
+    has_weight = (
+        node.op in ("Conv", "ConvTranspose", "Gemm") and node.inputs[1] in compiled.graph.stored
+    )
+    return has_weight and 1 not in compiled.steps[index].narrows
+
+
 def as_floats(g: NodeEmitter, codes: Codes, *, spelled_out: bool) -> Value:
     """After a DequantizeLinear, ONNX Runtime may quantise a product's float weights on its own."""
-    if not spelled_out or codes.zero.dtype != np.uint8:
+    if not spelled_out or codes.zero.dtype.kind not in "iu":
         return g.emit("DequantizeLinear", *codes[:3])
     centred = g.emit("Sub", g.cast(codes.values, _FLOAT), g.cast(codes.zero, _FLOAT))
     return g.emit("Mul", centred, codes.scale)
@@ -107,7 +116,7 @@ def dequantized(
 
     largest = math.inf if layout.range is None else static_scale(layout)[0]
     largest *= float(layout.balance.factors.max()) if layout.balance else 1
-    return in_dtype(g, g.shared((codes, factors), restored), largest, layout, dtype)
+    return in_dtype(g, g.shared((codes, factors, spelled_out), restored), largest, layout, dtype)
 
 
 def in_dtype(

@@ -3,6 +3,8 @@
 from explorer.errors import listing
 from explorer.formats.layout import QuantLayout
 from explorer.runtime.compiled_plan import CompiledPlan
+from explorer.runtime.fusion import ONNXRUNTIME
+from explorer.targets.onnx.quantization import meets_float_weight
 
 _INT4_BLOCKS = 64, 128
 
@@ -13,10 +15,13 @@ def tensorrt_notes(compiled: CompiledPlan) -> list[str]:
             "It is not for TensorRT, which lacks these kernels. For that, use the target 'onnx'."
         ]
     graph, reasons, is_narrow = compiled.graph, dict[str, dict[str, None]](), False
-    for node, step in zip(graph.nodes, compiled.steps, strict=True):
+    for index, (node, step) in enumerate(zip(graph.nodes, compiled.steps, strict=True)):
         for slot, layout in step.narrows.items():
             is_weight, is_narrow = node.inputs[slot] in graph.weights, True
-            if reason := _objection(compiled, node.inputs[slot], layout, is_weight):
+            reason = _objection(compiled, node.inputs[slot], layout, is_weight)
+            if layout.format.element.is_integer and meets_float_weight(compiled, index):
+                reason = "integer inputs beside float weights"
+            if reason:
                 reasons.setdefault(reason, {})[node.layer or node.outputs[0]] = None
     if parts := [f"{reason} ({listing(layers, 2)})" for reason, layers in reasons.items()]:
         return [f"TensorRT's documented Q/DQ subset does not have {'; '.join(parts)}."]
@@ -30,7 +35,7 @@ def _objection(
     if fmt.has_zero_point:
         return "zero points"
     if not is_weight:
-        if compiled.plan.target == "onnxruntime" and element == "int8":
+        if compiled.plan.target == ONNXRUNTIME and element == "int8":
             return "zero points"
         return None if fmt.is_static and element in ("int8", "float8_e4m3fn") else f"{fmt} inputs"
     if element == "int4" and fmt.block in _INT4_BLOCKS:

@@ -104,9 +104,10 @@ class Writer:
             if layout and fmt:
                 codes = self.codes(index, slot)
                 factors = self._factors(index, slot) if restores else None
-                return quantization.dequantized(
-                    g, codes, layout, fmt, factors, self._is_for_runtime
+                hides = self._is_for_runtime or quantization.meets_float_weight(
+                    self.compiled, index
                 )
+                return quantization.dequantized(g, codes, layout, fmt, factors, hides)
             if transposed:
                 key, divisor = stored.key(name, fmt), divisor and transposed_balance(divisor)
                 array = stored.tensors[key]
