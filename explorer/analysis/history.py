@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from explorer.analysis.fix import Repair
 from explorer.analysis.result import Result
 from explorer.analysis.search.result import Point, SearchResult
+from explorer.analysis.sensitivity.sensitivity import Errors
 from explorer.errors import InputError, did_you_mean
 
 _REMEMBERED_TRIES = 100
@@ -16,10 +17,10 @@ class History:
     """The plans tried, kept and found. It is immutable, so any thread can read it."""
 
     tries: tuple[Point, ...] = ()  # The user's own, oldest first.
-    sensitivities: Mapping[tuple[str, str], float] = field(default_factory=dict)
+    # By the target whose arithmetic they follow, which Undo or an applied plan can change.
+    sensitivities: Mapping[str | None, Errors] = field(default_factory=dict)
     kept: Mapping[str, Result] = field(default_factory=dict)  # By the name that the user gave.
     found: SearchResult | None = None  # By the latest search.
-    target: str | None = None  # Of that search.
     repair: Repair | None = None  # The latest.
 
     def with_try(self, result: Result) -> "History":
@@ -27,6 +28,13 @@ class History:
             return self
         point = Point(plan=result.plan, bytes=result.memory.parameters, drift=result.drift)
         return replace(self, tries=(*self.tries, point)[-_REMEMBERED_TRIES:])
+
+    def sensitivities_for(self, target: str | None) -> Errors:
+        return self.sensitivities.get(target, {})
+
+    def with_sensitivities(self, target: str | None, drifts: Errors) -> "History":
+        known = self.sensitivities_for(target) | drifts
+        return replace(self, sensitivities={**self.sensitivities, target: known})
 
     def with_kept(self, name: str, result: Result) -> "History":
         return replace(self, kept={**self.kept, _checked_name(name): result})
@@ -48,11 +56,15 @@ class History:
             raise InputError(f"No plan is kept as {name!r}.{did_you_mean(str(name), self.kept)}")
         return self.kept[name]
 
-    def points(self) -> dict[str, tuple[Point, ...]]:
-        """Return every plan whose memory and drift are known, by where it came from."""
+    def points(self, target: str | None) -> dict[str, tuple[Point, ...]]:
+        """Return the latest search's plans and the tries for a target, by where they came from."""
         frontier, uniform = (self.found.frontier, self.found.uniform) if self.found else ((), ())
         searched = [(point.bytes, point.plan) for point in (*frontier, *uniform)]
-        tried = tuple(point for point in self.tries if (point.bytes, point.plan) not in searched)
+        tried = tuple(
+            point
+            for point in self.tries
+            if point.plan.target == target and (point.bytes, point.plan) not in searched
+        )
         return {"tried": tried, "frontier": frontier, "uniform": uniform}
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from explorer.app.demo import DATA
 from explorer.app.terminal.commands import add_commands
 from explorer.app.terminal.selfcheck import add_selfcheck
+from explorer.app.terminal.wording import reworded
 from explorer.errors import ExplorerError
 from explorer.storage.destinations import Destination, Kind
 from explorer.storage.files import read_bytes
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(given.run(parser.parse_args(arguments)))
         _lab(for_jupyter)
     except ExplorerError as error:
-        print(f"explorer: {error}", file=sys.stderr)
+        print(f"explorer: {reworded(str(error))}", file=sys.stderr)
         return 2
     return 0
 

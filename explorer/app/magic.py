@@ -6,12 +6,13 @@ from typing import Any
 from IPython.core import magic_arguments
 from IPython.core.magic import Magics, line_magic, magics_class
 
-from explorer.app.demo import DATA, demo
+from explorer.app.demo import DATA
 from explorer.app.explorer import Explorer
 from explorer.app.loading import load
 from explorer.app.picking import PickedExplorer
 from explorer.errors import ExplorerError, InputError
 from explorer.storage.numpy_files import read_npz
+from explorer.targets.registry import TARGETS
 
 
 @magics_class
@@ -28,42 +29,42 @@ class ExploreMagics(Magics):
     @magic_arguments.argument("--reference", help="float32, float64 or the original model")
     @magic_arguments.argument("--outputs", nargs="+", metavar="NAME", help="those that matter")
     @magic_arguments.argument("--revision", help="a Hugging Face model's branch, tag or commit")
+    @magic_arguments.argument("--target", help=f"what it is for: {', '.join(TARGETS)}")
     @magic_arguments.argument("--device", default="auto", help="auto, cpu or gpu")
     @line_magic
     def explore(self, line: str) -> Explorer:
         """Load a model and show its widget. An argument is a variable's name, or else a path."""
         words = dict(vars(magic_arguments.parse_argstring(self.explore, line)))
-        device = _unquoted(words.pop("device"))
         words = {name: word for name, word in words.items() if word is not None}
+        # These also hold for whatever the picker loads.
+        common = {
+            name: _unquoted(words.pop(name)) for name in ("device", "target") if name in words
+        }
         try:
             if not words:
                 variables = self.shell.user_ns if self.shell else {}
-                return PickedExplorer(partial(self._pick, device=device), variables)
+                return PickedExplorer(partial(self._pick, common=common), variables)
             if "model" not in words:
                 raise InputError("Name the model too: %explore MODEL [CHECKPOINT] [--inputs X].")
-            return self._load(words, device)
+            return self._load(words, common)
         except ExplorerError as error:
             # The message says it all, and IPython shows these lines in place of the stack.
             lines = [f"{type(error).__name__}: {error}"]
             error._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
             raise
 
-    def _pick(self, words: dict[str, str], device: str) -> Explorer:
+    def _pick(self, words: dict[str, str], common: dict[str, Any]) -> Explorer:
         """Load what the picker's fields name. With no model, it is the demo's."""
-        if not words:
-            return demo(device=device)
         if "checkpoint" in words and "model" not in words:
             raise InputError("Name the model that this checkpoint is for.")
-        if words.keys() == {"calibration"}:
+        if words.keys() <= {"calibration"}:
             digits = read_npz(DATA / "digits.npz")
-            data: dict[str, Any] = {"inputs": digits["images"], "labels": digits["labels"]}
-            calibration = self._value("calibration", words["calibration"])
-            return load(DATA / "digits.safetensors", **data, calibration=calibration, device=device)
-        return self._load({"model": str(DATA / "digits.safetensors"), **words}, device)
+            common = {"inputs": digits["images"], "labels": digits["labels"], **common}
+        return self._load({"model": str(DATA / "digits.safetensors"), **words}, common)
 
-    def _load(self, words: dict[str, Any], device: str) -> Explorer:
+    def _load(self, words: dict[str, Any], common: dict[str, Any]) -> Explorer:
         arguments = {name: self._value(name, word) for name, word in words.items()}
-        return load(**arguments, device=device)
+        return load(**arguments, **common)
 
     def _value(self, name: str, word: Any) -> Any:
         # These are always names, though a notebook may well have a `logits` or a `main`.

@@ -39,7 +39,7 @@ class Session:
         more_data: searching.MoreData,
         target: str | None,
     ) -> None:
-        self._refiner = refiner
+        self._refiner, self._loaded_target = refiner, target
         self.model, self.evaluator, self._more_data = model, evaluator, more_data
         self.check_target(target)
         self.name, self.history = name_of(model), History()
@@ -67,9 +67,7 @@ class Session:
     def retarget(self, name: str | None) -> None:
         """Make runs follow a target, and searches and exports too. Undo takes it back."""
         self.check_target(name)
-        if name != self.editor.plan.target:
-            self._update_history(lambda history: replace(history, sensitivities={}))
-            self.editor.retarget(name)
+        self.editor.retarget(name)
 
     def measure(self, plan: Plan) -> exporting.Export:
         return exporting.measure(self.model, self.evaluator, plan)
@@ -86,6 +84,9 @@ class Session:
         for name, result in earlier.history.kept.items():
             self.keep(anew(result.plan), name)
         self.editor.resume(earlier.editor, anew)
+        # The same target as before does not override one that the user has chosen since.
+        if self._loaded_target not in (None, earlier._loaded_target):
+            self.retarget(self._loaded_target)
 
     def run(self, plan: Plan, cancelled: Cancel = never) -> Result:
         result = self.evaluator.run(plan, cancelled)
@@ -117,17 +118,16 @@ class Session:
         exact: bool = False,
         objective: str = DRIFT,
     ) -> Errors:
+        target = self.editor.plan.target
         drifts = sensitivity(
-            self.evaluator.probing(self._objective(objective), target=self.editor.plan.target),
+            self.evaluator.probing(self._objective(objective), target=target),
             named_formats(formats),
             exact=exact,
             cancelled=cancelled,
             progress=lambda share: report(f"{share:.0%}"),
         )
         if objective == DRIFT:
-            self._update_history(
-                lambda old: replace(old, sensitivities={**old.sensitivities, **drifts})
-            )
+            self._update_history(lambda history: history.with_sensitivities(target, drifts))
         return drifts
 
     def search(
@@ -142,15 +142,16 @@ class Session:
         found = searching.search(
             self.evaluator, plan, request, self._more_data, self._refiner, cancelled, report
         )
-        self._update_history(lambda history: replace(history, found=found, target=request.target))
+        self._update_history(lambda history: replace(history, found=found))
         return found
 
-    def least_bytes(self, formats: object, target: str | None) -> int:
+    def least_bytes(self, formats: object) -> int:
         """Return the size of the smallest plan that a search may choose."""
+        plan = self.editor.plan
         request = searching.Request(
-            formats=formats, budget=Budget(), pinned=self.editor.pinned, target=target
+            formats=formats, budget=Budget(), pinned=self.editor.pinned, target=plan.target
         )
-        return searching.least_bytes(self.evaluator, self.editor.plan, request)
+        return searching.least_bytes(self.evaluator, plan, request)
 
     def keep(self, plan: Plan, name: str) -> None:
         result = self.run(plan)

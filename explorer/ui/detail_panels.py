@@ -36,7 +36,7 @@ class DetailPanels:
         self._result: Result | None = None
         self._layer: int | None = None
         self._panel = ""
-        self._search: State | None = None  # The formats and target that a size is wanted for.
+        self._search: State | None = None  # The formats that a size is wanted for.
         self._done: dict[str, tuple[Result, object]] = {}  # What each trait is of.
 
     def follow(self, result: Result | None) -> None:
@@ -49,7 +49,7 @@ class DetailPanels:
         self.worker.submit(self._catch_up)
 
     def suggest_size(self, search: State | None) -> None:
-        """Keep a size budget at hand for a search's ``formats`` and ``target``, or stop."""
+        """Keep a size budget at hand for a search's ``formats``, or stop."""
         self._search = search
         self.worker.submit(self._catch_up)
 

@@ -20,6 +20,9 @@ _MX_CEIL = Family("MX ceil", "Blocks of 32 share a power of two, rounded up so t
 _OTHER = Family("other", "")
 _ORDER = (_SIGNED, _UNSIGNED, _FLOAT8, _PER_TOKEN, _MX, _MX_CEIL, _OTHER)
 
+# The pairs of formats for weights and for inputs that the search's menu offers.
+PAIRS = ("int8+uint8", "int8+int8", "int8+int8_dynamic")
+
 
 def families() -> list[dict[str, Any]]:
     """Return every preset once, as JSON. A family's ``formats`` maps their names to labels."""

@@ -30,6 +30,7 @@ class Outcome:
     tone: Tone
     plan: Plan | None = None  # That the job applied or wrote.
     files: tuple[Download, ...] = ()
+    runtime: State | None = None  # What the target's runtime measured of that plan.
     yes: str | None = None  # The button that answers a question.
     go_on: Callable[[], None] = lambda: None  # After that answer.
     job: str = ""  # Its name, which Jobs fills in.
@@ -142,6 +143,7 @@ class Jobs:
                     "job": each.job,
                     "message": each.message,
                     "tone": each.tone,
+                    "runtime": each.runtime,
                     "yes": each.yes,
                     "files": [file.path.name for file in each.files],
                     "applied": each.plan is not None,

@@ -16,8 +16,7 @@ from explorer.graph.operands import operands_of
 from explorer.plan.patterns import containers_of
 from explorer.plan.plan import Plan, describe
 from explorer.plan.repeated_modules import repeated_blocks, role_of
-from explorer.targets.registry import TARGETS, formats_of
-from explorer.ui import format_families, summary, tree
+from explorer.ui import format_families, summary, targets, tree
 from explorer.ui.appearance import CUSTOM, Format, leading_format, look_of, look_of_plan
 from explorer.ui.backend import Backend
 from explorer.ui.sample_counts import SampleCounts
@@ -69,12 +68,12 @@ def structure(backend: Backend, reference: Result) -> State:
         "reference": next((each.dtype.name for each in reference.plan.values()), None),
         "sections": tree.sections_of(paths),
         "dtypes": [fmt.name for fmt in FORMATS],
-        "searched": formats_of(None),
+        "pairs": format_families.PAIRS,
         "families": format_families.families(),
         "groups": format_families.usual_groups(),
         "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},
         "budgets": ["max_drift", *(k for k, v in budgets.items() if v is not None), "max_bytes"],
-        "targets": [name for name, target in TARGETS.items() if target.takes(graph)],
+        "targets": targets.offered(graph),
     }
 
 
@@ -89,6 +88,7 @@ def plan(current: Plan, *, can_undo: bool, can_reset: bool) -> State:
     names = {field: [fmt and fmt.name for fmt in column] for field, column in formats.items()}
     return {
         **names,
+        "target": current.target,
         "refined": summary.is_refined(current),
         "can_undo": can_undo,
         "can_reset": can_reset,
@@ -130,7 +130,8 @@ def verdict(result: Result, backend: Backend, samples: SampleCounts) -> State:
 
 def _basis(plan: Plan, samples: SampleCounts) -> State:
     """Return what one must know to compare the figures of two plans."""
-    return {"refined": summary.is_refined(plan), "samples": samples.of(plan)}
+    target = plan.target and targets.title_of(plan.target)
+    return {"refined": summary.is_refined(plan), "samples": samples.of(plan), "target": target}
 
 
 def figures(result: Result) -> State:
@@ -193,7 +194,7 @@ class Frontier:
             "drift": number(point.drift),
             "label": point.label,
             "look": point.label and look_of_plan(plan)._asdict(),
-            "plan": describe(plan),
+            "plan": targets.with_target_named(describe(plan), point.plan.target),
             "formats": Counter(leading_format(each).name for each in plan.values()).most_common(),
             **_basis(point.plan, self._samples),
         }

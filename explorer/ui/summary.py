@@ -8,6 +8,7 @@ from explorer.analysis.result import Result, accuracy_doubt, drift_doubt, format
 from explorer.errors import listing
 from explorer.plan.plan import Plan
 from explorer.ui.appearance import UNMEASURED, format_cosine, format_drift
+from explorer.ui.targets import with_target_named
 
 
 class Card(NamedTuple):
@@ -39,11 +40,12 @@ def cards_of(result: Result) -> list[Card]:
 
 
 def formats_of(result: Result) -> str:
-    """Count the layers of each precision, without the narrow formats that have no effect."""
+    """Count the layers of each precision, without formats that have no effect. Name the target."""
     counts = Counter(layer.effective for layer in result.layers.values())
     formats = ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
     refined = sum(bool(layer.refined) for layer in result.layers.values())
-    return f"{formats}; {refined} refined" if is_refined(result.plan) else formats
+    formats += f"; {refined} refined" * is_refined(result.plan)
+    return with_target_named(formats, result.plan.target)
 
 
 def is_refined(plan: Plan) -> bool:

@@ -12,6 +12,7 @@ from explorer.storage.files import as_path
 from explorer.ui.backend import Backend
 from explorer.ui.downloads import Download
 from explorer.ui.jobs import Job, Jobs, Outcome, Tone
+from explorer.ui.runtime_figures import figures_of, without_figures
 from explorer.ui.summary import alarms_of
 from explorer.ui.wording import reworded
 
@@ -47,29 +48,46 @@ class Tasks:
             backend, wanted = self._backend, named_formats(USUAL_FORMATS)
             for path, precision in job.plan.items():
                 wanted |= parts_of(precision, backend.evaluator.reference_plan[path])
-            known = {name for _, name in backend.history.sensitivities}
+            known = {name for _, name in backend.history.sensitivities_for(job.plan.target)}
             if formats := [each for name, each in wanted.items() if name not in known]:
                 backend.sensitivity(formats, job.report, job.cancelled)
 
         self._start("sensitivity", work)
 
-    def search(self, formats: list[str], budget: dict[str, Any], target: str | None) -> None:
+    def search(self, formats: list[str], budget: dict[str, Any], minimize: str = "bytes") -> None:
         """Apply a plan that meets the budget, unless the user chose another meanwhile.
 
         From a refined plan, it finds a refined one.
         """
 
         def work(job: Job) -> Outcome:
-            request = {"formats": formats, "budget": Budget(**budget), "target": target}
+            request = {"formats": formats, "budget": Budget(**budget), "minimize": minimize}
             refine = self._backend.evaluator.engine.calibrator.needs_fitting(job.plan)
             found = self._backend.search(job.report, job.cancelled, refine=refine, **request)
-            message = reworded(repr(found))
+            message = reworded(without_figures(repr(found), found.runtime))
+            figures = figures_of(found.runtime, found.result.drift)
             if not (found.met and self._backend.editor.propose(found.plan, job.plan)):
-                return Outcome(f"{message} It was not applied.", "calm" if found.met else "bad")
-            outcome = Outcome(f"{message} It was applied.", "good", plan=found.plan)
+                tone: Tone = "calm" if found.met else "bad"
+                return Outcome(f"{message} It was not applied.", tone, runtime=figures)
+            outcome = Outcome(f"{message} It was applied.", "good", found.plan, runtime=figures)
             return _judged(outcome, found.result, "The plan that was found")
 
         self._start("search", work)
+
+    def measure(self) -> None:
+        """Run an export of the plan in its target's runtime, and keep no file."""
+
+        def work(job: Job) -> Outcome:
+            result = self._backend.run(job.plan)
+            job.report("exporting the plan, and timing it beside float32")
+            written = self._backend.measure(job.plan)
+            shown = {repr(written.runtime), *result.notes}
+            message = reworded(" ".join(note for note in written.notes if note not in shown))
+            tone: Tone = "calm" if written.runtime else "bad"
+            figures = figures_of(written.runtime, result.drift)
+            return Outcome(message, tone, job.plan, runtime=figures)
+
+        self._start("measure", work)
 
     def keep(self, name: str) -> None:
         def work(job: Job) -> None:
@@ -118,7 +136,9 @@ class Tasks:
             else:
                 written = backend.export(job.plan, path, overwrite)
                 tone: Tone = "bad" if written.loads_in_onnxruntime is False else "good"
-                done = outcome(reworded(repr(written)), tone, *written.paths)
+                message = reworded(without_figures(repr(written), written.runtime))
+                figures = figures_of(written.runtime, result.drift)
+                done = replace(outcome(message, tone, *written.paths), runtime=figures)
             return _judged(done, result, "The exported plan")
 
         self._start("export", work)

@@ -54,7 +54,6 @@ class View(anywidget.AnyWidget):
     task = _state()  # The long job that is at work, if one is.
     outcomes = _state()  # How the latest job of each kind ended, or what it asks.
     pinned, changed = _positions(), _positions()  # `changed` by the latest Fix or search.
-    search = _state()  # The latest search's target.
     size = _state()  # A size budget that a search can meet.
     picker = _state()  # Its offers and what was loaded. Empty where there is no picker.
     snapshot = _state()  # The output that a saved notebook keeps.

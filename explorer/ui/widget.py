@@ -48,6 +48,8 @@ class ExplorerWidget:
         actions: list[Callable[..., state.State | None]] = [
             *(
                 edits.set,
+                edits.limits,
+                edits.retarget,
                 edits.pin,
                 edits.apply,
                 edits.restore,
@@ -55,7 +57,7 @@ class ExplorerWidget:
                 backend.editor.reset,
             ),
             *(tasks.fix, tasks.refine, tasks.sensitivity, tasks.search, tasks.export),
-            *(tasks.keep, tasks.rename_kept, tasks.delete_kept),
+            *(tasks.measure, tasks.keep, tasks.rename_kept, tasks.delete_kept),
             *(jobs.cancel, jobs.confirm, jobs.dismiss, jobs.download),
             *(panels.watch, panels.suggest_size, self.sync),
         ]
@@ -132,16 +134,20 @@ class ExplorerWidget:
             "pinned": state.positions(editor.pinned, plan),
             "changed": state.positions(editor.automatic, plan),
             "verdict": state.verdict(self._shown, self._backend, self._samples),
-            "sensitivity": state.sensitivity(history.sensitivities, list(plan)),
+            "sensitivity": state.sensitivity(history.sensitivities_for(plan.target), list(plan)),
             "kept": state.kept(history.kept, is_current, self._samples),
-            "frontier": self._frontier.of(history.points(), is_current),
-            "search": {"target": history.target},
+            "frontier": self._frontier.of(history.points(plan.target), is_current),
         }
 
     def _estimate(self, plan: Plan) -> float | str | None:
-        graph, known = self._backend.model.graph, self._backend.history.sensitivities
+        graph, known = (
+            self._backend.model.graph,
+            self._backend.history.sensitivities_for(plan.target),
+        )
+        if not known or plan.target != self._shown.plan.target:
+            return None
         # Sensitivities are of rounding to nearest, and say nothing of what refining gains.
-        if not known or is_refined(plan) or is_refined(self._shown.plan):
+        if is_refined(plan) or is_refined(self._shown.plan):
             return None
         drift = forecast(graph, known, plan, reference=self._reference, latest=self._shown)
         return None if drift is None else state.number(drift)

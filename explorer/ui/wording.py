@@ -3,11 +3,14 @@
 import re
 
 from explorer.errors import ExplorerError
+from explorer.targets.registry import TARGETS
+from explorer.ui.targets import title_of
 
 # What the widget calls a thing that Python names, or how it is done without Python.
 _WORDS = {
     r"\bmax_bytes\b": "size budget",
     r"\bmax_drift\b": "drift budget",
+    r"\bmax_kl\b": "KL budget",
     r"\bmax_accuracy_drop is a share.*": "An accuracy drop is less than 100 points.",
     r"\bmax_accuracy_drop\b": "accuracy budget",
     r"\bmax_metric_drop\b": "metric budget",
@@ -24,8 +27,14 @@ _WORDS = {
     r"\bpass other data to load as calibration=": "load it with calibration data of its own",
     r"\bPass real data to load, as inputs= and calibration=": "Load it with real inputs",
     r', as in ex\.set\("\*", "int4"\)': "",
+    r', as in ex\.target = "[\w.-]+"': "",
+    r'\bsearch with minimize="time"': "search for the least time",
+    r"\bminimize='time'": "a search for the least time",
+    r"\bThat is not the drift of\b": "Its drift there is not the",
     r"\bpass inputs\b": "load it with inputs",
     r"\bPass inputs\b": "Load it with inputs",
+    **{re.escape(f'set ex.target = "{x}"'): f"choose the target {title_of(x)}" for x in TARGETS},
+    **{re.escape(f"target {x!r}"): f"target {title_of(x)}" for x in TARGETS},
 }
 
 # Advice that takes a keyword or an attribute, for which the widget has no control.

@@ -78,12 +78,12 @@ def keep_rename_and_delete(widget):
 
 def search_within_the_suggested_size(widget):
     """Half of the reference's 314 kB is out of reach of float16."""
-    widget.root.locator(".pe-formats").click()
-    for name in ("int8", "int4"):
-        widget.root.get_by_role("checkbox", name=name, exact=True).uncheck()
-    widget.page.keyboard.press("Escape")
     widget.field("Target").select_option("onnx")
     expect(widget.field("File format")).to_have_value(".onnx")
+    widget.root.locator(".pe-formats").click()
+    for name in ("int8", "int8_g32", "uint4", "int4"):
+        widget.root.get_by_role("checkbox", name=name, exact=True).uncheck()
+    widget.page.keyboard.press("Escape")
     widget.field("Budget").select_option("max_bytes")
     expect(widget.field("Limit")).to_have_value(re.compile(r"0\.1[67]"))
     widget.field("Limit").press("Enter")

@@ -201,3 +201,40 @@ def test_refine_writes_an_export_or_a_plan_that_gives_its_figure(folder, capsys,
     status, _, error = run(capsys, f"refine {given} few.npy --weights int4 -o other.json")
     assert (status, "at least 4" in error) == (2, True)
     assert run(capsys, f"refine {given} seen.npy --weights int4 -o seen.npy --overwrite")[0] == 2
+
+
+def test_a_saved_plans_target_holds_unless_another_is_given(folder, capsys):
+    Plan({"*": "float16"}, target="onnxruntime").save("runtime.json")
+    Plan({"*": "float16"}, target="mxnet").save("mxnet.json")
+
+    def checked(options):
+        found = json.loads(run(capsys, f"check m.onnx --inputs x.npy --json {options}")[1])
+        return found["target"], found["drift"]
+
+    plain, stored_only = checked("--plan half.json"), checked("--plan runtime.json")
+    assert (plain[0], stored_only[0], stored_only[1] < plain[1]) == (None, "onnxruntime", True)
+    assert checked("--plan half.json --target onnxruntime") == stored_only
+    assert checked("--plan mxnet.json --target onnx") == ("onnx", plain[1])
+    assert "Target      onnx\n" in run(capsys, "check m.onnx --inputs x.npy --target onnx")[1]
+
+
+def test_export_advises_the_option_and_gives_the_runtimes_figures(folder, capsys):
+    line = "export m.onnx --inputs x.npy --weights int8 --output n.onnx"
+    _, out, _ = run(capsys, line)
+    assert ("pass --target onnxruntime." in out, "ex.target" in out) == (True, False)
+    runtime = json.loads(run(capsys, f"{line} --target onnxruntime --json")[1])["runtime"]
+    assert sum(runtime["integer_kernels"].values()) == 2
+    assert runtime["float32"]["integer_kernels"] == {}
+
+
+def test_search_minimises_time_only_for_a_runtime(folder, capsys):
+    line = "search m.onnx --inputs x.npy --max-drift 0.1 --minimize time --output plan.json"
+    status, _, err = run(capsys, line)
+    assert (status, "--minimize time" in err, "needs --target onnxruntime" in err) == (
+        2,
+        True,
+        True,
+    )
+    status, out, _ = run(capsys, f"{line} --target onnxruntime --formats int8+uint8 --json")
+    assert (status, Plan.load("plan.json").target) == (0, "onnxruntime")
+    assert json.loads(out)["runtime"]["machine"].startswith("ONNX Runtime")

@@ -52,7 +52,7 @@ def test_change_to_pinned_layers_alone_is_refused(ex):
 
 def test_pinned_layer_keeps_its_upcast():
     loaded = Plan({"a": "float16", "b": "float16"}, upcasts=["a", "b"])
-    editor = PlanEditor(loaded, calibrated=lambda plan: plan)
+    editor = PlanEditor(loaded, calibrated=lambda plan: plan, target=None)
     editor.pin(["a"], True)
     editor.change(lambda plan: plan.set("*", "float32"))
     assert editor.plan == Plan({"a": "float16", "b": "float32"}, upcasts=["a"])

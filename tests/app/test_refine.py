@@ -52,7 +52,7 @@ def test_refine_is_one_step_and_says_which_samples_its_figures_are_of(small, tmp
     page = (tmp_path / "r.html").read_text()
     count = sum(map(bool, view.figures["refined"]))
     assert f"; {count} refined. Measured on 40 samples" in page
-    assert page.count("weights, refined (") == count
+    assert page.count(", refined (") == count
     assert len({len(re.findall("<t[hd]>", row)) for row in re.findall("<tr.*?</tr>", page)}) == 1
 
     click(view, "undo")
@@ -71,16 +71,16 @@ def test_refine_yields_to_a_change_that_was_made_meanwhile(small):
     assert (view.plan["refined"], str(small.plan["head"].weights)) == (False, "int8")
 
 
-def test_refined_plan_gets_no_estimate_and_a_search_says_that_it_ends_it(small):
+def test_refined_plan_gets_no_estimate_and_a_search_finds_a_refined_one(small):
     view, reruns = shown(small), []
     small.sensitivity(["int3", "int8"])
     small.wait()
     view.observe(lambda change: reruns.append(change.new), "rerun")
     run_job(small, "refine")
     assert reruns[0] == {"estimate": None}
-    request = {"formats": ["int8"], "budget": {"max_drift": 0.05}, "target": None}
-    assert "It is not refined" in run_job(small, "search", **request)["search"]["message"]
-    assert not view.verdict["refined"]
+    request = {"formats": ["int8"], "budget": {"max_drift": 0.05}}
+    assert run_job(small, "search", **request)["search"]["applied"]
+    assert view.verdict["refined"]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_search_keeps_pins_applies_its_plan_and_a_point_restores_a_try(ex):
     ex.wait()
     tried = ex.plan
     ex.pin("head")
-    click(view, "search", formats=["float16", "int8"], budget={"max_drift": 0.008}, target=None)
+    click(view, "search", formats=["float16", "int8"], budget={"max_drift": 0.008})
     ex.wait()
     result = ex.run()
     assert (str(ex.plan["head"]), result.drift <= 0.008) == ("bfloat16", True)
@@ -85,7 +85,7 @@ def test_search_keeps_pins_applies_its_plan_and_a_point_restores_a_try(ex):
 
 def test_search_that_is_cancelled_or_refused_leaves_the_plan(ex, monkeypatch):
     view, before = shown(ex), ex.plan
-    request = {"formats": ["int8"], "target": None}
+    request = {"formats": ["int8"]}
     click(view, "search", budget={"max_drift": -1}, **request)
     ex.wait()
     assert view.outcomes["search"]["message"].startswith("Drift budget must be")
@@ -105,7 +105,8 @@ def test_search_that_is_cancelled_or_refused_leaves_the_plan(ex, monkeypatch):
 
 @pytest.mark.parametrize("formats", [["float16"], ["int8"], ["float16", "int8", "int4"]])
 def test_suggested_size_can_be_met_with_the_formats_and_pins(ex, formats):
-    view, search = shown(ex), {"formats": formats, "target": "onnx"}
+    ex.target = "onnx"
+    view, search = shown(ex), {"formats": formats}
     click(view, "suggest_size", search=search)
     for pins in ([], ["stage3"]):
         ex.pinned = pins
@@ -116,7 +117,7 @@ def test_suggested_size_can_be_met_with_the_formats_and_pins(ex, formats):
 
 
 def test_search_says_in_the_widgets_words_that_a_size_is_out_of_reach(ex):
-    outcomes = run_job(ex, "search", formats=["float16"], budget={"max_bytes": 1e3}, target=None)
+    outcomes = run_job(ex, "search", formats=["float16"], budget={"max_bytes": 1e3})
     assert "meets the size budget of 1 kB" in outcomes["search"]["message"]
     assert (outcomes["search"]["tone"], ex.run().drift) == ("bad", 0)
 
@@ -197,7 +198,7 @@ def test_export_that_onnx_runtime_will_not_load_is_bad(ex, tmp_path):
 
 def test_export_and_search_are_marked_while_another_plan_is_in_force(ex, tmp_path):
     view = shown(ex)
-    search = {"formats": ["float16"], "budget": {"max_drift": 0.01}, "target": None}
+    search = {"formats": ["float16"], "budget": {"max_drift": 0.01}}
     export = {"path": str(tmp_path / "m.onnx")}
     for action, line, details in (("export", export["path"], export), ("search", "search", search)):
         assert not run_job(ex, action, **details)[line]["earlier"]

@@ -196,6 +196,13 @@ def test_formats_are_counted_where_they_have_an_effect(ex):
     [
         ("No plan meets the max_bytes of 1 kB.", "No plan meets the size budget of 1 kB."),
         ("max_drift must be a number.", "Drift budget must be a number."),
+        ('For that, set ex.target = "onnxruntime".', "For that, choose the target ONNX Runtime."),
+        ('Choose a target first, as in ex.target = "onnxruntime".', "Choose a target first."),
+        ('For speed, search with minimize="time".', "For speed, search for the least time."),
+        (
+            "minimize='time' needs the target 'onnxruntime'.",
+            "A search for the least time needs the target ONNX Runtime.",
+        ),
         ("It lacks an axis: pass x[None].", "It lacks an axis: add a first axis of length 1."),
         ("Give 32 inputs or more, or validate=.", "Give 32 inputs or more."),
         ("Use fewer, or pass device='cpu'. It is full.", "Use fewer. It is full."),

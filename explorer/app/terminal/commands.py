@@ -17,9 +17,10 @@ from explorer.app import exporting
 from explorer.app.explorer import Explorer
 from explorer.app.loading import load
 from explorer.app.terminal import verdict
+from explorer.app.terminal.wording import reworded
 from explorer.errors import ExplorerError, InputError
 from explorer.gluon.mxnet.writer import SUFFIX
-from explorer.plan.plan import PLAN_FILE, Plan
+from explorer.plan.plan import PLAN_FILE, Plan, with_target
 from explorer.quiet import stdout_to
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
@@ -29,7 +30,7 @@ _LIMITS = ("max_drift", "max_kl", "max_accuracy_drop", "max_bytes")
 _STATUS = "The status is 1 over the budget, and 2 for an error."
 _DATA = ("inputs", "labels", "calibration", "reference")
 _READ = ("model", "checkpoint", *_DATA, "validate", "validate_labels")
-_LOADING = (*_DATA, "outputs", "revision", "device")
+_LOADING = (*_DATA, "outputs", "target", "revision", "device")
 
 Outcome = tuple[str, int]  # What to print, and the exit status.
 Command = Callable[[argparse.Namespace], Outcome]
@@ -51,7 +52,12 @@ def add_commands(commands: Any) -> None:
     search.add_argument(
         "--pinned", nargs="+", default=(), metavar="LAYER", help="keep as in --plan"
     )
-    search.add_argument("--target", choices=TARGETS, help="use only what it can take")
+    search.add_argument(
+        "--minimize",
+        choices=("bytes", "time"),
+        default="bytes",
+        help="time needs a runtime as the target",
+    )
     search.add_argument("--validate", help="other inputs, which certify the plan")
     search.add_argument("--validate-labels", help="their labels")
     refine = add("refine", _refine, "fit a plan to the calibration data, and write the result")
@@ -75,6 +81,9 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit of a Hugging Face id")
     parser.add_argument("--device", default="auto", help="auto, cpu or gpu")
     parser.add_argument("--plan", help="a plan's JSON file; the default is the model as it is")
+    parser.add_argument(
+        "--target", choices=TARGETS, help="what the model is for; the default is the plan's"
+    )
     parser.add_argument("--weights", metavar="FORMAT", help="for all layers, after --plan")
     parser.add_argument("--activations", metavar="FORMAT", help="the same for their inputs")
     parser.add_argument(
@@ -158,7 +167,7 @@ def _search(given: argparse.Namespace) -> Outcome:
     budget = Budget(**_limits(given))
     budget.check_searchable()
     ex = _loaded(given, budget)
-    names = "pinned", "target", "validate", "validate_labels", "refine"
+    names = "pinned", "minimize", "validate", "validate_labels", "refine"
     options = {name: getattr(given, name) for name in names}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # The verdict has them.
@@ -173,6 +182,7 @@ def _search(given: argparse.Namespace) -> Outcome:
         "estimates": {name: verdict.number(each) for name, each in found.estimates.items()},
         "bounds": {name: verdict.number(each) for name, each in found.bounds.items()},
         "notes": [*found.result.notes, *found.notes],
+        "runtime": verdict.runtime_as_json(found.runtime),
         "written": [given.output] * found.met,
     }
     text = f"{found!r}\n{f'Wrote {given.output}.' if found.met else 'Nothing was written.'}"
@@ -191,13 +201,18 @@ def _export(given: argparse.Namespace) -> Outcome:
     said = _refined(given, ex)
     if budget is not None and not budget.holds(ex.run()):
         return _conclude(given, ex, budget, f"{said}Nothing was written.", {"written": []})
+    details: dict[str, Any]
     if _writes_plan(given):
         ex.plan.save(given.output, overwrite=given.overwrite)
         text, details = f"Wrote {given.output}.", {"written": [given.output]}
     else:
         written = ex.export(given.output, overwrite=given.overwrite)
         text = repr(written)
-        details = {"written": list(map(str, written.paths)), "notes": list(written.notes)}
+        details = {
+            "written": list(map(str, written.paths)),
+            "notes": list(written.notes),
+            "runtime": verdict.runtime_as_json(written.runtime),
+        }
     return _conclude(given, ex, budget, said + text, details)
 
 
@@ -223,7 +238,7 @@ def _loaded(given: argparse.Namespace, budget: Budget | None) -> Explorer:
     # Only now are external data, shards and the like known.
     _check_destinations(given, ex._session.model.sources)
     if plan is not None:
-        ex.plan = plan
+        ex.plan = with_target(plan, given.target or plan.target)
     if given.weights or given.activations:
         ex.set("*", weights=given.weights, inputs=given.activations)
     if budget is not None:
@@ -243,6 +258,7 @@ def _conclude(
     if given.report is not None:
         ex.report(given.report, overwrite=given.overwrite)
     document = verdict.as_json(result, budget) | (details or {})
-    said = f"{verdict.as_text(result, budget)}\n{text}".rstrip()
+    document["notes"] = list(map(reworded, document["notes"]))
+    said = reworded(f"{verdict.as_text(result, budget)}\n{text}".rstrip())
     said = json.dumps(document, indent=2, allow_nan=False) if given.json else said
     return said, 0 if document["within_budget"] else 1

@@ -13,6 +13,7 @@ from explorer.analysis.result import (
 )
 from explorer.analysis.search.budget import Budget, is_measured
 from explorer.plan.plan import describe
+from explorer.targets.measurement import Runtime
 
 _METRICS = ("agreement", "accuracy", "reference_accuracy", "kl_divergence", "cosine")
 
@@ -20,6 +21,7 @@ _METRICS = ("agreement", "accuracy", "reference_accuracy", "kl_divergence", "cos
 def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
     return {
         "within_budget": _passes(result, budget),
+        "target": result.plan.target,
         "drift": number(result.drift),
         "drift_range": result.drift_range and list(map(number, result.drift_range)),
         "accuracy_range": result.accuracy_range,
@@ -36,10 +38,25 @@ def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
     }
 
 
+def runtime_as_json(runtime: Runtime | None) -> dict[str, Any] | None:
+    if runtime is None:
+        return None
+    return {
+        "machine": runtime.machine,
+        "drift": number(runtime.drift),
+        "time": runtime.time,
+        "memory": runtime.memory,
+        "integer_kernels": dict(runtime.integer_kernels),
+        "float_layers": list(runtime.float_layers),
+        "float32": runtime_as_json(runtime.float32),
+    }
+
+
 def as_text(result: Result, budget: Budget | None) -> str:
     ours, theirs = result.memory, result.reference_memory
     figures = {
         "Plan": describe(result.plan),
+        **({"Target": result.plan.target} if result.plan.target else {}),
         "Drift": format_drift(result.drift, 3) + in_brackets(drift_doubt(result)),
     }
     if result.agreement is not None:

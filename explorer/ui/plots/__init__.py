@@ -28,11 +28,11 @@ def figure_of(backend: Backend, kind: str, layer: str | None) -> Figure:
             layer, detail_of(backend.evaluator, result.plan, layer, never), result.plan[layer]
         )
     if kind == "sensitivity":
-        if not backend.history.sensitivities:
-            backend.sensitivity(USUAL_FORMATS, lambda _: None, never)
-        return sensitivity_figure(backend.history.sensitivities, list(result.layers))
+        known = backend.history.sensitivities_for(result.plan.target)
+        drifts = known or backend.sensitivity(USUAL_FORMATS, lambda _: None, never)
+        return sensitivity_figure(drifts, list(result.layers))
     if kind == "frontier":
-        return frontier_figure(backend.history.points(), result.plan)
+        return frontier_figure(backend.history.points(result.plan.target), result.plan)
     return (draw_drift if kind == "drift" else draw_memory)(Plot(), result)
 
 

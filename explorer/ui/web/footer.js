@@ -6,6 +6,7 @@ import { shortName } from "./formats.js";
 import { openMenu } from "./menu.js";
 import { refineButton } from "./refined.js";
 import { submitting, taskStatus } from "./status.js";
+import { onTarget } from "./target.js";
 
 // Each budget's words, its usual value, and how many of the call's units make one of these.
 const BUDGETS = {
@@ -15,23 +16,12 @@ const BUDGETS = {
   max_metric_drop: ["metric drop ≤", 0.01, 1],
   max_bytes: ["size in MB ≤", null, 1e6],
 };
-const TARGET_NAMES = {
-  onnx: "ONNX",
-  onnxruntime: "ONNX Runtime",
-  mxnet: "MXNet",
-};
 const ENDINGS = {
   ".safetensors": ".safetensors",
   ".onnx": ".onnx",
   "-symbol.json": "-symbol.json",
   ".html": ".html report",
   ".json": ".json plan",
-};
-const TARGET_ENDINGS = {
-  safetensors: ".safetensors",
-  onnx: ".onnx",
-  onnxruntime: ".onnx",
-  mxnet: "-symbol.json",
 };
 
 function formatChooser(store, chosen, onChange) {
@@ -52,22 +42,29 @@ function formatChooser(store, chosen, onChange) {
   function open() {
     const { dtype, weights } = store.get("plan");
     const named = (formats) => Object.fromEntries(formats.map((each) => [each, shortName(each)]));
-    const isListed = (format) => store.looks[format] && format !== store.dtypes[0];
+    const isListed = (format) =>
+      store.pairs.includes(format) || (store.looks[format] && format !== store.dtypes[0]);
     const others = [...dtype, ...weights, ...chosen].filter((each) => each && !isListed(each));
     const families = [
       { title: "dtype", formats: named(store.dtypes.slice(1)) },
       ...familiesFor(store, "weights"),
+      { title: "pairs", hint: "For the weights + for the inputs", formats: named(store.pairs) },
       { title: "in use", formats: named(others) },
     ];
     openMenu(control, () => families.map((family) => familyLine(family, option)));
   }
 
-  show();
+  onTarget(store, ({ formats }) => {
+    chosen.clear();
+    for (const format of formats) chosen.add(format);
+    show();
+    onChange();
+  });
   return control;
 }
 
 function searchControls(store) {
-  const formats = new Set(store.searched);
+  const formats = new Set();
   const kind = dropdown(
     "Budget",
     Object.fromEntries(store.budgets.map((name) => [name, BUDGETS[name][0]])),
@@ -80,13 +77,10 @@ function searchControls(store) {
     required: "",
     value: 0.01,
   });
-  const target = dropdown(
-    "Target",
-    Object.fromEntries(store.targets.map((name) => [name, `for ${TARGET_NAMES[name] ?? name}`])),
-  );
+  const goal = dropdown("Minimise", { bytes: "least bytes", time: "least time" });
   let isSuggested = false; // Whether the limit is a size of the kernel's, until the user types one.
 
-  const wanted = () => ({ formats: [...formats], target: target.value });
+  const wanted = () => ({ formats: [...formats] });
 
   function suggestSize() {
     store.send("suggest_size", { search: isSuggested ? wanted() : null });
@@ -99,7 +93,12 @@ function searchControls(store) {
     if (isSuggested) limit.value = isCurrent ? bytes / 1e6 : "";
   }
 
+  // Within a size, the search minimises the error.
+  const offerGoal = () => (goal.hidden = !store.target().can_time || kind.value === "max_bytes");
+
+  onTarget(store, offerGoal);
   kind.addEventListener("change", () => {
+    offerGoal();
     const wasSuggested = isSuggested;
     isSuggested = kind.value === "max_bytes";
     limit.value = BUDGETS[kind.value][1] ?? "";
@@ -110,21 +109,13 @@ function searchControls(store) {
     isSuggested = false;
     suggestSize();
   });
-  target.addEventListener("change", () => {
-    store.emit("target", target.value);
-    if (isSuggested) suggestSize();
-  });
   store.listen("size", showSize);
-  store.watch("search", () => {
-    target.value = store.get("search").target ?? target.value;
-    target.dispatchEvent(new Event("change"));
-  });
   const search = () => {
     if (!limit.reportValidity()) return;
     const budget = {
       [kind.value]: Number((limit.valueAsNumber * BUDGETS[kind.value][2]).toPrecision(12)),
     };
-    store.send("search", { ...wanted(), budget });
+    store.send("search", { ...wanted(), budget, minimize: goal.hidden ? "bytes" : goal.value });
     store.emit("show", "Frontier");
   };
   const start = button(
@@ -134,13 +125,13 @@ function searchControls(store) {
     ".pe-primary",
   );
   const chooser = formatChooser(store, formats, () => isSuggested && suggestSize());
-  const form = html(".pe-row.pe-search", kind, limit, chooser, target, start);
+  const form = html(".pe-row.pe-search", kind, limit, chooser, goal, start);
   return submitting(store, form, start);
 }
 
 function exportControls(store) {
   const offered = { ...ENDINGS };
-  if (!store.targets.includes("mxnet")) delete offered["-symbol.json"];
+  if (!store.targets.some(({ name }) => name === "mxnet")) delete offered["-symbol.json"];
   const name = html("input.pe-field.pe-grow", {
     "aria-label": "File name",
     value: `${store.name}-cast`,
@@ -162,8 +153,8 @@ function exportControls(store) {
     const [stem, typed] = [name.value.trim(), typedEnding()];
     if (typed) name.value = stem.slice(0, -typed.length) + ending.value;
   });
-  store.listen("target", (target) => {
-    if (!followName() && TARGET_ENDINGS[target] in offered) ending.value = TARGET_ENDINGS[target];
+  onTarget(store, (target) => {
+    if (!followName() && target.ending in offered) ending.value = target.ending;
   });
   const write = () => {
     name.value = name.value.trim();
@@ -177,9 +168,8 @@ function exportControls(store) {
 }
 
 export function footer(store) {
-  const exporting = exportControls(store); // First, so that it hears of the search's target.
   return [
-    html(".pe-footer", searchControls(store), refineButton(store), exporting),
+    html(".pe-footer", searchControls(store), refineButton(store), exportControls(store)),
     taskStatus(store, ["search"]),
     taskStatus(store, ["refine"]),
     taskStatus(store, ["export"]),

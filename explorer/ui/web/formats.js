@@ -2,6 +2,7 @@
 
 import { button, html, replace, svg } from "./dom.js";
 import { familiesFor, familyLine, presetOf, scalesLine } from "./families.js";
+import { menuLimits } from "./limits.js";
 import { numberField, onEnter, openMenu } from "./menu.js";
 import { counted, formatErrors, together } from "./numbers.js";
 
@@ -52,6 +53,10 @@ function sharedFormat(store, places, field) {
   return groups.length > 1 ? MIXED : groups[0]?.[0];
 }
 
+function unlessRefused(act) {
+  return ({ currentTarget }) => currentTarget.ariaDisabled === "true" || act();
+}
+
 // The last line of the menu of dtypes.
 function customFloat(current, choose) {
   const [, exponent = 5, mantissa = 6] = /^float_e(\d+)m(\d+)$/.exec(current) ?? [];
@@ -69,7 +74,7 @@ function customFloat(current, choose) {
 }
 
 // The lines for `weights` or `inputs`. The integers' cells follow the line of scales.
-function narrowFormats(store, field, { current, inUse, estimate, choose }) {
+function narrowFormats(store, field, { current, inUse, estimate, choose, mark }) {
   const scaled = []; // A function for each such cell, that updates it.
   const chooseScaled = (preset) =>
     scales.named(preset) ? choose(scales.named(preset)) : scales.complain();
@@ -77,13 +82,14 @@ function narrowFormats(store, field, { current, inUse, estimate, choose }) {
   const scales = scalesLine(store, field, current, { change, choose: chooseScaled });
 
   function cell(format, label, isScaled = true) {
-    const onclick = () => (isScaled ? chooseScaled(format) : choose(format));
+    const onclick = unlessRefused(() => (isScaled ? chooseScaled(format) : choose(format)));
     const control = html("button.pe-menu-cell", { role: "menuitemradio", onclick });
     const update = () => {
       const name = (isScaled && scales.named(format)) || format;
       control.ariaLabel = control.title = name;
       control.ariaChecked = String(name === current);
       replace(control, html(".pe-row", marker(store.look(format)), label), estimate(name));
+      mark(control, name);
     };
     update();
     scaled.push(update);
@@ -140,25 +146,30 @@ export function chooseFormat(store, anchor, members, field) {
       store.edit("set", { layers: places, field, value });
       close();
     };
-    const item = (format) =>
-      html(
+    const { mark, note } = menuLimits(store, affected, field);
+    const item = (format) => {
+      const control = html(
         "button.pe-menu-item",
         {
           role: "menuitemradio",
           "aria-label": format ?? "none",
           "aria-checked": String(format === current),
-          onclick: () => choose(format),
+          onclick: unlessRefused(() => choose(format)),
         },
         format ? marker(store.look(format)) : html("span.pe-marker"),
         html("span.pe-grow", format ?? "none"),
         estimate(format),
       );
+      mark(control, format);
+      return control;
+    };
     const heading = `${field} of ${counted(affected.length, "layer")}${spared ? `, not ${spared} pinned` : ""}`;
     return [
       html(".pe-menu-heading", heading),
       field === "dtype"
         ? [[...new Set([...store.dtypes, ...inUse])].map(item), customFloat(current, choose)]
-        : [item(null), narrowFormats(store, field, { current, inUse, estimate, choose })],
+        : [item(null), narrowFormats(store, field, { current, inUse, estimate, choose, mark })],
+      note,
     ];
   });
 }

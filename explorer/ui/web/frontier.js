@@ -13,6 +13,7 @@ const SOURCES = {
 };
 const POINT_GAP = 8; // Between two points, in pixels, if there is room.
 const LINE_GAP = 14;
+const CAPTION_LETTER = 5.5; // About the width of one.
 const REACH = 14; // How far from a point a click may be.
 
 function isSamePlan(a, b) {
@@ -94,9 +95,28 @@ function pointShapes(point, cx, cy, isAtRight) {
     return [ring, mark, svg("circle", { ...attributes, cx, cy, r: 3 })];
   return [
     ring,
-    caption(cx + offset, cy - 5, shortName(point.label), anchor),
     svg("path", { ...attributes, d: markerPath(point.look, cx, cy, 5), fill: point.look.colour }),
   ];
+}
+
+// Puts each uniform plan's name at a free corner of its point. With none, only the list has it.
+function pointLabels(points, at, { left, right }) {
+  const taken = points.map(at).map(([x, y]) => ({ start: x - 4, end: x + 4, y }));
+  const isFree = ({ start, end, y }) =>
+    start >= left &&
+    end <= right &&
+    !taken.some((other) => start < other.end && other.start < end && Math.abs(other.y - y) < 9);
+  const uniform = points.filter(({ source }) => source === "uniform");
+  return uniform.map((point) => {
+    const [[x, y], text] = [at(point), shortName(point.label)];
+    const width = text.length * CAPTION_LETTER;
+    const corners = [x + 7, x - 7 - width].flatMap((start) =>
+      [y - 9, y + 9].map((middle) => ({ start, end: start + width, y: middle })),
+    );
+    const corner = corners.find(isFree);
+    if (corner) taken.push(corner);
+    return corner && caption(corner.start, corner.y + 4, text, "start");
+  });
 }
 
 // `on` has aim(point or nothing) and apply(point).
@@ -127,6 +147,7 @@ function frontierShapes(store, on, width, height) {
     choose,
     svg("polyline", { points: line.join(" "), class: "pe-curve" }),
     points.map((each) => pointShapes(each, x(each), y(each.drift), x(each) > width - 60)),
+    pointLabels(points, (each) => [x(each), y(each.drift)], box),
   );
   const isBare = points.every((point) => point.drift === 0);
   const invitation = caption(

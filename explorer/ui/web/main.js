@@ -10,7 +10,7 @@ import { changedSamples } from "./outputs.js";
 import { pickerForm } from "./picker.js";
 import { keptPlans } from "./plans.js";
 import { profile } from "./profile.js";
-import { notices } from "./status.js";
+import { notices, taskStatus } from "./status.js";
 import { createStore, initializeModel } from "./store.js";
 import { layerTable } from "./table.js";
 import { tabs } from "./tabs.js";
@@ -48,7 +48,8 @@ function renderExplorer({ model, el }) {
     side,
   );
   followSelection(store);
-  const verdict = [titleLine(store), verdictCards(store), findings(store)];
+  const measured = taskStatus(store, ["measure"]);
+  const verdict = [titleLine(store), verdictCards(store), findings(store), measured];
   el.append(replace(root, pickerForm(store), notices(store, root), verdict, body, footer(store)));
   store.watch("rerun", () => root.classList.toggle("pe-stale", store.isStale()));
   // Jupyter gives this class to a view that starts without a kernel, from a page's saved state.

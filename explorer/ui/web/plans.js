@@ -39,8 +39,10 @@ function comparison(store) {
   const { cards } = store.get("verdict");
   const keys = Object.keys(COMPARED).filter((key) => cards.some((card) => card.key === key));
   const figures = (of) => keys.map((key) => html("td", of.find((card) => card.key === key)?.value));
-  const basis = ({ refined, samples }) =>
-    refined && html("td.pe-basis", refinedMark(), ` refined, ${measuredOn(store, samples)}`);
+  const basis = ({ refined, samples, target }) => [
+    refined && html("td.pe-basis", refinedMark(), ` refined, ${measuredOn(store, samples)}`),
+    target && html("td.pe-basis", `for ${target}`),
+  ];
   const plans = Object.entries(store.get("kept")).sort(([, a], [, b]) => a.place - b.place);
   const kept = plans.map(([name, plan]) => {
     const heading = html("th", name);

@@ -8,10 +8,12 @@ const AT_WORK = {
   refine: "Refining",
   sensitivity: "Estimating",
   search: "Searching",
+  measure: "Measuring",
   keep: "Keeping",
   export: "Exporting",
   load: "Loading",
 };
+const EVENTS = { refine: "refinement", measure: "measurement" };
 const CANCELLABLE = ["fix", "refine", "sensitivity", "search"];
 const TROUBLES = {
   busy: "The kernel is busy. Your click takes effect as soon as it is free.",
@@ -102,23 +104,31 @@ function progressLine(store, name) {
 }
 
 function outcomeLine(store, outcome, above) {
-  const { job, message, tone, files, yes } = outcome;
+  const { job, message, tone, files, yes, runtime } = outcome;
   const text = html(".pe-grow");
   const actions = html(".pe-row", (yes ? answers : offers)(store, outcome));
-  const line = html(".pe-status", { role: "status", "data-line": files[0] ?? job }, text, actions);
+  const figures = runtime && runtimeFigures(runtime);
+  const attributes = { role: "status", "data-line": files[0] ?? job };
+  const line = html(".pe-status", attributes, text, actions, figures);
   above.after(line);
   // Cancel gets the focus, so that a second Enter replaces nothing.
   if (yes && line.closest(".pe-explorer")?.contains(document.activeElement))
     actions.lastChild.focus();
 
   function update({ earlier }) {
-    const event = job === "refine" ? "refinement" : job;
-    const since = files.length ? "export. Export again to write the new one" : event;
+    figures?.classList.toggle("pe-earlier", earlier);
+    const since = files.length ? "export. Export again to write the new one" : (EVENTS[job] ?? job);
     line.dataset.tone = earlier && tone === "good" ? "calm" : tone;
     replace(text, earlier && html("b", `The plan has changed since this ${since}.\n`), message);
   }
 
   return { line, update };
+}
+
+function runtimeFigures({ machine, cards }) {
+  const figure = ({ key, title, value, detail }) =>
+    html("", { "data-figure": key }, html("span", title), html("b", value), html("span", detail));
+  return html(".pe-runtime", html("span", `Measured in ${machine}`), cards.map(figure));
 }
 
 function answers(store, { id, yes }) {

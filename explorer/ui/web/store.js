@@ -6,8 +6,8 @@ import { followSnapshot, redrawIfNotFound } from "./reload.js";
 
 const TRAITS =
   `plan pinned changed verdict figures sensitivity frontier kept own detail changes code
-  rerun task outcomes search size picker`.split(/\s+/);
-const CHANGES_OF_PLAN = ["set", "apply", "restore", "undo", "reset"];
+  rerun task outcomes size picker`.split(/\s+/);
+const CHANGES_OF_PLAN = ["set", "retarget", "apply", "restore", "undo", "reset"];
 const LOST = "A click was lost on its way. The widget shows what the kernel has.";
 
 let isRendered = false; // anywidget loads this module anew for each model.
@@ -51,6 +51,12 @@ export function createStore(model) {
       const formats = edits.length ? [...model.get("plan")[field]] : model.get("plan")[field];
       for (const { layers, value } of edits) for (const place of layers) formats[place] = value;
       return formats;
+    },
+
+    // Returns the target's entry in `targets`, with a change that is on its way.
+    target() {
+      const { target } = unanswered("retarget").at(-1) ?? model.get("plan");
+      return store.targets.find(({ name }) => name === target);
     },
 
     // Whether a detail panel is of the run whose figures are shown.

@@ -4,6 +4,7 @@ import { button, html, replace, replaceIfChanged } from "./dom.js";
 import { counted, formatDrift } from "./numbers.js";
 import { measuredOn, refinedMark } from "./refined.js";
 import { filterLink, taskStatus } from "./status.js";
+import { targetControls } from "./target.js";
 
 export function titleLine(store) {
   const run = html("span.pe-quiet.pe-run.pe-measured");
@@ -22,6 +23,7 @@ export function titleLine(store) {
   return html(
     ".pe-title-line",
     html("b", { role: "heading", "aria-level": 3, title: store.name }, store.name),
+    targetControls(store),
     basis,
     refined,
     run,
