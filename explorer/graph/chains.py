@@ -54,6 +54,17 @@ def chains_of(graph: Graph) -> dict[int, Chain]:
     return _CHAINS[graph]
 
 
+def bias_of(graph: Graph, node: Node) -> str:
+    """Name a product's bias. PyTorch's exporter gives a Conv without one a bias of zeros."""
+    name = source = (*node.inputs, "")[2]
+    while source in graph.producers:
+        maker = graph.nodes[graph.producers[source]]
+        if maker.op not in ("Expand", "Cast"):
+            return name
+        source = maker.inputs[0]
+    return "" if source in graph.constants and not graph.constants[source].any() else name
+
+
 def affine_of(norm: Node, parameters: list[np.ndarray]) -> Affine:
     scale, bias, mean, variance = (x.astype(np.float64) for x in parameters)
     spread = np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))

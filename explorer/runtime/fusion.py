@@ -10,7 +10,7 @@ from explorer.formats.floats import FLOAT16, FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.formats.presets import PRESETS, in_groups_of
 from explorer.formats.quantized import QuantFormat
-from explorer.graph.chains import Chain, chains_of
+from explorer.graph.chains import Chain, bias_of, chains_of
 from explorer.graph.graph import Graph, Node
 from explorer.graph.weight_uses import Use, uses_of
 from explorer.plan.plan import Plan
@@ -169,7 +169,7 @@ def _kernel(compiled: CompiledPlan, use: Use) -> str | None:
     if not (weights and use.is_whole and use.slot == 0):
         return None
     factors = {x.balance.content if x and x.balance else None for x in (weights, inputs)}
-    has_fixed_bias = node.op != "Conv" or all(x in graph.stored for x in node.inputs[2:] if x)
+    has_fixed_bias = node.op != "Conv" or not (bias := bias_of(graph, node)) or bias in graph.stored
     is_single = _is_float32(compiled, use.node) and _is_float32(compiled, use.read_at[0])
     if len(factors) > 1 or not (has_fixed_bias and is_single):
         return None

@@ -13,7 +13,7 @@ import numpy as np
 from explorer.devices import CPU
 from explorer.formats.floats import FLOAT32
 from explorer.formats.layout import QuantLayout
-from explorer.graph.chains import affine_of
+from explorer.graph.chains import affine_of, bias_of
 from explorer.graph.graph import Graph
 from explorer.graph.recast import stored_as
 from explorer.graph.weight_uses import Use, readers_of, uses_of
@@ -51,7 +51,7 @@ def folded(compiled: CompiledPlan, index: int) -> Folded:
             return np.asarray(CPU.round(compiled.biases[name], fmt, saturate=True), np.float64)
         return stored_as(compiled.graph, name, fmt).astype(np.float64)
 
-    bias = read(index, 2).reshape(-1) if any(nodes[index].inputs[2:]) else np.zeros(1)
+    bias = read(index, 2).reshape(-1) if bias_of(compiled.graph, nodes[index]) else np.zeros(1)
     if not (kernel and kernel.chain) or (norm := kernel.chain.norm) is None:
         return Folded(np.ones(1), bias)
     gain, shift = affine_of(nodes[norm], [read(norm, slot) for slot in range(1, 5)])

@@ -69,3 +69,19 @@ def test_t5_in_float16_and_float32_runs_as_shown(torch, tmp_path):
         drift_of(y, result.reference["logits"]) for y in (result.outputs["logits"], logits)
     )
     assert theirs == pytest.approx(ours, rel=0.5)
+
+
+def test_convolutions_without_a_bias_get_integer_kernels(torch, tmp_path, rng):
+    nn = torch.nn
+    layers = (
+        nn.Conv2d(3, 8, 3, bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 1, bias=False),
+    )
+    model, x = nn.Sequential(*layers, nn.Flatten()).eval(), rng.normal(size=(4, 3, 8, 8))
+    ex = explorer.load(model, inputs=x.astype("f4"), device="cpu", target="onnxruntime")
+    ex.set("*", weights="int8", inputs="uint8")
+    written = ex.export(tmp_path / "m.onnx")
+    assert written.runtime.integer_kernels == {"QLinearConv": 2}
+    assert written.runtime.drift == pytest.approx(written.drift, rel=0.02)
