@@ -1,5 +1,7 @@
 """In Chromium: choosing a target, what its menus offer, and measuring a plan in its runtime."""
 
+import re
+
 from playwright.sync_api import expect
 
 CELLS = ["import explorer\nex = explorer.demo()\nex", "print(ex.target, ex.plan['head'])"]
@@ -15,7 +17,9 @@ def test_user_chooses_a_target_and_measures_a_plan_there(notebook):
     expect(widget.field("Minimise")).to_be_hidden()
     widget.field("Target").select_option("onnxruntime")
     expect(widget.field("File format")).to_have_value(".onnx")
-    expect(widget.root.locator(".pe-formats")).to_contain_text("int8+uint8")
+    expect(widget.root.locator(".pe-formats")).to_have_attribute(
+        "title", re.compile(r"int8\+uint8")
+    )
     expect(widget.field("Minimise")).to_be_visible()
 
     widget.field("weights of head").click()

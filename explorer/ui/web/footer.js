@@ -4,6 +4,7 @@ import { button, dropdown, html, replace } from "./dom.js";
 import { familiesFor, familyLine } from "./families.js";
 import { shortName } from "./formats.js";
 import { openMenu } from "./menu.js";
+import { counted } from "./numbers.js";
 import { refineButton } from "./refined.js";
 import { submitting, taskStatus } from "./status.js";
 import { onTarget } from "./target.js";
@@ -16,6 +17,7 @@ const BUDGETS = {
   max_metric_drop: ["metric drop ≤", 0.01, 1],
   max_bytes: ["size in MB ≤", null, 1e6],
 };
+const LONGEST_LIST = 24; // In letters. The formats of a longer one are counted.
 const ENDINGS = {
   ".safetensors": ".safetensors",
   ".onnx": ".onnx",
@@ -25,8 +27,13 @@ const ENDINGS = {
 };
 
 function formatChooser(store, chosen, onChange) {
-  const control = button("", open, "The formats that the search may use", ".pe-select.pe-formats");
-  const show = () => replace(control, [...chosen].map(shortName).join(", ") || "no format");
+  const control = button("", open, undefined, ".pe-select.pe-formats");
+
+  function show() {
+    const names = [...chosen].map(shortName).join(", ") || "no format";
+    control.title = `The search may use ${names}`;
+    replace(control, names.length > LONGEST_LIST ? counted(chosen.size, "format") : names);
+  }
 
   function option(format, label) {
     const onchange = (event) => {
