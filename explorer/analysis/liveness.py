@@ -56,7 +56,9 @@ class Liveness:
         graph, shapes = self._graph, self.shapes
         fed = _input_formats(graph, compiled)
         formats = compiled.formats | fed
-        size = {name: self._bytes(name, formats.get(name)) for name in self._sized}.__getitem__
+        sizes = {name: self._bytes(name, formats.get(name)) for name in self._sized}
+        codes = _held_as_codes(compiled) & sizes.keys()
+        size = (sizes | {name: math.prod(shapes[name]) for name in codes}).__getitem__
         live = peak = sum(size(port.tensor) for port in graph.inputs)
         for index, read, created, lasting, freed in self._events:
             node, step = graph.nodes[index], compiled.steps[index]
@@ -69,7 +71,8 @@ class Liveness:
                     converted.add((name, fmt))
                     copies += fmt.bytes(shapes[name])
             for slot, layout in step.narrows.items():
-                if slot in read and layout.format.is_scaled:  # tf32 is rounded inside the product.
+                # tf32 is rounded inside the product.
+                if slot in read and layout.format.is_scaled and read[slot] not in codes:
                     copies += layout.bytes(shapes[node.inputs[slot]])
             freed_early = sum(size(name) for name in freed if name not in direct)
             peak = max(peak, live + copies + max(sum(map(size, created)) - freed_early, 0))
@@ -110,6 +113,13 @@ class Liveness:
         if name in roles.static or (name, "results") in self._graph.parts:
             return 0
         return math.prod(self.shapes[name]) * roles.dtypes[name].itemsize
+
+
+def _held_as_codes(compiled: CompiledPlan) -> set[str]:
+    """Return the tensors that a target's kernels pass on in 8 bits."""
+    chains = (kernel.chain for kernel in compiled.kernels.values() if kernel.chain)
+    indices = (index for each in chains for index in (*each.nodes, each.pool) if index is not None)
+    return {compiled.graph.nodes[index].outputs[0] for index in indices}
 
 
 def _input_formats(graph: Graph, compiled: CompiledPlan) -> dict[str, FloatFormat]:

@@ -294,7 +294,8 @@ class Explorer:
         self._session.free_caches()
 
     def __repr__(self) -> str:
-        return f"<Explorer of {self._session.name}: {describe(self._editor.plan)}>"
+        target = f" for {self.target}" if self.target else ""
+        return f"<Explorer of {self._session.name}{target}: {describe(self._editor.plan)}>"
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         if cells.shows_only_text():
