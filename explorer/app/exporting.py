@@ -61,6 +61,7 @@ def export(
         plan = with_target(plan, None)
     run = evaluator.run(plan)
     plan, evaluator = run.plan, evaluator.measuring(run.plan)
+    wide = with_target(reference_plan(evaluator.graph, FLOAT32), plan.target)
     deployment = Deployment(
         evaluator.engine.deployed(plan, target),
         _recorded_drift(model, evaluator, run),
@@ -74,7 +75,7 @@ def export(
             run.drift,
             evaluator.drift_of,
         ),
-        lambda: evaluator.engine.deployed(reference_plan(evaluator.graph, FLOAT32), target),
+        lambda: evaluator.engine.deployed(wide, target),
     )
     return _summary(target.write(deployment, _destinations(path, overwrite, model.sources)), run)
 

@@ -18,6 +18,7 @@ _UNBOUNDED = -math.inf, math.inf
 @dataclass(frozen=True)
 class Chain:
     nodes: tuple[int, ...]  # From the Conv or the Add. Only the next one reads each.
+    shift: Place | None  # Of a Conv's bias, if an Add among them reads that.
     norm: int | None  # The BatchNorm among them.
     bounds: tuple[float, float]  # Of its ReLU or Clip.
     pool: int | None  # A MaxPool that alone reads the result, and commutes with rounding it.
@@ -45,12 +46,14 @@ def chains_of(graph: Graph) -> dict[int, Chain]:
     """Return the chain that starts at each Conv and Add, by its position."""
     if graph not in _CHAINS:
         readers, floats = readers_of(graph), roles_of(graph).floats
-        _CHAINS[graph] = {
+        chains = {
             index: _chain(graph, readers, index)
             for index, node in enumerate(graph.nodes)
             if node.op in ("Conv", "Add") and node.layer and not node.within
             if node.outputs[0] in floats
         }
+        shifts = {chain.shift[0] for chain in chains.values() if chain.shift}
+        _CHAINS[graph] = {index: chain for index, chain in chains.items() if index not in shifts}
     return _CHAINS[graph]
 
 
@@ -85,6 +88,8 @@ def _chain(graph: Graph, readers: dict[str, list[Place | None]], start: int) -> 
         is_fixed = all(name in graph.stored for name in node.inputs[1:] if name)
         return places[0][0] if is_plain and is_fixed else None
 
+    if shift := _added_bias(graph, readers, graph.nodes[start]):
+        nodes.append(shift[0])
     norm = after("BatchNormalization") if graph.nodes[start].op == "Conv" else None
     if norm is not None and _is_foldable(graph, graph.nodes[norm]):
         nodes.append(norm)
@@ -102,6 +107,7 @@ def _chain(graph: Graph, readers: dict[str, list[Place | None]], start: int) -> 
     )
     return Chain(
         tuple(nodes),
+        shift,
         norm if norm in nodes else None,
         bounds,
         pool,
@@ -109,6 +115,18 @@ def _chain(graph: Graph, readers: dict[str, list[Place | None]], start: int) -> 
         len(convolutions) < len(places),
         None in places,
     )
+
+
+def _added_bias(graph: Graph, readers: dict[str, list[Place | None]], conv: Node) -> Place | None:
+    """Return where an Add, as a Conv's only reader, takes one stored value for each filter."""
+    places, filters = readers[conv.outputs[0]], graph.stored.get(conv.inputs[1])
+    if conv.op != "Conv" or filters is None or len(places) != 1 or not places[0]:
+        return None
+    add, slot = graph.nodes[places[0][0]], 1 - places[0][1]
+    if add.op != "Add" or add.within or (bias := graph.stored.get(add.inputs[slot])) is None:
+        return None
+    shape = len(filters), *[1] * (filters.ndim - 2)
+    return (places[0][0], slot) if bias.shape in (shape, (1, *shape)) else None
 
 
 def _is_foldable(graph: Graph, norm: Node) -> bool:

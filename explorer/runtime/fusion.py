@@ -6,12 +6,13 @@ The export names these kernels outright, so they do not depend on the optimiser'
 import math
 from dataclasses import replace
 
-from explorer.formats.floats import FLOAT16, FLOAT32, FloatFormat
+from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.formats.presets import PRESETS, in_groups_of
 from explorer.formats.quantized import QuantFormat
 from explorer.graph.chains import Chain, bias_of, chains_of
 from explorer.graph.graph import Graph, Node
+from explorer.graph.operands import operands_of
 from explorer.graph.weight_uses import Use, uses_of
 from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
@@ -25,8 +26,8 @@ _BLOCKS = 16, 128  # MatMulNBits takes the powers of two from the first. Larger 
 
 
 def computed_in(dtype: FloatFormat, target: str | None) -> FloatFormat:
-    """The provider has next to no float16 kernels, so only a layer's parameters are held in it."""
-    return FLOAT32 if dtype is FLOAT16 and target == ONNXRUNTIME else dtype
+    """The provider has next to no 16-bit kernels, so those types hold only parameters."""
+    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) and target == ONNXRUNTIME else dtype
 
 
 def kernel_for(
@@ -48,11 +49,15 @@ def kernel_for(
 
 def has_kernels(graph: Graph, layer: str, precision: Precision) -> bool:
     """Whether each of a layer's products with a narrow weight would get an integer kernel."""
-    products = uses_of(graph).products
-    return not precision.weights or all(
-        kernel_for(graph.nodes[index], precision.weights, precision.inputs, _summed(graph, use))
+    products, operands = uses_of(graph).products, operands_of(graph)
+    if not (precision.weights and layer in operands.weighted):
+        return True
+    return all(
+        (use := products.get(index))
+        and use.is_whole
+        and kernel_for(graph.nodes[index], precision.weights, precision.inputs, _summed(graph, use))
         for index in graph.layers[layer]
-        if (use := products.get(index))
+        if len(operands.activations.get(index, ())) == 1
     )
 
 

@@ -42,7 +42,7 @@ class Folded(NamedTuple):
 
 
 def folded(compiled: CompiledPlan, index: int) -> Folded:
-    """Join a product's bias with the BatchNorm that its kernel takes in."""
+    """Join a product's bias with the Add and the BatchNorm that its kernel takes in."""
     nodes, kernel = compiled.graph.nodes, compiled.kernels.get(index)
 
     def read(at: int, slot: int) -> np.ndarray:
@@ -52,7 +52,10 @@ def folded(compiled: CompiledPlan, index: int) -> Folded:
         return stored_as(compiled.graph, name, fmt).astype(np.float64)
 
     bias = read(index, 2).reshape(-1) if bias_of(compiled.graph, nodes[index]) else np.zeros(1)
-    if not (kernel and kernel.chain) or (norm := kernel.chain.norm) is None:
+    chain = kernel.chain if kernel else None
+    if chain and chain.shift:
+        bias = bias + read(*chain.shift).reshape(-1)
+    if not chain or (norm := chain.norm) is None:
         return Folded(np.ones(1), bias)
     gain, shift = affine_of(nodes[norm], [read(norm, slot) for slot in range(1, 5)])
     gain = np.where(abs(gain) < _LEAST_GAIN, _LEAST_GAIN, gain)
@@ -76,12 +79,13 @@ def with_integer_biases(compiled: CompiledPlan) -> CompiledPlan:
     for index, copy, unit, bias in rounded:
         unit = unit * _channel_scales(raised.get(copy, weights[copy]))
         chain = compiled.kernels[index].chain
-        at = chain.norm if chain and chain.norm else index
-        name = (*graph.nodes[at].inputs, "")[2]
+        assert chain
+        at, slot = (chain.norm, 2) if chain.norm else chain.shift or (index, 2)
+        name = (*graph.nodes[at].inputs, "")[slot]
         # Any other is too seldom seen, and the step too fine, to need a copy of its own.
-        if name in graph.weights and len(readers[name]) == 1 and steps[at].reads[2] is FLOAT32:
+        if name in graph.weights and len(readers[name]) == 1 and steps[at].reads[slot] is FLOAT32:
             own = biases.get(name, graph.weights[name]).astype(np.float32)
-            change = np.rint(bias / unit) * unit - bias
+            change = (np.rint(bias / unit) * unit - bias).reshape(own.shape)
             # What is left of an earlier rounding must not move it again.
             change = np.where(abs(change) > 2 * np.spacing(abs(own)), change, 0)
             biases[name] = (own + change).astype(np.float32)

@@ -126,7 +126,7 @@ def test_measure_and_export_show_the_runtimes_figures_until_the_plan_changes(ex,
 
 
 def test_measure_says_why_the_runtime_does_not_load_a_plan(ex):
-    ex.set("*", "bfloat16")
+    ex.set("*", "float64")
     ex.target = "onnxruntime"
     outcome = run_job(ex, "measure")["measure"]
     assert (outcome["tone"], outcome["runtime"]) == ("bad", None)

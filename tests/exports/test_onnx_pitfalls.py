@@ -200,3 +200,9 @@ def test_bfloat16_literals_do_not_keep_a_float32_plan_out_of_the_runtime(explore
 @pytest.mark.parametrize(("theirs", "off"), [(np.inf, 0), (-np.inf, np.inf), (np.nan, np.inf)])
 def test_a_runtime_agrees_only_if_it_has_the_same_infinities(theirs, off):
     assert distance([f32([1, np.inf, np.nan])], [f32([1, theirs, np.nan])]) == off
+
+
+def test_an_output_that_a_schema_requires_is_written_though_unread(explore, export):
+    nodes, x = [constant("k", [2], np.int64), node("TopK", "x k", "y unread")], f32([[1, 3, 2]])
+    (y,) = in_runtime(export(explore(nodes, {"x": x})), {"x": x})
+    assert y.tolist() == [[3, 2]]

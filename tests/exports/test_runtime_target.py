@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -304,3 +305,69 @@ def test_convolutions_without_a_kernel_still_run(explore, export, rng, target, w
     ex = explore(nodes, inputs, {"w": stored[1:], "b": stored[0].ravel()}, target=target)
     ex.set("*", weights=weights, inputs="uint8")
     assert_predicted(ex, export(ex), inputs)
+
+
+def between_convolutions(rng, *nodes, **weights):
+    """A model in which some nodes lead from a convolution's "c" to the next one's "a"."""
+    weights |= {"w": f32(rng.normal(size=(8, 4, 1, 1))), "v": f32(rng.normal(size=(4, 8, 1, 1)))}
+    nodes = [node("Conv", "x w", "c"), *nodes, node("Conv", "a v", "y")]
+    return nodes, {"x": f32(rng.normal(size=(32, 4, 8, 8)))}, weights
+
+
+@pytest.mark.parametrize(
+    ("op", "given"),
+    [
+        ("AveragePool", {"ceil_mode": 1, "count_include_pad": 1, "pads": [1] * 4}),
+        ("AveragePool", {"dilations": [2, 2]}),
+        ("AveragePool", {"pads": [1] * 4}),
+        ("Softmax", None),
+    ],
+)
+def test_the_optimiser_fuses_nothing_that_would_compute_otherwise(explore, export, rng, op, given):
+    window = given and {"kernel_shape": [3, 3], "strides": [2, 2], **given}
+    model = between_convolutions(rng, node(op, "c", "a", **window or {}))
+    ex = explore(*model, opset=19, target="onnxruntime")
+    ex.set("*", **W8A8)
+    assert_predicted(ex, export(ex), model[1], closeness=0.2)
+
+
+@pytest.mark.parametrize(("operands", "shape"), [("c b", (8, 1, 1)), ("b c", (1, 8, 1, 1))])
+@pytest.mark.parametrize("refined", [False, True])
+def test_a_bias_in_an_add_joins_the_kernel(explore, export, rng, operands, shape, refined):
+    nodes = node("Add", operands, "biased"), node("Relu", "biased", "a")
+    model = between_convolutions(rng, *nodes, b=f32(rng.normal(size=shape)))
+    ex = explore(*model, target="onnxruntime")
+    ex.set("*", **W8A8)
+    ex.plan = ex.refine().plan if refined else ex.plan
+    assert_predicted(ex, written := export(ex), model[1])
+    assert {"Add", "Relu", "DequantizeLinear"}.isdisjoint(kernels(written))
+
+
+@pytest.mark.parametrize("formats", [{"dtype": "bfloat16"}, W8A8, {"weights": "uint4"}])
+def test_a_model_in_bfloat16_runs_there_on_float32_arrays(explore, export, rng, formats):
+    x, w = rng.normal(size=(2, 32, 32)).astype(ml_dtypes.bfloat16)
+    nodes = [node("MatMul", "x w", "h"), node("Mul", "h x", "y")]
+    ex = explore(nodes, {"x": x}, {"w": w}, target="onnxruntime")
+    ex.set("*", **formats)
+    (y,) = in_runtime(written := export(ex), {"x": f32(x)})
+    assert drift_of(y, only(ex.run().outputs)) < 1e-5
+    assert FLOAT_PRODUCTS.isdisjoint(kernels(written)) == ("weights" in formats)
+    assert_reloads(ex, written, {"x": x})
+
+
+def test_a_kernels_rounding_counts_towards_its_convolutions_sensitivity(explore, rng):
+    ex = explore(*residual_network(rng, samples=32), target="onnxruntime")
+    estimated, exact = (ex.sensitivity("int8+uint8", exact=each) for each in (False, True))
+    assert estimated == pytest.approx(exact, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [node("Einsum", "x w", "y", equation="bi,io->bo"), node("MatMul", "w x", "y")],
+    ids=["Einsum", "weight first"],
+)
+def test_a_default_search_leaves_products_without_a_kernel_in_float(explore, rng, product):
+    x, w = f32(rng.normal(size=(2, 32, 32)))
+    ex = explore([product], {"x": x}, {"w": w}, target="onnxruntime")
+    with pytest.warns(UserWarning, match="No plan|slower"):
+        assert not any(each.weights for each in ex.search(max_bytes=1500).plan.values())

@@ -6,7 +6,7 @@ from dataclasses import replace
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.search.choices import Choices, Group, Option
 from explorer.formats.floats import FLOAT32
-from explorer.plan.plan import Plan
+from explorer.plan.plan import Plan, with_target
 from explorer.plan.precision import Precision
 from explorer.runtime.compile import reference_plan
 from explorer.targets.base import Target
@@ -25,7 +25,8 @@ class Timer:
     def measure(self, plans: Sequence[Plan]) -> list[Runtime]:
         """Time some plans' exports on the first batch, in turns with the model in float32."""
         evaluator = self._evaluator
-        ready = [reference_plan(evaluator.graph, FLOAT32), *map(self._prepared, plans)]
+        plain = with_target(reference_plan(evaluator.graph, FLOAT32), self._target.name)
+        ready = [plain, *map(self._prepared, plans)]
         graphs = [evaluator.engine.deployed(plan, self._target) for plan in ready]
         wide, *others = self._target.timed(graphs, evaluator.batches[0], evaluator.shapes)
         return [replace(each, float32=wide) for each in others]

@@ -67,6 +67,7 @@ class SensitivityEstimator:
         self._makers = self._graph.producers
         # A corrected bias makes up for its product's error, even from a BatchNorm of its own.
         self._corrected = {x.key: x.layers[-1] for each in self._compiled_plans for x in each.fits}
+        self._in_kernels = list(map(_layers_of_kernels, self._compiled_plans))
 
     def probe(self, state: BatchState, cancelled: Cancel, progress: Progress) -> Projections:
         values = self._forward(state.feeds, cancelled)
@@ -130,7 +131,9 @@ class SensitivityEstimator:
         for plan in self._changing(chain):
             compiled = self._compiled_plans[plan]
             owners = [self._corrected[x] for x in compiled.steps[unit.nodes[0]].corrections]
-            key, changed = ((*owners, node.layer)[0], plan), self._run(chain, compiled, values)
+            if (layer := self._in_kernels[plan].get(unit.nodes[0], node.layer)) is None:
+                continue
+            key, changed = ((*owners, layer)[0], plan), self._run(chain, compiled, values)
             for name in layer_outputs:
                 gradients = None if name in backward.blocked else backward.gradients.get(name)
                 if gradients:
@@ -214,3 +217,15 @@ class SensitivityEstimator:
                     "asb,asb->s", gradient.reshape(shape), error.reshape(shape)
                 )
         return projections
+
+
+def _layers_of_kernels(compiled: CompiledPlan) -> dict[int, str | None]:
+    """Give what a kernel rounds at its BatchNorm or ReLU to the product whose formats cause that.
+
+    A fused Add has none: it rounds as the products that read it do, and they count it.
+    """
+    return {
+        index: compiled.graph.nodes[start].layer if kernel.use else None
+        for start, kernel in compiled.kernels.items()
+        for index in (kernel.chain.nodes if kernel.chain else ())
+    }

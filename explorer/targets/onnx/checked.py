@@ -34,8 +34,8 @@ def write_onnx(
 
     With ``compares``, the model in float32 is timed beside it.
     """
-    graph, sample = deployment.graph, deployment.sample
-    drafted = draft(graph, sample.shapes, content)
+    drafted = draft(deployment.graph, deployment.sample.shapes, content)
+    graph, sample = drafted.compiled.graph, deployment.sample
     destinations, opset = needed(drafted, destinations), drafted.model.opset_import[0].version
     expected = _as_declared(graph, sample.outputs)
     with saving(drafted, destinations) as copy:

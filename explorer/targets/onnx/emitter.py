@@ -61,8 +61,10 @@ class NodeEmitter:
             self.require(operator.since)
         typed = self._typed(op, inputs)
         given = _dtypes(typed)
-        dtypes = [operator.output_dtype(index, given, attributes) for index in range(count)]
-        return self.add(op, typed, dtypes, attributes)
+        # A schema may require an output that nothing reads, such as TopK's indices.
+        slots = range(max(count, schemas.schema_of(op).min_output))
+        dtypes = [operator.output_dtype(index, given, attributes) for index in slots]
+        return self.add(op, typed, dtypes, attributes)[:count]
 
     def add(
         self,

@@ -48,13 +48,12 @@ class KernelWriter:
 
     @functools.cached_property
     def _before_floats(self) -> set[str]:
-        """The tensors that reach a product without a kernel, as they are or just moved."""
+        """The tensors that reach a node which must stay in float, as they are or just moved."""
         found: set[str] = set()
         for index, node in reversed(list(enumerate(self._nodes))):
             passes_on = node.operator.moves or node.op == "MaxPool"
-            if (node.op in _PRODUCTS and index not in self._compiled.kernels) or (
-                passes_on and not found.isdisjoint(node.outputs)
-            ):
+            stays_float = index not in self._compiled.kernels and _fuses_unfaithfully(node)
+            if stays_float or (passes_on and not found.isdisjoint(node.outputs)):
                 found.update(node.inputs)
         return found
 
@@ -231,3 +230,14 @@ class KernelWriter:
     def _is_vector(self, index: int, channels: int) -> bool:
         bias = self._compiled.graph.stored.get((*self._nodes[index].inputs, "")[2])
         return bias is not None and bias.shape == (channels,)
+
+
+def _fuses_unfaithfully(node: Node) -> bool:
+    """Whether the integer kernel that the optimiser puts between Q/DQ nodes computes otherwise.
+
+    It rounds a product's weights, and has a coarse table for a Softmax. For an average, it divides
+    a last, partial window by the wrong count, and fails to load if dilations are given.
+    """
+    if node.op == "AveragePool":
+        return bool(node.attributes.get("ceil_mode")) or "dilations" in node.attributes
+    return node.op in (*_PRODUCTS, "Softmax")

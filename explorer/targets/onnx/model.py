@@ -1,18 +1,20 @@
 """A deployed graph as an ONNX model, at the lowest opset that serves."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from explorer.castable.file import Content
+from explorer.formats.floats import BFLOAT16, FLOAT32
 from explorer.graph.graph import Graph, Node, Port, Shape
 from explorer.importers.onnx import record
 from explorer.importers.onnx.tensors import CODES, raw_bytes, shape_of
 from explorer.runtime.compile import compile
 from explorer.runtime.compiled_plan import CompiledPlan
+from explorer.runtime.fusion import ONNXRUNTIME
 from explorer.targets.base import refusal
 from explorer.targets.onnx.emitter import MICROSOFT, Value, nodes_of
 from explorer.targets.onnx.initializers import Initializer
@@ -35,7 +37,7 @@ class Draft:
 
 def draft(graph: Graph, shapes: Shapes, content: Content) -> Draft:
     """Write a graph at the lowest opset that serves. ``shapes`` are those that a run has seen."""
-    compiled, opset = compile(graph, graph.plan), lowest_opset(graph.nodes)
+    compiled, opset = compile(_with_usable_ports(graph), graph.plan), lowest_opset(graph.nodes)
     while True:
         try:
             return _draft(Writer(compiled, shapes, content, opset), content)
@@ -52,6 +54,17 @@ def model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
     opsets = [helper.make_opsetid("", opset)]
     version = helper.find_min_ir_version_for(opsets)
     return helper.make_model(graph, opset_imports=opsets, ir_version=version)
+
+
+def _with_usable_ports(graph: Graph) -> Graph:
+    """For ONNX Runtime, declare bfloat16 as float32: it takes and gives no arrays of that type."""
+    inputs, outputs = (
+        tuple(replace(x, dtype=FLOAT32.dtype) if x.dtype == BFLOAT16.dtype else x for x in ports)
+        for ports in (graph.inputs, graph.outputs)
+    )
+    if graph.plan.target != ONNXRUNTIME or (inputs, outputs) == (graph.inputs, graph.outputs):
+        return graph
+    return replace(graph, inputs=inputs, outputs=outputs)
 
 
 def _draft(writer: Writer, content: Content) -> Draft:
