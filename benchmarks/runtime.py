@@ -91,7 +91,7 @@ def compare(name, folder):
     options = {"outputs": output, "device": "cpu", "target": "onnxruntime"}
     ex = explorer.load(model, inputs=unseen, calibration=seen, **options)
     batches, plain = batches_of(ex), folder / f"{name}.onnx"
-    calibration = list(map(dict, ex._session.evaluator.engine.calibrator._batches))
+    calibration = list(map(dict, ex._session.evaluator.engine.calibrator.batches))
     ex.export(plain, overwrite=True)
     peer.prepare(plain, prepared := folder / "prepared.onnx")
     float32 = peer.session(plain)

@@ -271,14 +271,20 @@ class Evaluator:
         states, totals = self.states, self._reference_totals
         if flags is not None and not all(each.all() for each in flags):
             objective, section = objective.for_other_batches(), self.engine.worker.cache.section()
-            cut = self.has_samples and self._axes.can_cut
-            chosen = [(x, np.flatnonzero(own)) for x, own in zip(self.batches, flags, strict=True)]
-            batches = [taken(x, rows) if cut else x for x, rows in chosen if rows.size]
-            if cut:  # Each batch rounds every weight again, in each format.
-                batches = joined(batches, self.padding, max(map(samples_in, self.batches)))
-            states = self._states_of(batches, None, section)
+            states = self._states_of(self.samples_of(self.batches, flags), None, section)
         sums = totals.kl_divergence if isinstance(objective, Divergence) else totals.statistics
         return Probing(self, objective, objective.directions(sums), states, target)
+
+    def samples_of(self, batches: Sequence[Batch], flags: Sequence[np.ndarray]) -> list[Batch]:
+        """Return batches of just the flagged samples. Repeats fill those of a fixed size."""
+        chosen = [(x, np.flatnonzero(y)) for x, y in zip(batches, flags, strict=True) if y.any()]
+        if not self.has_samples:
+            return [x for x, _ in chosen]
+        if not self._axes.can_cut:
+            return [self._axes.taken(x, np.resize(rows, samples_in(x))) for x, rows in chosen]
+        # Each batch rounds every weight again, in each format.
+        most = max(map(samples_in, batches))
+        return joined([taken(x, rows) for x, rows in chosen], self.padding, most)
 
     def forget_plans(self) -> None:
         """Drop all that is kept of runs other than the reference's."""

@@ -81,17 +81,13 @@ def search(
     choices = _choices(evaluators, plan, request, formats)
     if request.refine:
         evaluators = [each.unfitted for each in evaluators]
-    # Ranges from the samples that certify a plan would clip none of their values.
-    needs_ranges = not refiner.has_calibration and any(
+    needs_ranges = any(
         each.inputs and each.inputs.is_static
         for each in (*formats.values(), *choices.base.values())
     )
-    parts, ranging = split(evaluators, 2 if needs_ranges else 4), None
-    if needs_ranges and parts.held_out is not None and not parts.evaluator:
-        ranging = [
-            each.feeds for each in evaluators[0].probing(evaluator.drift, parts.ranking).states
-        ]
-    prepared = Preparer(evaluator, ranging, refiner if request.refine else None, cancelled, report)
+    parts = split(evaluators, evaluator.engine.calibrator.batches if needs_ranges else ())
+    fitter = refiner if request.refine else None
+    prepared = Preparer(evaluator, parts.ranging, fitter, cancelled, report)
     objective = objective_for(evaluators[0], request.budget)
     given = evaluators, choices, formats, request.budget, objective, parts, prepared
     timer = Timer(evaluator, target, prepared) if target and target.can_time else None

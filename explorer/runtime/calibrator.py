@@ -55,7 +55,7 @@ class Calibrator:
         self, executor: Executor, batches: Sequence[Batch], reference: Plan, cache: Cache
     ) -> None:
         self._executor, self._graph, self._cache = executor, executor.graph, cache
-        self._batches, self._reference = batches, reference
+        self.batches, self._reference = batches, reference
         self._measured: dict[float, Extremes] = {}
         self._lock = threading.Lock()
         self.weights_fingerprint = functools.cache(
@@ -66,7 +66,7 @@ class Calibrator:
     def on(self, batches: Sequence[Batch]) -> "Calibrator":
         """Return a calibrator that measures ranges on other batches."""
         other = copy.copy(self)
-        other._batches, other._measured = batches, {}
+        other.batches, other._measured = batches, {}
         return other
 
     def calibrated(
@@ -187,7 +187,7 @@ class Calibrator:
         compiled = compile(graph, self._reference.set("*", inputs="mxfp8"))
         ends, wanted = set(chain_ends(graph).values()), [port.tensor for port in graph.outputs]
         with device.reporting_shortage():
-            for batch in self._batches:
+            for batch in self.batches:
                 for moment, outputs in executor.walk(compiled, graph.feeds(batch), wanted, True):
                     if (name := graph.nodes[moment[-1]].outputs[0]) in ends:
                         observe(name, outputs[0])

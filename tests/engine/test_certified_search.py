@@ -16,7 +16,7 @@ from explorer.analysis.search.knapsack import Knapsack
 from explorer.objectives.bounds import lower_bound, upper_bound
 from tests.engine.test_any_format import quick
 from tests.engine.test_sensitivity import chain
-from tests.support import f32, node, only, score_drift_of
+from tests.support import constant, f32, node, only, score_drift_of
 
 FORMATS = ["float16", "int8", "int6", "int4"]
 
@@ -56,7 +56,7 @@ def test_the_bound_covers_heavy_tails_where_students_does_not(rng, count):
 
 
 def test_the_shares_of_risk_sum_to_one_and_a_chain_stops_at_its_first_failure():
-    for chains in (ladder.AROUND_A_LIMIT, ladder.OVER_ALL_ERRORS):
+    for chains in (ladder.AROUND_A_LIMIT, ladder.OVER_ALL_ERRORS, ladder.under_several_limits(3)):
         assert ladder.SMALLEST_SHARE + sum(each.share for each in chains) == pytest.approx(1)
     chains = ladder.Chain(0.5, (4, 5, 6)), ladder.Chain(0.25, (1, 2, 3))
     assert ladder.passing(chains, lambda error, _: error in (1, 3, 5, 6)) == [(1, 0.25)]
@@ -180,7 +180,7 @@ def test_formats_default_to_the_targets(classifier):
     ex = classifier(40)
     used = {
         target: {
-            str(each.weights) for each in ex.search(max_drift=0.06, target=target).plan.values()
+            str(each.weights) for each in ex.search(max_bytes=5000, target=target).plan.values()
         }
         for target in (None, "onnxruntime")
     }
@@ -257,3 +257,47 @@ def test_the_steps_of_a_sequence_are_not_taken_for_samples(explore, rng):
     ex = explore([node("RNN", "x w r", "y", hidden_size=8)], x, weights)
     with pytest.warns(UserWarning, match="With 1 batch, there are too few"):
         assert not ex.search(FORMATS, max_drift=0.05).bounds
+
+
+def test_a_loose_limit_does_not_hide_the_plans_within_a_strict_one(classifier):
+    ex = classifier(64)
+    alone, both = (ex.search(FORMATS, max_kl=2e-4, **more) for more in ({}, {"max_drift": 50}))
+    assert both.bounds["kl"] <= 2e-4
+    assert both.result.memory.parameters < 1.3 * alone.result.memory.parameters
+
+
+def ranges_around(x):
+    return ((x.min(), x.max()),)
+
+
+@pytest.mark.parametrize("source", ["calibration", "an earlier plan", "validation"])
+def test_no_range_comes_from_a_sample_that_certifies(classifier, source):
+    x = classifier.samples(200, 0)
+    ex = classifier(200, **({"calibration": x} if source == "calibration" else {}))
+    if source == "an earlier plan":
+        ex.set("*", weights="int8", inputs="uint8")
+        ex.plan = ex.run().plan
+    found = ex.search(["int8+uint8"], max_drift=1, validate=x if source == "validation" else None)
+    assert found.held_out == 150
+    assert found.plan.calibration.ranges["fc0"] == ranges_around(x[::4]) != ranges_around(x)
+
+
+def test_a_few_inputs_among_the_calibration_data_do_not_certify(classifier):
+    x = np.vstack([classifier.samples(64, 0)[1:4], classifier.samples(30, 1)])
+    found = classifier(64, calibration=x).search(["int8+uint8"], max_drift=1)
+    assert (found.held_out, found.plan.calibration.ranges["fc0"]) == (45, ranges_around(x))
+
+
+@pytest.mark.parametrize("count", [16, 20])
+def test_sixteen_samples_give_a_bound_with_ranges_too(classifier, count):
+    assert classifier(count).search(["int8+uint8"], max_drift=10).bounds
+
+
+def test_a_batch_of_fixed_size_keeps_its_held_out_samples_apart(explore, rng):
+    nodes = [constant("shape", [40, 24], np.int64), node("Reshape", "x shape", "rows")]
+    nodes.append(node("MatMul", "rows w", "y", "product"))
+    x = f32(rng.normal(size=(40, 24)))
+    x[1, :2] = -9, 9
+    ex = explore(nodes, {"x": x}, {"w": f32(rng.normal(size=(24, 24)))})
+    found = ex.search(["int8+uint8"], max_drift=1)
+    assert (found.held_out, found.plan.calibration.ranges["product"]) == (20, ranges_around(x[::2]))

@@ -85,10 +85,6 @@ class Refiner:
     def gatherer(self) -> Gatherer:
         return Gatherer(self.reference, self._ports, self.data, self._worker.cache)
 
-    @property
-    def has_calibration(self) -> bool:
-        return self._given[0] is not None
-
     def fits(
         self,
         plans: Sequence[Plan],

@@ -30,6 +30,21 @@ AROUND_A_LIMIT = (
 )
 # For a drop of accuracy or a metric, nothing tells where to look. The scale is the largest error.
 OVER_ALL_ERRORS = tuple(_chain(0.192, 4.0 ** -(n + 1), 4.0**-n, 3) for n in range(5))
+_FOR_OTHER_LIMITS = 0.4  # Of the risk.
+
+
+def under_several_limits(largest: float) -> tuple[Chain, ...]:
+    """Look around one limit, and then over all errors below, since another may be far stricter.
+
+    The scale is that limit, and ``largest`` is the error of the smallest plan.
+    """
+    around = (x._replace(share=x.share * (1 - _FOR_OTHER_LIMITS)) for x in AROUND_A_LIMIT)
+    top = min(largest, AROUND_A_LIMIT[-1].errors[0])
+    below = (
+        Chain(x.share * _FOR_OTHER_LIMITS, tuple(top * error for error in x.errors))
+        for x in OVER_ALL_ERRORS
+    )
+    return (*around, *below)
 
 
 def passing(

@@ -6,7 +6,7 @@ from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.refinement.refiner import Refiner
 from explorer.analysis.search.trials import Report
 from explorer.plan.calibration import METHODS, Refinement
-from explorer.plan.plan import Plan, with_refinement
+from explorer.plan.plan import Plan, with_refinement, without_ranges
 from explorer.quantize.fit import Fit
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.worker import Cancel
@@ -21,9 +21,11 @@ class Preparer:
         cancelled: Cancel,
         report: Report,
     ) -> None:
-        """``ranging`` has the batches for ranges, if the model has no calibration data."""
+        """``ranging`` has the batches for ranges, unless all the calibration data will do."""
         self._calibrator = calibrator = evaluator.engine.calibrator
         self._ranger = calibrator if ranging is None else calibrator.on(ranging)
+        # Ranges that a plan brings may be of any samples, unless they came with the model.
+        self._remeasures = bool(ranging) and not evaluator.graph.plan.calibration.ranges
         self._refiner, self._cancelled, self._report = refiner, cancelled, report
         self._fits: list[Fit] = []  # The refiner remembers just those that something holds.
 
@@ -38,7 +40,7 @@ class Preparer:
         return list(map(self, plans))
 
     def _unfitted(self, plan: Plan) -> Plan:
-        plan = self._ranger.with_ranges(plan)
+        plan = self._ranger.with_ranges(without_ranges(plan) if self._remeasures else plan)
         is_narrow = any(each.weights or each.inputs for each in plan.values())
         return with_refinement(plan, Refinement(METHODS)) if self._refiner and is_narrow else plan
 

@@ -1,6 +1,7 @@
 """A search from start to end: rank the layers on some samples, and certify a plan on the others."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ from explorer.analysis.sensitivity.sensitivity import Formats, estimates
 from explorer.errors import UnsupportedError
 from explorer.objectives.base import Objective
 from explorer.objectives.samplewise import DRIFT, KL
-from explorer.plan.plan import Plan
+from explorer.plan.plan import Plan, without_ranges
 from explorer.plan.precision import Precision
 from explorer.runtime.worker import Cancel
 from explorer.targets.measurement import Runtime
@@ -91,26 +92,29 @@ class Search:
         certifier, base = self._certifier, self._choices.base
         if not certifier.holds_here(self._base):
             return [(base, 1)], False
-        passed: list[Passed] = []
         smallest = self._choices.plan(Knapsack(self._choices, None, self._costs).smallest())
-        if certifier.passes(self._trials.run(smallest), ladder.SMALLEST_SHARE):
-            passed.append((smallest, ladder.SMALLEST_SHARE))
-        elif smallest != base:
+        # These two are a chain. Pinned layers can keep even the first from passing.
+        ends = dict.fromkeys((base, smallest), ladder.SMALLEST_SHARE).items()
+        passed = list(
+            itertools.takewhile(lambda x: certifier.passes(self._trials.run(x[0]), x[1]), ends)
+        )
+        if len(passed) < len(ends) and smallest != base:
             passed += self._climbed()
-        met = bool(passed) or certifier.passes(self._base, ladder.SMALLEST_SHARE)
-        return [(base, ladder.SMALLEST_SHARE), *passed], met
+        return passed or [(base, ladder.SMALLEST_SHARE)], bool(passed)
 
     def _climbed(self) -> list[Passed]:
         name, margins = self._objective.name, self._certifier.margins
+        largest = math.sqrt(self._knapsack.error(self._knapsack.smallest()))
         if (limit := self._budget.limits.get(name)) is None:
-            scale = math.sqrt(self._knapsack.error(self._knapsack.smallest()))
-            chains = ladder.OVER_ALL_ERRORS
+            scale, chains = largest, ladder.OVER_ALL_ERRORS
         else:
             ranked = self._base.losses[0][name].of(np.concatenate(self._split.ranking))
             room, floor = map(
                 self._objective.error_of, (limit / margins.get(name, 1), ranked.value)
             )
             scale, chains = math.sqrt(max(room**2 - floor**2, room**2 / 16)), ladder.AROUND_A_LIMIT
+            if scale and len(self._budget.limits) > 1:
+                chains = ladder.under_several_limits(largest / scale)
 
         def passes(error: float, share: float) -> bool:
             # Without a bound, errors that happen to cancel on these samples must not count.
@@ -168,7 +172,8 @@ class Search:
         """It has the errors to expect of each layer, from the ranking samples alone."""
         target = self._choices.base.target
         probing = self._evaluator.probing(self._objective, self._split.ranking, target)
-        plans = [probing.base.set("*", each) for each in self._formats.values()]
+        base = without_ranges(probing.base, self._choices.base.calibration.percentile)
+        plans = [base.set("*", each) for each in self._formats.values()]
         errors = estimates(
             probing,
             self._formats,
