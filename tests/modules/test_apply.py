@@ -267,3 +267,9 @@ def test_a_refined_plan_is_applied_with_its_fitted_weights(torch, tmp_path):
     for plan, module in ((tmp_path / "plan.json", made(0)), (ex.plan, made(1))):
         with pytest.raises(explorer.ExplorerError, match="Export it as"):
             explorer.apply(plan, module)
+
+
+def test_a_plan_for_onnxruntime_says_that_its_figures_are_not_pytorchs(torch):
+    module = torch.nn.Sequential(torch.nn.Linear(3, 4))
+    report = explorer.apply(Plan({"*": "float16"}, target="onnxruntime"), module)
+    assert "figures are for ONNX Runtime" in repr(report)

@@ -25,6 +25,7 @@ from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
 from explorer.plan.plan import Plan, with_refinement, with_target
 from explorer.quantize.fit import fingerprint_of
 from explorer.runtime.compile import compile
+from explorer.runtime.fusion import ONNXRUNTIME
 from explorer.storage.files import PathLike
 from explorer.targets.torch.applied import Applied
 from explorer.targets.torch.conversions import add_conversions, remove_conversions
@@ -85,6 +86,11 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
         saved = replace(saved, arrays={n: x for n, x in saved.arrays.items() if not is_in_head(n)})
     optional = EMBEDDING if head_of(module) else None
     state, notes = matched(module, saved, optional) if saved else ({}, [])
+    if plan.target == ONNXRUNTIME:
+        notes.append(
+            "The plan's figures are for ONNX Runtime. PyTorch computes 16-bit layers in 16 bits, "
+            "where they can overflow. To check that, run the plan with ex.target = None."
+        )
     values = _float_values(module)
     graph = saved.exported if saved else None
     if graph is not None and not graph.weights.keys() >= values.keys():
