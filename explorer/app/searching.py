@@ -86,8 +86,7 @@ def search(
         for each in (*formats.values(), *choices.base.values())
     )
     parts = split(evaluators, evaluator.engine.calibrator.batches if needs_ranges else ())
-    fitter = refiner if request.refine else None
-    prepared = Preparer(evaluator, parts.ranging, fitter, cancelled, report)
+    prepared = Preparer(evaluator, parts, refiner if request.refine else None, cancelled, report)
     objective = objective_for(evaluators[0], request.budget)
     given = evaluators, choices, formats, request.budget, objective, parts, prepared
     timer = Timer(evaluator, target, prepared) if target and target.can_time else None

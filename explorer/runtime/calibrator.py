@@ -57,16 +57,16 @@ class Calibrator:
         self._executor, self._graph, self._cache = executor, executor.graph, cache
         self.batches, self._reference = batches, reference
         self._measured: dict[float, Extremes] = {}
-        self._lock = threading.Lock()
+        self._lock, self._room = threading.Lock(), 1.0
         self.weights_fingerprint = functools.cache(
             functools.partial(fingerprint_of, self._graph.weights)
         )
         self.refiner: FitSource  # It needs the reference's run, and so is set later.
 
-    def on(self, batches: Sequence[Batch]) -> "Calibrator":
-        """Return a calibrator that measures ranges on other batches."""
+    def on(self, batches: Sequence[Batch], room: float) -> "Calibrator":
+        """Return a calibrator of other batches, whose full ranges are ``room`` times as wide."""
         other = copy.copy(self)
-        other.batches, other._measured = batches, {}
+        other.batches, other._measured, other._room = batches, {}, room
         return other
 
     def calibrated(
@@ -191,7 +191,7 @@ class Calibrator:
                 for moment, outputs in executor.walk(compiled, graph.feeds(batch), wanted, True):
                     if (name := graph.nodes[moment[-1]].outputs[0]) in ends:
                         observe(name, outputs[0])
-        return {place: each.extremes(percentile) for place, each in seen.items()}
+        return {place: each.extremes(percentile, self._room) for place, each in seen.items()}
 
 
 def _has_ends(ranges: Sequence[Range], count: int) -> bool:
@@ -220,13 +220,13 @@ class _Magnitudes:
             used = np.flatnonzero(counts)
             self._bins.update(dict(zip(used.tolist(), counts[used].tolist(), strict=True)))
 
-    def extremes(self, percentile: float) -> tuple[float, float]:
+    def extremes(self, percentile: float, room: float) -> tuple[float, float]:
         """Return the lowest and the highest value, both within a percentile of the magnitudes."""
-        limit = math.inf
-        if self._bins:
-            bins = sorted(self._bins)
-            totals = np.cumsum([self._bins[each] for each in bins])
-            # Where that share of the values is zero, a range of zero would lose all the others.
-            if chosen := bins[int(np.searchsorted(totals, totals[-1] * percentile / 100))]:
-                limit = float(np.int32((chosen + 1 << _DROPPED_BITS) - 1).view(np.float32))
+        if not self._bins:
+            return max(self._low * room, -FLOAT32.max), min(self._high * room, FLOAT32.max)
+        limit, bins = math.inf, sorted(self._bins)
+        totals = np.cumsum([self._bins[each] for each in bins])
+        # Where that share of the values is zero, a range of zero would lose all the others.
+        if chosen := bins[int(np.searchsorted(totals, totals[-1] * percentile / 100))]:
+            limit = float(np.int32((chosen + 1 << _DROPPED_BITS) - 1).view(np.float32))
         return max(self._low, -limit), min(self._high, limit)

@@ -16,6 +16,7 @@ from explorer.analysis.search.knapsack import Knapsack
 from explorer.objectives.bounds import lower_bound, upper_bound
 from tests.engine.test_any_format import quick
 from tests.engine.test_sensitivity import chain
+from tests.exports.models import residual_network
 from tests.support import constant, f32, node, only, score_drift_of
 
 FORMATS = ["float16", "int8", "int6", "int4"]
@@ -36,6 +37,11 @@ def classifier(explore, rng):
 
     load.samples = samples
     return load
+
+
+def with_room(x):
+    """The range that a search takes from some of its own samples."""
+    return (pytest.approx(np.array([x.min(), x.max()]) * (1 + 1.5 / len(x) ** 0.5)),)
 
 
 @pytest.mark.parametrize(("wrong", "count"), [(0, 30), (3, 100), (40, 2000)])
@@ -193,7 +199,7 @@ def test_formats_for_inputs_get_their_ranges_from_the_ranking_samples(classifier
     ex, x = classifier(64), classifier.samples(64, 0)
     found = ex.search(formats, max_drift=1)
     assert found.plan["fc0"] == Precision("float32", "int8", "uint8")
-    assert found.plan.calibration.ranges["fc0"] == ((x[::2].min(), x[::2].max()),)
+    assert found.plan.calibration.ranges["fc0"] == with_room(x[::2])
     ex.plan = found.plan
     assert ex.run() is found.result
 
@@ -266,10 +272,6 @@ def test_a_loose_limit_does_not_hide_the_plans_within_a_strict_one(classifier):
     assert both.result.memory.parameters < 1.3 * alone.result.memory.parameters
 
 
-def ranges_around(x):
-    return ((x.min(), x.max()),)
-
-
 @pytest.mark.parametrize("source", ["calibration", "an earlier plan", "validation"])
 def test_no_range_comes_from_a_sample_that_certifies(classifier, source):
     x = classifier.samples(200, 0)
@@ -279,13 +281,13 @@ def test_no_range_comes_from_a_sample_that_certifies(classifier, source):
         ex.plan = ex.run().plan
     found = ex.search(["int8+uint8"], max_drift=1, validate=x if source == "validation" else None)
     assert found.held_out == 150
-    assert found.plan.calibration.ranges["fc0"] == ranges_around(x[::4]) != ranges_around(x)
+    assert found.plan.calibration.ranges["fc0"] == with_room(x[::4])
 
 
 def test_a_few_inputs_among_the_calibration_data_do_not_certify(classifier):
     x = np.vstack([classifier.samples(64, 0)[1:4], classifier.samples(30, 1)])
     found = classifier(64, calibration=x).search(["int8+uint8"], max_drift=1)
-    assert (found.held_out, found.plan.calibration.ranges["fc0"]) == (45, ranges_around(x))
+    assert (found.held_out, found.plan.calibration.ranges["fc0"]) == (45, ((x.min(), x.max()),))
 
 
 @pytest.mark.parametrize("count", [16, 20])
@@ -300,4 +302,14 @@ def test_a_batch_of_fixed_size_keeps_its_held_out_samples_apart(explore, rng):
     x[1, :2] = -9, 9
     ex = explore(nodes, {"x": x}, {"w": f32(rng.normal(size=(24, 24)))})
     found = ex.search(["int8+uint8"], max_drift=1)
-    assert (found.held_out, found.plan.calibration.ranges["product"]) == (20, ranges_around(x[::2]))
+    assert (found.held_out, found.plan.calibration.ranges["product"]) == (20, with_room(x[::2]))
+
+
+@pytest.mark.filterwarnings("ignore:With 8 samples")
+def test_ranges_from_a_few_samples_leave_room_for_new_ones(explore, rng):
+    nodes, inputs, weights = residual_network(rng, samples=232)
+    unseen = explore(nodes, {"x": inputs["x"][32:]}, weights)
+    for x in inputs["x"][:32].reshape(4, 8, 3, 8, 8):
+        unseen.plan = explore(nodes, {"x": x}, weights).search("int8+uint8", max_drift=0.045).plan
+        assert unseen.plan["stem"].inputs
+        assert unseen.run().drift <= 0.045

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.refinement.refiner import Refiner
+from explorer.analysis.search.split import Split
 from explorer.analysis.search.trials import Report
 from explorer.plan.calibration import METHODS, Refinement
 from explorer.plan.plan import Plan, with_refinement, without_ranges
 from explorer.quantize.fit import Fit
-from explorer.runtime.batch_pass import Batch
 from explorer.runtime.worker import Cancel
 
 
@@ -16,16 +16,15 @@ class Preparer:
     def __init__(
         self,
         evaluator: Evaluator,
-        ranging: Sequence[Batch] | None,
+        split: Split,
         refiner: Refiner | None,
         cancelled: Cancel,
         report: Report,
     ) -> None:
-        """``ranging`` has the batches for ranges, unless all the calibration data will do."""
         self._calibrator = calibrator = evaluator.engine.calibrator
-        self._ranger = calibrator if ranging is None else calibrator.on(ranging)
+        self._ranger = calibrator.on(split.ranging, split.room) if split.ranging else calibrator
         # Ranges that a plan brings may be of any samples, unless they came with the model.
-        self._remeasures = bool(ranging) and not evaluator.graph.plan.calibration.ranges
+        self._remeasures = bool(split.ranging) and not evaluator.graph.plan.calibration.ranges
         self._refiner, self._cancelled, self._report = refiner, cancelled, report
         self._fits: list[Fit] = []  # The refiner remembers just those that something holds.
 

@@ -1,8 +1,9 @@
 """Dividing a search's samples into those that choose a plan and those that certify it."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from explorer.runtime.samples import sample_hashes
 FEWEST = 12  # Samples from which a bound is taken.
 _MOST_RANKED = 64  # More would cost time, and tell little more of the layers' order.
 _MANY_BATCHES = 8
+_ROOM = 1.5  # Beyond the range of one sample, as a share of it.
 
 Hashes = list[list[bytes]]  # Of each batch's samples.
 
@@ -25,7 +27,8 @@ class Split:
     held_out: np.ndarray | None  # Over all batches of one evaluator. None if there are too few.
     evaluator: int  # Whose they are: 0 for the inputs, and 1 for the validation data.
     distinct: int  # How many different samples there are in all.
-    ranging: list[Batch] | None = None  # The calibration data, if held-out samples had to leave it.
+    ranging: Sequence[Batch] | None = None  # The data for ranges, unless the usual ones will do.
+    room: float = 1  # How many times wider than its values they are, since further ones clip.
 
 
 def split(evaluators: Sequence[Evaluator], calibration: Sequence[Batch]) -> Split:
@@ -46,12 +49,20 @@ def split(evaluators: Sequence[Evaluator], calibration: Sequence[Batch]) -> Spli
             held -= ranged
         if len(held) < FEWEST or (ranged and ranged <= held):
             continue
-        ranging = None
-        if ranged & held:
-            ranging = evaluators[0].samples_of(calibration, _flagged(ranges_from, ranged - held))
-        flags = _first_of_each(hashes[number], held)
-        return Split(_flagged(inputs, ranked), flags, number, distinct, ranging)
-    return Split(_flagged(inputs, _ranked(inputs, 1)), None, 0, distinct)
+        found = Split(
+            _flagged(inputs, ranked), _first_of_each(hashes[number], held), number, distinct
+        )
+        if ranged.isdisjoint(held):
+            return found
+        ranging = evaluators[0].samples_of(calibration, _flagged(ranges_from, ranged - held))
+        return replace(found, ranging=ranging, room=_room(len(ranged - held)))
+    found = Split(_flagged(inputs, _ranked(inputs, 1)), None, 0, distinct)
+    # The margin is for rounding. No sample can show what further ones would lose to clipping.
+    return replace(found, ranging=calibration, room=_room(len(ranged))) if is_shared else found
+
+
+def _room(samples: int) -> float:
+    return 1 + _ROOM / math.sqrt(samples)
 
 
 def _ranked(inputs: Hashes, one_in: int) -> set[bytes]:
