@@ -103,12 +103,14 @@ def main():
     given = parser.parse_args()
     print("| Model | Within the budget | Worst | Mean size | Largest |")
     for name in given.models:
-        rows = list(parts[given.part](Data(name), given.splits))
-        drifts, sizes, seconds = np.transpose(rows)
+        rows = []
+        for row in parts[given.part](Data(name), given.splits):
+            print(f"{name}: drift {row[0]:.2f}, size {row[1]:.2f}, {row[2]:.0f} s", flush=True)
+            rows.append(row)
+        drifts, sizes, _ = np.transpose(rows)
         print(
             f"| {name} | {(drifts <= 1).sum()} of {len(rows)} | {drifts.max():.2f} "
             f"| {sizes.mean():.2f} | {sizes.max():.2f} |",
-            f"drifts {drifts.round(2)}, sizes {sizes.round(2)}, {seconds.mean():.0f} s",
             flush=True,
         )
 

@@ -9,9 +9,9 @@ from explorer.errors import listing
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Runtime:
-    """One file's figures, with the runtime's default options."""
+    """One file's figures, with the runtime's default options, but on one thread."""
 
-    machine: str  # The runtime's version, the processor and its cores.
+    machine: str  # The runtime's version, and the processor.
     time: float  # Seconds for the first batch: the least of several runs.
     memory: int  # Bytes by which loading and running the file raised the resident memory.
     kernels: Mapping[str, int]  # How many of each operator ran, after the runtime's optimiser.

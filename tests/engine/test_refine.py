@@ -19,7 +19,7 @@ from explorer.plan.calibration import Calibration, Refinement
 from explorer.runtime.batch_pass import Cancelled
 from explorer.runtime.spill import Spill
 from tests.engine.test_any_format import quick
-from tests.exports.judges import as_specified, assert_reloads, in_reference, in_runtime, saved
+from tests.exports.judges import as_specified, assert_reloads, in_reference, saved
 from tests.support import drift_of, f32, node, only, onnx_model
 
 W8A8 = {"weights": "int8", "inputs": "uint8"}

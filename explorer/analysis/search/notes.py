@@ -74,8 +74,12 @@ def on_margins(best: Trial, certifier: Certifier, split: Split, has_samples: boo
 
 
 def on_the_time(runtime: Runtime | None, by_time: bool) -> list[str]:
-    if not (runtime and runtime.float32) or by_time:
+    if not (runtime and runtime.float32):
         return []
+    if by_time:
+        return ["No plan within the budget was quicker than float32."] * (
+            not runtime.integer_kernels
+        )
     if runtime.time < _SLOWER * runtime.float32.time + _SHORTEST:
         return []
     return [

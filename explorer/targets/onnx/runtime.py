@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from explorer.formats.floats import BFLOAT16
 from explorer.graph.graph import Graph
@@ -114,9 +113,8 @@ def _owners(draft: Draft, products: Mapping[str | None, int]) -> dict[str, str]:
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    cores = psutil.cpu_count(logical=False) or 1
     name = named[1] if named else platform.processor() or platform.machine()
-    return f"{name} with {cores} core{'s' * (cores > 1)}"
+    return f"one core of {name}"
 
 
 def _run_script(folder: str, paths: Sequence[Path]) -> tuple[list[str], str]:

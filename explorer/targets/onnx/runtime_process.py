@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import psutil
 
+# The process's own time, except where that is too coarse.
+_CLOCK = time.perf_counter if sys.platform == "win32" else time.process_time
 _PROFILED = 3  # Runs. The first also allocates memory.
 _TURNS, _MOST_RUNS, _SECONDS = 3, 20, 0.15  # The last two limit each model's turn.
 
@@ -32,6 +34,7 @@ def main(folder: Path, models: list[str]) -> None:
     for number, model in enumerate(models):
         options = onnxruntime.SessionOptions()
         options.enable_profiling, options.log_severity_level = bool(files), 4
+        options.intra_op_num_threads = 1  # Threads wait for each other, so any load would count.
         options.profile_file_prefix = str(folder / f"profile-{number}")
         before = _resident()
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -76,9 +79,9 @@ def _nodes(profile: Path) -> dict[str, tuple[str, float]]:
 def _least_time(session: Any, feeds: dict[str, np.ndarray]) -> float:
     times: list[float] = []
     while len(times) < 2 or (len(times) < _MOST_RUNS and sum(times) < _SECONDS):
-        started = time.perf_counter()
+        started = _CLOCK()
         session.run(None, feeds)
-        times.append(time.perf_counter() - started)
+        times.append(_CLOCK() - started)
     return min(times)
 
 
