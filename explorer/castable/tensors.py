@@ -15,6 +15,7 @@ from explorer.formats.presets import find_quant_format
 from explorer.formats.quantized import POWER_SCALE, ScaleType
 from explorer.graph.graph import Storage
 from explorer.graph.recast import stored_as
+from explorer.quantize import gguf_packing
 from explorer.quantize.scales import Scales
 from explorer.quantize.tensor import QuantizedTensor
 from explorer.runtime.compiled_plan import CompiledPlan
@@ -103,6 +104,8 @@ def _digits(storage: Storage) -> float:
 
 
 def _narrow_tensors(weight: QuantizedTensor) -> _Parts:
+    if weight.layout.format.super_block:
+        return gguf_packing.packed(weight), [], None
     fmt, (first, second, zeros) = weight.layout.format, weight.host_scales()
     scales = [] if first is None else [_encoded(first, fmt.scale)]
     scales += [] if second is None else [second.astype(np.float32)]
@@ -130,6 +133,8 @@ def _quantized(
     layout, element = QuantLayout(fmt, axes, balance=balance), fmt.element
     if layout.is_whole == bool(axes) or not set(axes) <= set(range(len(shape))):
         raise ValueError(f"{key} has scales along the axes {axes}")
+    if fmt.super_block:
+        return gguf_packing.unpacked(entry["of"], QuantLayout(fmt, axes), codes, shape)
     if len(scales) != fmt.is_scaled + fmt.scale.has_tensor_scale:
         raise ValueError(f"{key} has {len(scales)} scales")
     if (zeros is None) == fmt.has_zero_point or (balance and not balance.fits(shape)):

@@ -1,5 +1,6 @@
 """The values that a quantised format stores, before they are scaled."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,14 @@ class Element:
     dtype: np.dtype[Any]  # Holds one value, in a whole byte at least.
     is_integer: bool = False
     has_nan: bool = False
+    table: tuple[int, ...] = ()  # Its only values, rising, if they are not evenly spaced.
+
+    @functools.cached_property
+    def nearest_by_halves(self) -> np.ndarray:
+        """The table's nearest value, for each step of a half from the lowest. Empty without one."""
+        table = np.array(self.table, np.float32)
+        halves = np.arange(self.lowest, self.max + 0.5, 0.5) if self.table else table
+        return table[np.searchsorted((table[1:] + table[:-1]) / 2, halves, "right")]
 
     @property
     def is_unsigned(self) -> bool:

@@ -94,6 +94,9 @@ class QuantLayout:
     def bytes(self, shape: Shape) -> int:
         """Count packed elements, their scales and their packed zero points."""
         fmt = self.format
+        if fmt.super_block:
+            outer, length, inner = self.folded(shape)
+            return outer * inner * -(-length // fmt.super_block) * fmt.super_block_bytes
         elements = -(-math.prod(shape) * fmt.element.bits // 8)
         scales = math.prod(self.scale_shape(shape)) if fmt.is_scaled else 0
         zeros = -(-scales * fmt.element.bits // 8) * fmt.has_zero_point

@@ -7,6 +7,7 @@ from dataclasses import replace
 from explorer.errors import PlanError
 from explorer.formats.elements import E4M3, TF32_ELEMENT, floats, integers
 from explorer.formats.floats import nearest_spelling, spelling_of
+from explorer.formats.gguf_types import GGUF_TYPES
 from explorer.formats.quantized import (
     BEST_FLOAT_SCALE,
     BEST_HALF_SCALE,
@@ -46,8 +47,10 @@ PRESETS = {
         QuantFormat("nvfp4", floats("float4_e2m1fn"), "block", 16, TWO_LEVEL_SCALE),
     )
 }
-_LISTED = "int2 to int8, uint2 to uint8, " + ", ".join(
-    name for name in PRESETS if not re.fullmatch(r"u?int\d", name)
+_LISTED = (
+    "int2 to int8, uint2 to uint8, "
+    + ", ".join(name for name in PRESETS if not re.fullmatch(r"u?int\d", name))
+    + ", and GGUF's types such as q4_k"
 )
 _ALIASES = {
     alias: name
@@ -109,7 +112,7 @@ def in_groups_of(fmt: QuantFormat, size: object) -> QuantFormat:
 
 
 def unknown_format(spelling: object, *, dtypes: bool) -> PlanError:
-    hint = nearest_spelling(spelling, [*PRESETS, *_ALIASES], dtypes=dtypes)
+    hint = nearest_spelling(spelling, [*PRESETS, *GGUF_TYPES, *_ALIASES], dtypes=dtypes)
     if dtypes:
         return PlanError(
             f"Unknown dtype {spelling_of(spelling)!r}. Use float64, float32, float16 or "
@@ -119,4 +122,4 @@ def unknown_format(spelling: object, *, dtypes: bool) -> PlanError:
 
 
 def _preset(name: str) -> QuantFormat | None:
-    return PRESETS.get(_ALIASES.get(name, name))
+    return PRESETS.get(_ALIASES.get(name, name)) or GGUF_TYPES.get(name)

@@ -20,6 +20,7 @@ class ScaleType:
     dtype: np.dtype[Any]
     has_tensor_scale: bool = False  # A second scale in float32, which multiplies all the others.
     is_searched: bool = False  # A weight's scales are those, of many tried, with the least error.
+    levels: Element | None = None  # A block's scale is one of these, times its super-block's.
 
 
 FLOAT_SCALE = ScaleType(name="float32", rule="float32(absmax / max)", dtype=np.dtype(np.float32))
@@ -68,6 +69,13 @@ class QuantFormat:
     scale: ScaleType = FLOAT_SCALE
     resizable: bool = False  # Whether the user may choose `block`.
     per_token: bool = False  # For `inputs` alone: each token is a channel, scaled as it comes.
+    super_block: int = 0  # Of a GGUF type alone: how many values are stored together.
+
+    @property
+    def super_block_bytes(self) -> int:
+        levels = self.scale.levels.bits * self.super_block // self.block if self.scale.levels else 0
+        scales = (1 + self.element.is_unsigned) * (8 * self.scale.dtype.itemsize + levels)
+        return (self.super_block * self.element.bits + scales) // 8
 
     @property
     def is_scaled(self) -> bool:

@@ -49,6 +49,8 @@ class Precision:
             raise PlanError(
                 f"{narrow[0]} is for inputs. For weights, use {narrow[0].element.name}."
             )
+        if narrow[1] and narrow[1].super_block:
+            raise PlanError(f"{narrow[1]} is for weights. For inputs, use a format such as int8.")
         if fmt is None and not any(narrow):
             raise PlanError(
                 "No format was given. Name float64, float32, float16 or bfloat16, or a narrow "

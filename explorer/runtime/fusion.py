@@ -6,7 +6,7 @@ The export names these kernels outright, so they do not depend on the optimiser'
 import math
 from dataclasses import replace
 
-from explorer.formats.floats import FLOAT16, FLOAT32, FloatFormat
+from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.formats.presets import PRESETS, in_groups_of
 from explorer.formats.quantized import QuantFormat
@@ -21,19 +21,23 @@ ONNXRUNTIME = "onnxruntime"
 QLINEAR_CONV, QLINEAR_ADD, CONV_INTEGER = "QLinearConv", "QLinearAdd", "ConvInteger"
 MATMUL_INTEGER, MATMUL_NBITS = "MatMulIntegerToFloat", "MatMulNBits"
 
+_ONLY_STORED: dict[str | None, tuple[FloatFormat, ...]] = {
+    ONNXRUNTIME: (FLOAT16,),
+    "llama.cpp": (FLOAT16, BFLOAT16),
+}
 _BLOCKS = 16, 128  # MatMulNBits takes the powers of two from the first. Larger ones gain nothing.
 
 
 def computed_in(dtype: FloatFormat, target: str | None) -> FloatFormat:
-    """The provider has next to no float16 kernels, so only a layer's parameters are held in it."""
-    return FLOAT32 if dtype is FLOAT16 and target == ONNXRUNTIME else dtype
+    """Return float32 where a runtime holds only a layer's parameters in its dtype."""
+    return FLOAT32 if dtype in _ONLY_STORED.get(target, ()) else dtype
 
 
 def kernel_for(
     node: Node, weights: QuantFormat | None, inputs: QuantFormat | None, summed: int
 ) -> str | None:
     """Name the kernel for a product with a weight that has ``summed`` values to a channel."""
-    if not (weights and weights.element.is_integer):
+    if not (weights and weights.element.is_integer) or weights.super_block:
         return None
     is_integer = _is_8_bit(inputs) and weights.granularity == "channel"
     if node.op == "Conv":

@@ -65,6 +65,34 @@ def _divisors(element: Element, is_long: bool) -> np.ndarray:
     return np.array(np.r_[near, far] if is_long else near, np.float32)
 
 
+def try_grids(
+    blocks: np.ndarray,
+    importance: np.ndarray,
+    steps: np.ndarray,
+    offsets: np.ndarray,
+    element: Element,
+    rounds: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each block's best step and offset, and which of its 16 candidates led to them.
+
+    After each round but the last, a candidate is fitted to its codes by least squares.
+    """
+    found, chosen = np.empty((2, len(blocks)), np.float32), np.empty(len(blocks), np.int64)
+    each = max(_PART // blocks.shape[1], 1)
+    run = functools.partial(
+        kernels.try_grids,
+        *(readable(x.astype(np.float32, copy=False)) for x in (blocks, importance, steps, offsets)),
+        (np.float32(element.lowest), np.float32(element.max)),
+        np.array(element.table, np.float32),
+        rounds,
+        found,
+        chosen,
+        each,
+    )
+    parallel_kernel(run, math.ceil(len(blocks) / each))
+    return found[0], found[1], chosen
+
+
 def cholesky(matrix: np.ndarray) -> np.ndarray | None:
     """Return the lower factor of a float32 matrix, or None unless it is positive definite.
 
@@ -111,5 +139,7 @@ def round_with_feedback(
                 carried = np.zeros_like(targets)
             else:
                 carried = residuals[:, : part.start] @ down[: part.start, part]
-            kernels.round_tile(*given, own, tile, carried, limits, part.start, residuals)
+            kernels.round_tile(
+                *given, own, tile, carried, limits, element.nearest_by_halves, part.start, residuals
+            )
     return codes

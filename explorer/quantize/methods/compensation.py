@@ -4,6 +4,7 @@ Along the inputs this is GPTQ (Frantar et al. 2022), with rows weighted by their
 GuidedQuant (Kim et al. 2025). Along the outputs it is YAQA (Tseng et al. 2025).
 """
 
+import functools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from explorer.devices import CPU
+from explorer.formats.elements import Element
 from explorer.formats.layout import QuantLayout
+from explorer.quantize import gguf_fitting
 from explorer.quantize.pairs import with_fitting_pairs
 from explorer.quantize.problem import Problem, Scaling
 from explorer.quantize.rows import as_matrices, as_weight, weight_balance
@@ -35,26 +38,42 @@ def compensated(
     problem: Problem, layout: QuantLayout, scaling: Scaling, *, centred: bool
 ) -> QuantizedTensor:
     """Fit a weight. With ``centred``, the rows' mean is left for a bias to correct."""
-    from explorer.devices.cpu.fitting import round_with_feedback
-
     use, weight, hessian = problem.use, problem.weight, problem.inputs
     factors = np.ones_like(hessian.diagonal)
     if scaling.factors is not None:
         layout = replace(layout, balance=(balance := weight_balance(use, scaling.factors)))
         weight = weight * balance.shaped(weight.shape)
         factors = problem.per_input(scaling.factors)[:, 0]
+    energies = hessian.diagonal / factors**2
+    importance = _importance(problem, energies / energies.mean() + np.float32(_FLOOR), weight.shape)
+    rounding = functools.partial(_rounded, problem, layout.format.element, factors, centred)
+    if layout.format.super_block:
+        return gguf_fitting.fitted(use.weight, weight, layout, importance, rounding)
     if layout.format.scale.is_searched:
-        energies = hessian.diagonal / factors**2
-        energies = energies / energies.mean() + np.float32(_FLOOR)
-        scales = best_scales(weight, layout, _importance(problem, energies, weight.shape))
+        scales = best_scales(weight, layout, importance)
     else:
         scales = scales_of(CPU, weight, layout)
     if layout.format.is_scaled:
-        steps, zeros = scales.per_value(layout, weight.shape)
+        codes = rounding(weight, *scales.per_value(layout, weight.shape))
     else:
-        steps, zeros = np.ones_like(weight), None
+        codes = rounding(weight, np.ones_like(weight))
+    codes = with_fitting_pairs(codes, layout) if layout.paired else codes
+    return QuantizedTensor(use.weight, layout, scales, codes, True)
+
+
+def _rounded(
+    problem: Problem,
+    element: Element,
+    factors: np.ndarray,
+    centred: bool,
+    weight: np.ndarray,
+    steps: np.ndarray,
+    zeros: np.ndarray | None = None,
+) -> np.ndarray:
+    from explorer.devices.cpu.fitting import round_with_feedback
+
+    use, hessian = problem.use, problem.inputs
     matrices = [x if x is None else as_matrices(use, x) for x in (weight, steps, zeros)]
-    element = layout.format.element
     codes = np.empty(as_matrices(use, weight).shape, element.dtype)
     for group in range(use.groups):
         across = input_feedback(hessian, group, factors[group], centred=centred)
@@ -70,9 +89,7 @@ def compensated(
             values, sizes, points, across.upper, down and down.upper, element
         )
         codes[group, order] = found.astype(element.dtype)[np.argsort(across.order)].T
-    codes = as_weight(use, codes, weight.shape)
-    codes = with_fitting_pairs(codes, layout) if layout.paired else codes
-    return QuantizedTensor(use.weight, layout, scales, codes, True)
+    return as_weight(use, codes, weight.shape)
 
 
 def input_feedback(

@@ -46,7 +46,11 @@ class Onnx(Target):
 
     def operand_objection(self, node: Node, fmt: QuantFormat, *, is_weight: bool) -> str | None:
         is_packed = is_weight and fmt.element.is_integer  # Nodes unpack the widths that ONNX lacks.
-        if not (is_packed or fmt.element.name in _ELEMENTS) or (fmt.has_blocks and not is_weight):
+        if (
+            fmt.super_block
+            or not (is_packed or fmt.element.name in _ELEMENTS)
+            or (fmt.has_blocks and not is_weight)
+        ):
             return f"{fmt} {'weights' if is_weight else 'inputs'}"
         is_inside = node.op == "Attention" and not is_weight
         return f"{fmt} inputs inside a fused Attention" if is_inside else None

@@ -120,6 +120,67 @@ def search_scales(
 
 
 @inlined
+def _elements(scaled: Any, limits: Any, table: Any) -> Any:
+    if not table.size:
+        return (smaller(limits[1], larger(limits[0], scaled)) + _WHOLE) - _WHOLE
+    codes = splat_wide(table[0])
+    for index in range(1, table.size):
+        codes = where(
+            scaled > _HALF * (table[index - 1] + table[index]), splat_wide(table[index]), codes
+        )
+    return codes
+
+
+@kernel
+def try_grids(
+    x: Any,
+    importance: Any,
+    starts: Any,
+    shifts: Any,
+    limits: Any,
+    table: Any,
+    rounds: int,
+    found: Any,
+    chosen: Any,
+    each: int,
+    counter: Any,
+) -> None:
+    """Each lane tries one step and offset for a block. Only unsigned elements have offsets."""
+    size, lanes, none = x.shape[1], np.empty(3 * WIDE, np.float32), splat_wide(_ZERO)
+    part = claim(counter)
+    while part >= 0:
+        for row in range(part * each, min((part + 1) * each, len(x))):
+            values, weights = at(x, row * size), at(importance, row * size)
+            steps, offsets = load_wide(at(starts, row * WIDE)), load_wide(at(shifts, row * WIDE))
+            least, best_steps, best_offsets = splat_wide(np.float32(np.inf)), steps, offsets
+            for _ in range(rounds):
+                inverse = where(steps * steps > 0, _ONE / steps, none)
+                errors, sums, squares, products, total, mean = none, none, none, none, _ZERO, _ZERO
+                for index in range(size):
+                    value, weight = values[index], weights[index]
+                    codes = _elements((value - offsets) * inverse, limits, table)
+                    error, weighted = codes * steps + offsets - value, codes * weight
+                    errors, sums = errors + error * error * weight, sums + weighted
+                    products, squares = products + weighted * value, squares + weighted * codes
+                    total, mean = total + weight, mean + weight * value
+                best_steps = where(errors < least, steps, best_steps)
+                best_offsets = where(errors < least, offsets, best_offsets)
+                least = where(errors < least, errors, least)
+                if limits[0] == 0 and total > 0:
+                    spread = squares - sums * sums / total
+                    steps = where(spread > 0, (products - sums * mean / total) / spread, steps)
+                    offsets = (mean - steps * sums) / total
+                else:
+                    steps = where(squares > 0, products / squares, steps)
+            store(at(lanes, 0), least)
+            store(at(lanes, WIDE), best_steps)
+            store(at(lanes, 2 * WIDE), best_offsets)
+            chosen[row] = lane = lanes[:WIDE].argmin()
+            found[0, row], found[1, row] = lanes[WIDE + lane], lanes[2 * WIDE + lane]
+        part = claim(counter)
+
+
+@inlined
 def _power_in(size: Any) -> Any:
     return reinterpret(as_type_of(_EXPONENT, reinterpret(size) & _EXPONENT))
 
@@ -149,6 +210,7 @@ def round_tile(
     down: Any,
     carried: Any,
     element: Any,
+    table: Any,
     first: int,
     residuals: Any,
 ) -> None:
@@ -157,7 +219,7 @@ def round_tile(
     ``targets`` are the weights with the errors of earlier rows added, and become the codes. A row's
     errors go to later rows by ``across``, and replace its ``weights``. Within a row, what is left
     of each target goes to later columns by ``down``, on top of ``carried``, and into ``residuals``.
-    An empty ``down`` passes nothing on.
+    An empty ``down`` passes nothing on. Any ``table`` has the nearest element by halves.
     """
     (rows, width), count = targets.shape, carried.shape[1]
     for row in range(rows):
@@ -167,7 +229,11 @@ def round_tile(
         for earlier in range(row):
             _add_multiple(target, across[earlier, row], at(weights, earlier * width + first), count)
         for column in range(count):
-            code = _nearest((target[column] + extra[column]) / scale[column], zero[column], element)
+            scaled = (target[column] + extra[column]) / scale[column]
+            if table.size:
+                code = table[int(2 * (min(element[3], max(element[2], scaled)) - element[2]))]
+            else:
+                code = _nearest(scaled, zero[column], element)
             value = code * scale[column]
             left[column] = rest = target[column] - value
             target[column], weight[column] = code + zero[column], weight[column] - value
