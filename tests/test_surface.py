@@ -77,7 +77,7 @@ MEMBERS = {
     "result": """accuracy agreement cosine device drift findings inference kl_divergence layers
         measured memory metric notes outputs plan recomputed reference reference_accuracy
         reference_memory reference_metric seconds to_csv to_dataframe output_drifts unmeasured
-        drift_range accuracy_range samples""",
+        drift_range accuracy_range samples kl_p99 perplexity reference_perplexity""",
     "result.layers['head']": """absmax bytes clipped drift dtype effective headroom inherited kind
         measured nans output_bytes overflows own precision refined shape""",
     "result.memory": "activations parameters",

@@ -21,6 +21,7 @@ from explorer.graph.roles import roles_of
 from explorer.objectives.base import Directions, Objective
 from explorer.objectives.divergence import Divergence
 from explorer.objectives.drift import Drift
+from explorer.objectives.language import find_next_tokens
 from explorer.objectives.metrics import Metric
 from explorer.objectives.outputs import OutputReducer, OutputTotals
 from explorer.objectives.sample_reducer import SampleReducer
@@ -89,11 +90,14 @@ class Evaluator:
         self.graph, self.device = worker.executor.graph, worker.device
         self.reference_plan, self.samples = reference.plan, sum(map(samples_in, data.batches))
         self.drift = Drift(self.graph, settings.outputs)
-        self._reducer = OutputReducer(self.drift, settings.metric, data.assumed_classes)
         self._runs = itertools.count(1)
         with engine.lock:
             started, self._cache = time.perf_counter(), worker.cache.section()
             self.padding = worker.cache.retrying(lambda: find_padding(reference, data.batches))
+            tokens = worker.cache.retrying(
+                lambda: find_next_tokens(reference, settings.outputs, data.batches, self.padding)
+            )
+            self._reducer = OutputReducer(self.drift, settings.metric, data.assumed_classes, tokens)
             self.states = self._states_of(data.batches, data.labels, self._cache)
             self._runner: Runner = Runner(worker, self.states)
             self._results = ResultCache(self._cache)

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,10 @@ class Result:
     accuracy: float | None  # None without labels.
     reference_accuracy: float | None
     kl_divergence: float | None  # From the reference, in nats a position; None without scores.
+    # These three are None unless it is a causal language model.
+    kl_p99: float | None  # The 99th percentile of the positions' KL divergences.
+    perplexity: float | None  # Of each input token that follows another, without padding.
+    reference_perplexity: float | None
     cosine: float | None  # The mean for an embedding's vectors; None without one.
     metric: float | None  # The mean of the user's own; None without one.
     reference_metric: float | None
@@ -92,11 +96,39 @@ class Result:
     def __repr__(self) -> str:
         agreement = "" if self.agreement is None else f", top-1 agreement {self.agreement:.1%}"
         share = self.memory.parameters / (self.reference_memory.parameters or 1)
-        drift = format_drift(self.drift) + in_brackets(drift_doubt(self))
+        headline = f"drift {format_drift(self.drift)}{in_brackets(drift_doubt(self))}{agreement}"
+        if language := language_figures(self):
+            headline = (
+                f"KL {language.kl} (99th percentile {language.kl_p99}), top-token agreement "
+                f"{language.agreement}, perplexity {language.perplexity} (reference "
+                f"{language.reference_perplexity})"
+            )
         return (
-            f"<Result: drift {drift}{agreement}, parameters "
+            f"<Result: {headline}, parameters "
             f"{format_bytes(self.memory.parameters)} ({share:.0%} of the reference)>"
         )
+
+
+class LanguageFigures(NamedTuple):
+    """The headline of a causal language model, as text."""
+
+    kl: str
+    kl_p99: str
+    agreement: str
+    perplexity: str
+    reference_perplexity: str
+
+
+def language_figures(result: Result) -> LanguageFigures | None:
+    """Return None for any other model, and for a run that is unmeasured."""
+    kl, tail, agreement = result.kl_divergence, result.kl_p99, result.agreement
+    ours, theirs = result.perplexity, result.reference_perplexity
+    if kl is None or tail is None or agreement is None or ours is None or theirs is None:
+        return None
+    if math.isnan(result.drift):
+        return None
+    shown = (f"{x:.2f}" if x < 1e6 else f"{x:.3g}" for x in (ours, theirs))
+    return LanguageFigures(f"{kl:.3g}", f"{tail:.3g}", format_share(agreement), *shown)
 
 
 def drift_doubt(result: Result) -> str:
@@ -116,6 +148,11 @@ def in_brackets(doubt: str) -> str:
 
 def format_drift(drift: float, digits: int = 2) -> str:
     return "unmeasured" if math.isnan(drift) else f"{drift:.{digits}g}"
+
+
+def format_share(share: float) -> str:
+    """Format a share, rounding nothing up to 100%."""
+    return "100%" if share == 1 else f"{min(share, 0.999):.1%}"
 
 
 def format_bytes(count: float) -> str:

@@ -13,6 +13,7 @@ from explorer.analysis.memory import Memory, parameter_bytes
 from explorer.analysis.result import Result
 from explorer.errors import listing
 from explorer.objectives.drift import Drift
+from explorer.objectives.metrics import percentile, perplexity
 from explorer.objectives.outputs import OutputTotals
 from explorer.objectives.parts import WHOLE
 from explorer.plan.plan import Plan
@@ -81,6 +82,9 @@ class ResultBuilder:
             accuracy=totals.accuracy.value,
             reference_accuracy=self._reference.accuracy.value,
             kl_divergence=totals.kl_divergence.value,
+            kl_p99=percentile(totals.divergences, 99),
+            perplexity=perplexity(totals.token_loss),
+            reference_perplexity=perplexity(self._reference.token_loss),
             cosine=totals.cosine.value,
             metric=totals.metric.value,
             reference_metric=self._reference.metric.value,

@@ -1,7 +1,7 @@
 """Measures of one batch's output, in float64, and their means over batches."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +73,41 @@ def kl_divergences(y: np.ndarray, reference: np.ndarray, *, are_logits: bool) ->
         divergences = np.where(p > 0, p * (log_p - log_q), 0).sum(1)
     divergences = np.where(np.isnan(log_q).any(1), np.inf, np.maximum(divergences, 0))
     return divergences[~np.isnan(log_p).any(1)]
+
+
+def next_token_losses(
+    scores: np.ndarray, tokens: np.ndarray, real: np.ndarray | None, *, are_logits: bool
+) -> np.ndarray:
+    """Return -log p in nats of each real token that follows a real one. NaN scores give infinity.
+
+    ``scores`` is (samples, positions, classes), and the others are (samples, positions).
+    """
+    real = np.ones(tokens.shape, bool) if real is None else real
+    samples, places = np.nonzero(real[:, :-1] & real[:, 1:])
+    following = tokens[samples, places + 1].astype(np.intp)
+    losses, step = np.empty(len(places)), max(_CHUNK // scores.shape[-1], 1)
+    for part in (slice(start, start + step) for start in range(0, len(places), step)):
+        rows = scores[samples[part], places[part]]
+        with np.errstate(all="ignore"):
+            rows = rows - rows.max(1, keepdims=True) if are_logits else np.log(rows)
+            chosen = rows[np.arange(len(rows)), following[part]]
+            losses[part] = np.log(np.exp(rows, rows).sum(1, np.float64)) - chosen
+    return np.where(np.isnan(losses), np.inf, losses)
+
+
+def perplexity(losses: Mean) -> float | None:
+    with np.errstate(over="ignore"):
+        return None if losses.value is None else float(np.exp(losses.value))
+
+
+def percentile(parts: Sequence[np.ndarray], percent: float) -> float | None:
+    """Interpolate as ``np.percentile`` does, which gives NaN beside an infinity."""
+    if not (count := sum(map(len, parts))):
+        return None
+    place = (count - 1) * percent / 100
+    ends = [math.floor(place), math.ceil(place)]
+    low, high = map(float, np.partition(np.concatenate(parts), ends)[ends])
+    return low if low == high else high if math.isinf(high) else low + (high - low) * (place % 1)
 
 
 def top_classes(scores: np.ndarray, axis: int, undefined: int) -> np.ndarray:

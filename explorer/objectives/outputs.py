@@ -12,11 +12,13 @@ from explorer.formats.floats import format_of
 from explorer.graph.graph import Port
 from explorer.graph.roles import roles_of
 from explorer.objectives.drift import Drift
+from explorer.objectives.language import NextTokens
 from explorer.objectives.metrics import (
     Mean,
     Metric,
     cosines,
     kl_divergences,
+    next_token_losses,
     own_metric,
     top_classes,
     vectors,
@@ -25,9 +27,11 @@ from explorer.objectives.output_kinds import Description, Kind
 from explorer.objectives.parts import Parts, add_to
 from explorer.objectives.reordering import Mismatch, rows_moved
 from explorer.objectives.samplewise import Losses
+from explorer.runtime.batch_pass import Batch
 from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
 
+_SCORES = Kind.LOGITS, Kind.PROBABILITIES
 _NO_CLASS = -1  # The prediction from scores that include NaN.
 _THINNED = 64  # Values of a long last axis that tell enough of how a drift differs by sample.
 _IGNORED_LABEL = -100  # PyTorch's mark for a position without a label.
@@ -45,11 +49,14 @@ class _Output:
     def kind(self) -> Kind:
         return self.description.kind
 
-    def vectors(self, filler: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    @property
+    def comparable(self) -> np.ndarray:
         # A shape that depends on the data can change, and then nothing of the output is right.
         same = self.y.shape == self.reference.shape
-        y = self.y if same else np.full_like(self.reference, np.nan)
-        if y.size:
+        return self.y if same else np.full_like(self.reference, np.nan)
+
+    def vectors(self, filler: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        if (y := self.comparable).size:
             yield from vectors(y, self.reference, self.description.axis, self.keep, filler)
 
 
@@ -72,6 +79,8 @@ class OutputTotals:
         self.mismatches: dict[str, Mismatch] = {}
         self.agreement, self.accuracy = Mean(), Mean()
         self.kl_divergence, self.cosine, self.metric = Mean(), Mean(), Mean()
+        # Of a causal language model alone: its losses, and each position's divergence.
+        self.token_loss, self.divergences = Mean(), list[np.ndarray]()
         self.measured: dict[str, str] = {}  # The output that each of them is of.
         self.drifts: list[Losses] = []  # Of each batch, roughly, for the uncertainty.
 
@@ -80,20 +89,28 @@ class OutputTotals:
         self.reference |= other.reference
         self.measured |= other.measured
         self.drifts += other.drifts
+        self.divergences += other.divergences
         add_to(self.statistics, other.statistics)
         for name, new in other.mismatches.items():
             old = self.mismatches.setdefault(name, replace(new, batches=0))
             shown = new if old.moved and not new.moved else old  # Another length says more.
             self.mismatches[name] = replace(shown, batches=old.batches + new.batches)
-        for name in ("agreement", "accuracy", "kl_divergence", "cosine", "metric"):
+        for name in ("agreement", "accuracy", "kl_divergence", "cosine", "metric", "token_loss"):
             getattr(self, name).merge(getattr(other, name))
 
 
 class OutputReducer:
     """Reduces a batch to all that a Result shows of its outputs."""
 
-    def __init__(self, drift: Drift, metric: Metric | None, assumed_classes: int | None) -> None:
+    def __init__(
+        self,
+        drift: Drift,
+        metric: Metric | None,
+        assumed_classes: int | None,
+        tokens: NextTokens | None = None,
+    ) -> None:
         self._drift, self._metric, self._assumed_classes = drift, metric, assumed_classes
+        self._tokens = tokens
 
     def __call__(self, outputs: Outputs) -> OutputTotals:
         totals, state, labels = OutputTotals(), outputs.state, outputs.state.labels
@@ -112,7 +129,7 @@ class OutputReducer:
             # The output that the labels fit is the one that the user cares about.
             ranked.sort(key=lambda each: each.name != totals.measured.get("accuracy"))
         self._add_agreement(totals, ranked)
-        self._add_kl_divergence(totals, ranked)
+        self._add_scores(totals, ranked, state.feeds)
         self._add_cosine(totals, ranked)
         if self._metric is not None:
             value = own_metric(self._metric, dict(outputs.run), dict(outputs.reference), labels)
@@ -138,7 +155,11 @@ class OutputReducer:
             _Output(name, each.description, outputs.run[name], outputs.reference[name], each.real)
             for name, each in self._drift.layouts(outputs).items()
         )
-        return sorted(found, key=lambda each: each.description.rank)
+        return sorted(found, key=lambda x: (not self._scores_tokens(x), x.description.rank))
+
+    def _scores_tokens(self, output: _Output) -> bool:
+        is_named = self._tokens is not None and output.name == self._tokens.output
+        return is_named and output.kind in _SCORES and output.description.axis == 2
 
     def _add_agreement(self, totals: OutputTotals, ranked: list[_Output]) -> None:
         for each in ranked:
@@ -153,13 +174,20 @@ class OutputReducer:
                 totals.agreement.add((predicted == reference)[counted])
                 return
 
-    def _add_kl_divergence(self, totals: OutputTotals, ranked: list[_Output]) -> None:
-        scores = next((x for x in ranked if x.kind in (Kind.LOGITS, Kind.PROBABILITIES)), None)
-        if scores is not None:
-            totals.measured["kl_divergence"] = scores.name
-            are_logits = scores.kind is Kind.LOGITS
-            for y, reference in scores.vectors(-np.inf if are_logits else 0):
-                totals.kl_divergence.add(kl_divergences(y, reference, are_logits=are_logits))
+    def _add_scores(self, totals: OutputTotals, ranked: list[_Output], feeds: Batch) -> None:
+        scores = next((x for x in ranked if x.kind in _SCORES), None)
+        if scores is None:
+            return
+        totals.measured["kl_divergence"] = scores.name
+        are_logits = scores.kind is Kind.LOGITS
+        pairs = scores.vectors(-np.inf if are_logits else 0)
+        divergences = [kl_divergences(*pair, are_logits=are_logits) for pair in pairs]
+        for each in divergences:
+            totals.kl_divergence.add(each)
+        if self._tokens and self._scores_tokens(scores) and divergences:
+            totals.divergences.append(np.concatenate(divergences))
+            given = scores.comparable, feeds[self._tokens.input], scores.keep
+            totals.token_loss.add(next_token_losses(*given, are_logits=are_logits))
 
     def _add_cosine(self, totals: OutputTotals, ranked: list[_Output]) -> None:
         # An embedding that ends in a dense layer cannot be told from a classifier's logits.

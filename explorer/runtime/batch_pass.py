@@ -143,13 +143,15 @@ class BatchPass:
                 self.shapes[name] = max(y.shape, self.shapes.get(name, y.shape), key=math.prod)
 
     def outputs(self, program: Program) -> dict[str, np.ndarray]:
-        """Return read-only copies, so that nothing a user does to them reaches the cache."""
+        """Return read-only arrays. The first batch's are copies, since a Result hands them out."""
         outputs = {}
         for port in program.graph.outputs:
             stored = port.tensor in program.graph.stored
             key = program.keys[port.tensor]
             y = program.executor.master(port.tensor) if stored else self._values[key]
-            outputs[port.name] = np.array(program.executor.device.download(y))
+            y = program.executor.device.download(y)
+            can_share = self._batch and isinstance(y, np.ndarray) and y.flags.c_contiguous
+            outputs[port.name] = y.view() if can_share else np.array(y)
             outputs[port.name].flags.writeable = False
         return outputs
 

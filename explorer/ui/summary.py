@@ -4,11 +4,20 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from explorer.analysis.result import Result, accuracy_doubt, drift_doubt, format_bytes
+from explorer.analysis.result import (
+    Result,
+    accuracy_doubt,
+    drift_doubt,
+    format_bytes,
+    format_share,
+    language_figures,
+)
 from explorer.errors import listing
 from explorer.plan.plan import Plan
 from explorer.ui.appearance import UNMEASURED, format_cosine, format_drift
 from explorer.ui.targets import with_target_named
+
+_LARGE_KL = 0.1  # Nats a position, which raise the perplexity by about a tenth.
 
 
 class Card(NamedTuple):
@@ -24,8 +33,12 @@ def cards_of(result: Result) -> list[Card]:
     broken = result.drift >= 0.1 or math.isnan(result.drift)
     detail = "nothing to compare" if math.isnan(result.drift) else "relative error"
     detail = f"likely {doubt}" if (doubt := drift_doubt(result)) else detail
-    cards = [Card("drift", "Output drift", format_drift(result.drift), detail, broken)]
-    cards += _metric_cards(result)
+    cards = _language_cards(result)
+    # Drift misjudges token scores, most of which belong to tokens that are never chosen.
+    broken = math.isinf(result.drift) if cards else broken
+    cards.append(Card("drift", "Output drift", format_drift(result.drift), detail, broken))
+    shown = {card.key for card in cards}
+    cards += [card for card in _metric_cards(result) if card.key not in shown]
     for key, title in (("parameters", "Parameters"), ("activations", "Peak activations")):
         ours, theirs = getattr(result.memory, key), getattr(result.reference_memory, key)
         share = _saving(ours, theirs)
@@ -65,6 +78,18 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.{int(seconds < 0.01)}f} ms"
 
 
+def _language_cards(result: Result) -> list[Card]:
+    if not (figures := language_figures(result)):
+        return []
+    bad = (result.kl_divergence or 0) >= _LARGE_KL
+    against = f"reference {figures.reference_perplexity}"
+    return [
+        Card("kl", "KL divergence", figures.kl, f"99th percentile {figures.kl_p99}", bad),
+        Card("agreement", "Top-token agreement", figures.agreement, "with the reference"),
+        Card("perplexity", "Perplexity", figures.perplexity, against),
+    ]
+
+
 def _metric_cards(result: Result) -> list[Card]:
     cards, scores = [], result.measured.get("kl_divergence")
     # One output is shown either as class scores or as an embedding.
@@ -95,7 +120,4 @@ def _saving(ours: int, theirs: int) -> str:
 
 
 def _percent(share: float) -> str:
-    """Format a share, rounding nothing up to 100%."""
-    if math.isnan(share):
-        return UNMEASURED
-    return "100%" if share == 1 else f"{min(share, 0.999):.1%}"
+    return UNMEASURED if math.isnan(share) else format_share(share)

@@ -10,12 +10,16 @@ from explorer.analysis.result import (
     format_bytes,
     format_drift,
     in_brackets,
+    language_figures,
 )
 from explorer.analysis.search.budget import Budget, is_measured
 from explorer.plan.plan import describe
 from explorer.targets.measurement import Runtime
 
-_METRICS = ("agreement", "accuracy", "reference_accuracy", "kl_divergence", "cosine")
+_METRICS = (
+    *("agreement", "accuracy", "reference_accuracy", "kl_divergence", "kl_p99"),
+    *("perplexity", "reference_perplexity", "cosine"),
+)
 
 
 def as_json(result: Result, budget: Budget | None) -> dict[str, Any]:
@@ -57,15 +61,19 @@ def as_text(result: Result, budget: Budget | None) -> str:
     figures = {
         "Plan": describe(result.plan),
         **({"Target": result.plan.target} if result.plan.target else {}),
-        "Drift": format_drift(result.drift, 3) + in_brackets(drift_doubt(result)),
     }
-    if result.agreement is not None:
+    if language := language_figures(result):
+        figures["KL"] = f"{language.kl}, with a 99th percentile of {language.kl_p99}"
+        figures["Agreement"] = f"{language.agreement} of top tokens"
+        figures["Perplexity"] = f"{language.perplexity}, against {language.reference_perplexity}"
+    figures["Drift"] = format_drift(result.drift, 3) + in_brackets(drift_doubt(result))
+    if result.agreement is not None and not language:
         figures["Agreement"] = f"{result.agreement:.2%}"
     if result.accuracy is not None:
         accuracy = f"{result.accuracy:.2%}{in_brackets(accuracy_doubt(result))}"
         figures["Accuracy"] = f"{accuracy}, against {result.reference_accuracy:.2%}"
     if result.kl_divergence is not None and budget and budget.max_kl is not None:
-        figures["KL"] = f"{result.kl_divergence:.3g}"
+        figures.setdefault("KL", f"{result.kl_divergence:.3g}")
     if result.cosine is not None and result.measured["cosine"] != result.measured.get(
         "kl_divergence"
     ):
