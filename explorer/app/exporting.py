@@ -57,9 +57,8 @@ def export(
 ) -> Export:
     check_export(path, overwrite, model.sources)
     target = target_of(path, plan.target)
-    if not target.keeps(plan.target):
-        plan = with_target(plan, None)
-    run = evaluator.run(plan)
+    target.check_model(model)
+    run = evaluator.run(with_target(plan, target.measured_under(plan.target)))
     plan, evaluator = run.plan, evaluator.measuring(run.plan)
     deployment = Deployment(
         evaluator.engine.deployed(plan, target),
@@ -75,6 +74,7 @@ def export(
             evaluator.drift_of,
         ),
         lambda: evaluator.engine.deployed(reference_plan(evaluator.graph, FLOAT32), target),
+        model.origin,
     )
     return _summary(target.write(deployment, _destinations(path, overwrite, model.sources)), run)
 

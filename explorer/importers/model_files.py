@@ -10,6 +10,7 @@ from explorer.errors import InputError, ModelError
 from explorer.graph.graph import Graph
 from explorer.importers import teacher_forcing
 from explorer.importers.checkpoints import mxnet, pytorch
+from explorer.importers.checkpoints.gguf_files import seal
 from explorer.importers.checkpoints.reader import (
     is_safetensors,
     not_recognised,
@@ -35,6 +36,11 @@ def read_model(model: PathLike, checkpoint: PathLike | None, like: Graph | None 
         raise ModelError(
             f"{path} holds weights but no graph. Pass the -symbol.json file or the Block first, "
             "and this file as its checkpoint."
+        )
+    if start.startswith(seal.MAGIC):
+        raise ModelError(
+            f"{path} is a GGUF file, of which only weights are read. Pass the Hugging Face id or "
+            "folder of its original model first, and this file as its checkpoint."
         )
     if pytorch.is_checkpoint(path, start):
         raise ModelError(

@@ -1,19 +1,32 @@
 """A loaded model, and giving it what its own export records."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from explorer.errors import ModelError
 from explorer.graph.graph import Graph
 from explorer.graph.recast import recast
+from explorer.importers.checkpoints.gguf_files.plan import with_gguf_types
 from explorer.importers.checkpoints.reader import (
     Checkpoint,
 )
 from explorer.importers.data.preprocessing import Vocabulary
 from explorer.plan.plan import Plan
 from explorer.quantize.fit import Fit
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a model of transformers says of itself, which a language model's export needs."""
+
+    name: str
+    kind: str  # Its class, with the module that defines it.
+    config: Mapping[str, Any]
+    generation: Mapping[str, Any]
+    folder: Callable[[], Path | None]  # Finds its tokenizer's files, which may need a download.
 
 
 @dataclass(frozen=True)
@@ -26,14 +39,18 @@ class Model:
     vocabulary: Vocabulary = field(default_factory=Vocabulary, kw_only=True)
     # An ONNX file's own metadata, such as class names, which its export keeps.
     properties: Mapping[str, str] = field(default_factory=dict)
+    origin: Origin | None = field(default=None, kw_only=True)
 
 
 def with_export(model: Model, saved: Checkpoint, optional: str | None = None) -> Model:
-    """If a model's checkpoint is its export, restore that plan and its exact weights.
+    """If a checkpoint is the model's export or a GGUF file, restore its plan and exact weights.
 
     ``optional`` names a child that the export may lack, which is then left as it is.
     """
     graph, exported, notes = model.graph, saved.exported, model.notes
+    if saved.blocks is not None:
+        graph = with_gguf_types(graph, saved.arrays, saved.blocks, saved.path)
+        return replace(model, graph=graph, exported_drift=saved.drift)
     if exported is None:
         return model
 

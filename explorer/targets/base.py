@@ -14,6 +14,7 @@ from explorer.formats.floats import FloatFormat
 from explorer.formats.quantized import QuantFormat
 from explorer.graph.graph import Graph, Node
 from explorer.graph.operands import operands_of
+from explorer.importers.models import Model, Origin
 from explorer.plan.precision import Precision
 from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.compiled_plan import CompiledPlan
@@ -47,6 +48,7 @@ class Deployment:
     properties: Mapping[str, str]  # The source file's own metadata.
     sample: Sample
     float32: Callable[[], Graph]  # The same model in float32, to be timed beside it.
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,16 @@ class Target(abc.ABC):
         """Return those of its destinations that it writes under every plan."""
         return destinations
 
-    def keeps(self, target: str | None) -> bool:
-        """Whether its files behave as a run under this target does."""
-        return target == self.name
+    def measured_under(self, target: str | None) -> str | None:
+        """Return the target of the run that its file behaves as, for a plan with this target."""
+        return target if target == self.name else None
 
     def takes(self, graph: Graph) -> bool:
         """Whether it can hold this model under some plan."""
         return True
+
+    def check_model(self, model: Model) -> None:  # noqa: B027  Most need only the graph.
+        """Refuse a model that no plan could be written for, before any long work."""
 
     @property
     def can_time(self) -> bool:

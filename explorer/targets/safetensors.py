@@ -17,8 +17,8 @@ class Safetensors(Target):
     def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:
         return [Destination(path, CASTABLE)]
 
-    def keeps(self, target: str | None) -> bool:
-        return True  # The file holds the plan, with its target.
+    def measured_under(self, target: str | None) -> str | None:
+        return target  # The file holds the plan, with its target.
 
     def write(self, deployment: Deployment, destinations: Sequence[Destination]) -> Written:
         content = castable_content(deployment.graph, deployment.drift)

@@ -36,7 +36,8 @@ def match_checkpoint(
         names = [name for name in expected if name in group]
         if saved := [name for name in names if name in found]:
             first = found[saved[0]]
-            untied += [f"{saved[0]} and {n}" for n in saved if not same_values(first, found[n])]
+            if checkpoint.blocks is None:  # A GGUF file may hold a tied table in two types.
+                untied += [f"{saved[0]} and {n}" for n in saved if not same_values(first, found[n])]
             found.update(dict.fromkeys(names, first))
     missing = [name for name in expected if name not in found]
     extra = [name for name in arrays if name not in expected]

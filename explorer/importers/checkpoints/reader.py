@@ -12,13 +12,15 @@ from explorer.errors import CorruptFileError
 from explorer.formats.floats import FloatFormat
 from explorer.graph.graph import Graph, Storage
 from explorer.importers.checkpoints import float8, mindspore, mxnet, pytorch, shards
+from explorer.importers.checkpoints.gguf_files import seal
 from explorer.plan.plan import Plan
+from explorer.quantize.tensor import QuantizedTensor
 from explorer.runtime.compile import compile
 from explorer.storage.files import PathLike, as_path, existing_file, lfs_pointer, read_bytes
 from explorer.storage.numpy_files import read_npz
 from explorer.storage.safetensors import read_tensors
 
-_EXPECTED = "a .params, .safetensors, .npz, PyTorch or MindSpore checkpoint"
+_EXPECTED = "a .params, .safetensors, .npz, GGUF, PyTorch or MindSpore checkpoint"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Checkpoint:
     shards: tuple[Path, ...] = ()
     exported: Graph | None = None  # Ours: it has the packed weights that `arrays` holds as floats.
     drift: float | None = None  # As measured when it was exported.
+    blocks: dict[str, QuantizedTensor] | None = None  # Of a GGUF file alone: its packed weights.
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -82,6 +85,14 @@ def _read_file(file: Path) -> Checkpoint:
     start = read_bytes(file, 64)
     if start.startswith(mxnet.MAGIC):
         return Checkpoint(file, mxnet.read_params(file))
+    if start.startswith(seal.MAGIC):
+        # The gguf package takes a moment to import.
+        from explorer.importers.checkpoints.gguf_files.weights import read_gguf
+
+        found = read_gguf(file)
+        return Checkpoint(
+            file, found.arrays, notes=found.notes, drift=found.drift, blocks=found.blocks
+        )
     if is_safetensors(start):
         tensors, metadata = read_tensors(file)
         castable = castable_from(tensors, metadata, file)
