@@ -101,7 +101,8 @@ INTERNAL = {
     "ex.plan": "differences select",
     "ex.plan['head'].dtype": "arithmetic bytes dtype holds is_native",
     "ex.plan['head'].weights": """block changes element granularity has_blocks is_scaled is_static
-        key resizable rules scale for_inputs has_zero_point per_token""",
+        key resizable rules scale for_inputs has_zero_point per_token super_block
+        super_block_bytes""",
     "result.findings[0]": "violation",
     "found.uniform[0]": "description",
 }

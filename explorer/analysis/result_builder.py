@@ -10,14 +10,16 @@ from explorer.analysis.diagnostics.near_overflow import near_overflow
 from explorer.analysis.diagnostics.output_findings import mismatch_findings
 from explorer.analysis.liveness import Liveness
 from explorer.analysis.memory import Memory, parameter_bytes
-from explorer.analysis.result import Result
+from explorer.analysis.result import Result, format_bytes
 from explorer.errors import listing
+from explorer.graph.sharing import readers_by_matrix
 from explorer.objectives.drift import Drift
 from explorer.objectives.metrics import percentile, perplexity
 from explorer.objectives.outputs import OutputTotals
 from explorer.objectives.parts import WHOLE
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Batch, Shapes
+from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.engine import Engine
 from explorer.runtime.inference import inference_of
 from explorer.runtime.program import Program
@@ -50,6 +52,7 @@ class ResultBuilder:
         self._objection = functools.cache(
             lambda name, *layer: target_named(name).objection(graph, *layer)
         )
+        self._shared = readers_by_matrix(graph)
         self._liveness = functools.cache(lambda graph: Liveness(graph, shapes))
         self._reference_memory = original or self._memory(engine.worker.reference)
 
@@ -68,6 +71,7 @@ class ResultBuilder:
             *coverage.notes(unmeasured),
             *engine.calibrator.notes(plan),
             *self._target_notes(plan),
+            *self._copy_notes(program.compiled),
         )
         return Result(
             seconds=time.perf_counter() - started,
@@ -112,6 +116,24 @@ class ResultBuilder:
         return [
             f"The target {plan.target!r} cannot run {parts}, so it would not give these figures."
         ] * bool(parts)
+
+    def _copy_notes(self, compiled: CompiledPlan) -> list[str]:
+        names = [name for name in self._shared if len(compiled.copies.get(name, ())) > 1]
+        if not names:
+            return []
+        weights, first = compiled.graph.weights, names[0]
+        sizes = [[x.bytes(weights[name].shape) for x in compiled.copies[name]] for name in names]
+        extra = format_bytes(sum(sum(each) - max(each) for each in sizes))
+        formats = [each.name for each in compiled.copies[first]]
+        is_one = len(set(formats)) == 1
+        remedy = (
+            "Its layers need other scales." if is_one else "Give them one format to avoid that."
+        )
+        more = f" The same goes for {listing(names[1:], 3)}." if names[1:] else ""
+        return [
+            f"The layers {listing(self._shared[first], 3)} share the weight {first}, and hold it "
+            f"in {len(formats)} copies ({' and '.join(formats)}).{more} That adds {extra}. {remedy}"
+        ]
 
     def _memory(self, program: Program) -> Memory:
         peak = self._liveness(program.graph).peak(program.compiled)

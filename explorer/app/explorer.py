@@ -58,7 +58,7 @@ class Explorer:
 
     @plan.setter
     def plan(self, plan: Mapping[str, object]) -> None:
-        if remark := self._session.apply(self._editor.loaded.updated(plan)):
+        if remark := self._session.apply(self._editor.completed(plan)):
             warnings.warn(remark, stacklevel=2)
 
     @property
@@ -103,7 +103,8 @@ class Explorer:
         """Give formats to a layer, to a container with all beneath it, or to a glob's matches.
 
         A dtype replaces a layer's whole Precision. A narrow format alone is for its weights.
-        Pinned layers are left out.
+        Layers that share a weight matrix with these take its format too. Pinned layers are left
+        out.
         """
         given = {"weights": weights, "inputs": inputs, "group_size": group_size}
         change = methodcaller("set", pattern, dtype, **given)

@@ -283,8 +283,12 @@ def _notes(model: Model, reference: Graph, random: Batch | None) -> list[str]:
             if measured is None or math.isnan(measured)
             else f" Its export measured a drift of {measured:.2g}."
         )
+        # Models are trained and published in bfloat16, so only an export surely has an original.
+        has_original = narrow != ["bfloat16"] or measured is not None
+        whose = "their" if has_original else "any"
+        advice = " Pass the original model as reference to include it." * has_original
         notes.append(
-            f"The reference's weights are already {' and '.join(narrow)}, so their earlier loss "
-            f"is not in the drift.{earlier} Pass the original model as reference to include it."
+            f"The reference's weights are already {' and '.join(narrow)}, so {whose} earlier loss "
+            f"is not in the drift.{earlier}{advice}"
         )
     return notes

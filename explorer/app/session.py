@@ -17,6 +17,7 @@ from explorer.analysis.sensitivity.sensitivity import Errors, named_formats, sen
 from explorer.app import exporting, searching
 from explorer.app.naming import name_of
 from explorer.errors import InputError
+from explorer.graph.sharing import ties_of
 from explorer.importers.models import Model
 from explorer.objectives.base import Objective
 from explorer.objectives.samplewise import DRIFT, KL
@@ -43,7 +44,8 @@ class Session:
         self.model, self.evaluator, self._more_data = model, evaluator, more_data
         self.check_target(target)
         self.name, self.history = name_of(model), History()
-        self.editor = PlanEditor(model.graph.plan, evaluator.engine.calibrator.with_ranges, target)
+        calibrated = evaluator.engine.calibrator.with_ranges
+        self.editor = PlanEditor(model.graph.plan, calibrated, target, ties_of(model.graph))
 
     @property
     def has_work(self) -> bool:

@@ -5,14 +5,15 @@ import functools
 import heapq
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Set
-from typing import TypeVar
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple, TypeVar
 
 from explorer.errors import UnknownLayerError
 from explorer.plan.patterns import containers_of, grouped, select_layers
-from explorer.plan.plan import Plan
-from explorer.plan.precision import Precision, narrow_fields
+from explorer.plan.plan import Plan, same_formats
+from explorer.plan.precision import Precision, keeps_dtype, narrow_fields
 from explorer.plan.repeated_modules import repeated_blocks, role_of
+from explorer.plan.ties import Tie, carried
 
 Value = TypeVar("Value", bound=Hashable)
 Patterns = Mapping[str, Collection[str]]  # With the layers of each.
@@ -20,7 +21,14 @@ Patterns = Mapping[str, Collection[str]]  # With the layers of each.
 _MATCHES_PER_LAYER = 50  # Further globs are not tried, so the time is linear in the layers.
 
 
-def as_code(plan: Plan, loaded: Plan, pinned: Set[str] = frozenset()) -> str:
+class _Call(NamedTuple):
+    pattern: str
+    change: Precision
+
+
+def as_code(
+    plan: Plan, loaded: Plan, pinned: Set[str] = frozenset(), ties: Sequence[Tie] = ()
+) -> str:
     """Return Python that turns ``loaded`` into ``plan``. Later lines may override earlier ones."""
     patterns = _patterns(tuple(plan))
     changed = {path for path in plan if plan[path] != loaded[path] or path in loaded.upcasts}
@@ -31,11 +39,11 @@ def as_code(plan: Plan, loaded: Plan, pinned: Set[str] = frozenset()) -> str:
     lines = ['ex.unpin("*")', "ex.reset()"] if pinned else ["ex.reset()"]
     if plan.target or loaded.target:
         lines.append(f"ex.target = {plan.target and _quoted(plan.target)}")
-    for pattern, precision in _fewest_calls(settable, plan, changed - upcasts):
-        lines.append(_set(pattern, [precision.dtype.name], precision))
+    calls = [_Call(*each) for each in _fewest_calls(settable, plan, changed - upcasts)]
     for path in filter(upcasts.__contains__, plan):
         if plan[path] != loaded[path] and narrow_fields(plan[path]):
-            lines.append(_set(path, [], plan[path]))
+            calls.append(_Call(path, Precision(None, plan[path].weights, plan[path].inputs)))
+    lines += _set_lines(calls, loaded, ties)
     if plan.calibration.percentile != loaded.calibration.percentile:
         lines.append(f"ex.calibrate({plan.calibration.percentile!r})")
     refinement = plan.calibration.refinement
@@ -102,10 +110,27 @@ def _selected(paths: Collection[str], pattern: str) -> list[str]:
     return []
 
 
-def _set(pattern: str, dtype: list[str], precision: Precision) -> str:
-    arguments = [_quoted(text) for text in (pattern, *dtype)]
-    arguments += [f'{field}="{fmt}"' for field, fmt in narrow_fields(precision).items()]
-    return f"ex.set({', '.join(arguments)})"
+def _set_lines(calls: Sequence[_Call], loaded: Plan, ties: Sequence[Tie]) -> list[str]:
+    """Write ``ex.set``, unless what it carries to tied layers would give another plan."""
+    exact, following, carrying = loaded, loaded, set[int]()
+    for number, (pattern, change) in enumerate(calls if ties else ()):
+        named, before = loaded.select(pattern), exact
+        exact = exact.set(pattern, change)
+        if carried(before, exact, ties, named) is not exact:
+            carrying.add(number)
+        following = carried(following, following.set(pattern, change), ties, named)
+    if same_formats(following, exact):
+        carrying.clear()
+    return [
+        f"{'ex.plan = ex.plan' if number in carrying else 'ex'}.set({_arguments(*call)})"
+        for number, call in enumerate(calls)
+    ]
+
+
+def _arguments(pattern: str, change: Precision) -> str:
+    arguments = [_quoted(pattern)] + [_quoted(change.dtype.name)] * (not keeps_dtype(change))
+    arguments += [f'{field}="{fmt}"' for field, fmt in narrow_fields(change).items()]
+    return ", ".join(arguments)
 
 
 def _quoted(text: str) -> str:

@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from explorer.errors import PlanError, listing
 from explorer.plan.code import as_code
 from explorer.plan.plan import Plan, same_formats, with_target
+from explorer.plan.ties import Tie, carried
 
 
 class _Step(NamedTuple):
@@ -20,9 +21,13 @@ class PlanEditor:
     """Changes the plan in force, from any thread. No change reaches a pinned layer."""
 
     def __init__(
-        self, loaded: Plan, calibrated: Callable[[Plan], Plan], target: str | None
+        self,
+        loaded: Plan,
+        calibrated: Callable[[Plan], Plan],
+        target: str | None,
+        ties: Sequence[Tie] = (),
     ) -> None:
-        self._loaded, self._calibrated = loaded, calibrated
+        self._loaded, self._calibrated, self._ties = loaded, calibrated, ties
         self._steps, self._lock = [_Step(with_target(loaded, target))], threading.RLock()
         self._pinned = set[str]()
         self.on_change: Callable[[], None] = lambda: None
@@ -64,13 +69,36 @@ class PlanEditor:
             return False
         return a.calibration == b.calibration or self._calibrated(a) == self._calibrated(b)
 
-    def change(self, change: Callable[[Plan], Plan], layers: Collection[str] = ()) -> None:
-        """Change the plan, but for its pinned layers. If all of ``layers`` are, it is refused."""
+    def change(
+        self,
+        change: Callable[[Plan], Plan],
+        layers: Collection[str] = (),
+        spared: Collection[str] = (),
+    ) -> None:
+        """Change the plan, but for its pinned layers. If all of ``layers`` are, it is refused.
+
+        Those that share a weight with ``layers`` follow them, unless they are ``spared``.
+        """
         with self.editing():
             if layers and self._pinned.issuperset(layers):
                 verb, them = ("are", "them") if len(layers) > 1 else ("is", "it")
                 raise PlanError(f"{listing(layers, 3)} {verb} pinned. Unpin {them} first.")
-            self._push(self._with_pins_held(change(self.plan)), self.automatic)
+            plan = self._with_pins_held(change(self.plan))
+            plan = carried(self.plan, plan, self._ties, layers, self._pinned.union(spared))
+            self._push(plan, self.automatic)
+
+    def completed(self, given: Mapping[str, object]) -> Plan:
+        """Return a whole plan, in which the layers that are left out are as loaded.
+
+        Those that share a weight follow a dict's layers. A Plan may have been saved, and keeps its
+        meaning.
+        """
+        loaded = self.loaded
+        plan = loaded.updated(given)
+        if isinstance(given, Plan) or not self._ties:
+            return plan
+        named = [path for pattern in given for path in loaded.select(pattern)]
+        return carried(loaded, plan, self._ties, named, self.pinned)
 
     def apply(self, plan: Plan, *, is_searched: bool) -> str | None:
         """Put a whole plan in force. Return a sentence if pins kept some layers from it."""
@@ -109,7 +137,7 @@ class PlanEditor:
 
     def code(self, plan: Plan) -> str:
         """Return the calls that rebuild a plan and the pins."""
-        return as_code(plan, self._loaded, self.pinned)
+        return as_code(plan, self._loaded, self.pinned, self._ties)
 
     def resume(self, earlier: "PlanEditor", convert: Callable[[Plan], Plan]) -> None:
         """Take over another editor's pins and steps, with each of its plans converted."""

@@ -27,7 +27,7 @@ class Edits:
             # As with `ex.set`, only choosing a dtype ends an upcast.
             return plan.updated(Plan(changes, upcasts=() if field == "dtype" else plan.upcasts))
 
-        self._backend.editor.change(change, paths)
+        self._backend.editor.change(change, paths, refused)
         return {"remark": reason and f"Left out {listing(refused, 3)}: {reason}"}
 
     def limits(

@@ -222,7 +222,7 @@ def test_own_error_is_the_drift_of_a_layer_that_alone_leaves_the_reference(
     ex.plan = plan
     layers = ex.run().layers
     for path, precision in plan.items():
-        ex.plan = {path: precision}
+        ex.plan = {"*": "float32", path: precision}
         assert layers[path].own == pytest.approx(ex.run().layers[path].drift, rel=1e-9)
     assert (layers["sum"].own, layers["first"].inherited) == (0, 0)
     assert 0 < layers["norm"].own < layers["norm"].inherited == layers["first"].drift

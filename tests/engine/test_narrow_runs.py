@@ -307,7 +307,7 @@ def test_float32_is_never_tf32_and_tf32_saves_nothing(explore):
 def test_a_tie_is_stored_once_for_each_format(explore, rng):
     nodes = [node("Gather", "w ids", "e", "embed"), node("Gemm", "e w", "y", "head", transB=1)]
     ex = explore(nodes, {"ids": np.array([3, 1])}, {"w": normal(rng, 16, 8)})
-    ex.set("embed", "int8")
+    ex.plan = {"embed": "int8", "head": "float32"}
     assert ex.run().memory.parameters == 512 + 128 + 16 * 4
     ex.set("head", "float16", weights="int8")
     assert ex.run().memory.parameters == 128 + 16 * 4

@@ -232,7 +232,8 @@ def test_shared_weight_is_stored_once_for_each_format(explore):
     nodes = [node("MatMul", "x w", "a"), node("MatMul", "x w", "b")]
     ex = explore(nodes, {"x": f32([[1, 1]])}, {"w": f32(np.eye(2) * 1.0001)}, "a b")
     assert ex.run().memory.parameters == 16
-    result = cast_to(ex, "float16", "MatMul_1")
+    ex.plan = {"MatMul": "float32", "MatMul_1": "float16"}
+    result = ex.run()
     assert [y[0, 0] for y in result.outputs.values()] == [np.float32(1.0001), 1]
     assert [layer.bytes for layer in result.layers.values()] == [16, 8]
     assert result.memory.parameters == 24

@@ -91,7 +91,7 @@ def test_no_float16_hop_lies_between_float32_layers(explore, export):
 def test_weight_is_stored_once_for_each_format(explore, export):
     inputs, nodes = {"x": f32([[1, 1]])}, [node("MatMul", "x w", n, n) for n in "abc"]
     ex = explore(nodes, inputs, {"w": f32(1.0001 * np.eye(2))}, "a b c")
-    ex.plan = {"b": "float16", "c": "float16"}
+    ex.plan = {"a": "float32", "b": "float16", "c": "float16"}
     outputs = in_reference(written := export(ex), inputs)
     assert [y[0, 0] for y in outputs] == [f32(1.0001), 1, 1]
     assert {name: w.nbytes for name, w in initializers(written).items()} == {

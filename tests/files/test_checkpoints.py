@@ -115,7 +115,7 @@ def test_tied_weight_of_a_block_stays_tied_and_is_counted_once(tmp_path, rng):
     ex = explorer.load(net, saved(tmp_path / "w.safetensors", {"1.weight": weight}), inputs=ids)
     np.testing.assert_allclose(only(ex.run().outputs), weight[ids] @ weight.T, atol=1e-5)
     assert ex.run().memory.parameters == 512
-    ex.set("0", "float16")
+    ex.plan = {"0": "float16", "1": "float32"}
     assert ex.run().memory.parameters == 512 + 256
     untied = saved(tmp_path / "two.safetensors", {"0.weight": weight, "1.weight": -weight})
     with pytest.raises(ExplorerError, match="different in the file"):

@@ -76,7 +76,7 @@ def test_export_goes_back_into_a_fresh_module_with_its_dtypes_and_ties(torch, ex
 
 @pytest.mark.parametrize("has_export", [True, False])
 def test_narrow_weights_give_the_engines_outputs_and_drift(torch, ex, tmp_path, has_export):
-    ex.plan = {"block": "int4", "block.linear1": "nvfp4", "table": "int8"}
+    ex.plan = {"block": "int4", "block.linear1": "nvfp4", "table": "int8", "head": "float32"}
     path = ex.export(tmp_path / "m.safetensors") if has_export else None
     module = tagger(torch)
     report = explorer.apply(ex.plan, module, path, inputs=(IDS, MASK))
