@@ -17,7 +17,7 @@ from explorer.importers.data.binding import Given
 from explorer.importers.data.preprocessing import Preprocessing
 from explorer.importers.input_checks import explaining_layout
 from explorer.importers.models import Model, with_export
-from explorer.importers.torch import inputs
+from explorer.importers.torch import experts, inputs
 from explorer.importers.torch.adapter import Adapter, Batches
 from explorer.importers.torch.input_types import with_input_types
 from explorer.importers.torch.reader import graph_of_module
@@ -81,7 +81,12 @@ class ModuleSource:
     ) -> tuple[Model, Batches]:
         module = self.module
         saved = None if checkpoint is None else read_checkpoint(checkpoint)
-        with uncompiled(module), progress(self.name) as announce, evaluating(module):
+        with (
+            uncompiled(module),
+            progress(self.name) as announce,
+            evaluating(module),
+            experts.dense_experts(module) as has_experts,
+        ):
             state, notes = matched(module, saved, self.optional) if saved else ({}, [])
             own = {name: x for name, x in self._take_weights().items() if name not in state}
             with self._holding(state) as snapshot:
@@ -98,6 +103,7 @@ class ModuleSource:
                 "Some weights are held and counted wider than they were saved, since their "
                 f"operator also reads a wider one: {listing(wider)}."
             )
+        notes += [experts.NOTE] * has_experts
         model = Model(graph, self.name, sources, notes=tuple(notes))
         return with_export(model, saved, self.optional) if saved else model, bound.given()
 
