@@ -73,8 +73,9 @@ def load(
         checkpoint: Weights for a model that is not a whole file. Its dtypes become the loaded plan.
         inputs: An array, a tuple of arrays by position, a dict by input name, the path of a
             ``.npy`` or ``.npz`` file, or a list of any of these as batches; a DataLoader; a list
-            of texts or a text file; a CSV file of texts or numbers; or images or sounds, as files
-            or a folder. Without them, seeded random ones are used.
+            of texts or a text file; chat messages, as lists or a ``.jsonl`` file; a CSV file of
+            texts or numbers; or images or sounds, as files or a folder. Without them, seeded
+            random ones are used.
         labels: Class numbers or names for accuracy: an array, a ``.npy``, text or CSV file, or a
             list for batches. False leaves out those that come with the inputs.
         calibration: Other data, in any form that ``inputs`` takes, for the ranges of inputs and for

@@ -1,9 +1,9 @@
 """What a model knows about turning texts, images, sounds and class names into numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 Features = dict[str, np.ndarray]  # One batch, by input name.
+Conversation = Sequence[Mapping[str, Any]]  # Messages, each with a role and a content.
 TextOf = Callable[[Sequence[int]], str | None]  # Of tokens. None if there is no tokenizer.
 
 
@@ -22,6 +23,23 @@ def _no_text(_tokens: Sequence[int]) -> None:
 class TextEncoder(Protocol):
     def __call__(self, texts: Sequence[str], length: int | None = None, /) -> Features:
         """Pad to the longest text, or cut and pad to ``length`` tokens."""
+
+
+class CausalEncoder(Protocol):
+    """The tokenizer of a causal language model. It truncates nothing."""
+
+    @property
+    def limit(self) -> int | None:
+        """The most tokens that the model takes."""
+
+    @property
+    def start(self) -> list[int]:
+        """The tokens that it puts before every text."""
+
+    def tokens_of(self, sample: str | Conversation, /) -> list[int]: ...
+
+    def padded(self, rows: Sequence[list[int]], length: int | None = None, /) -> Features:
+        """Pad on the right, to the longest row or to ``length``."""
 
 
 class AudioEncoder(Protocol):
@@ -54,6 +72,7 @@ class Preprocessing:
     classes: Sequence[str] = ()  # Class names by index.
     text_of: TextOf = _no_text
     sources: tuple[Path, ...] = ()  # The files beside a model file that all this comes from.
+    causal: CausalEncoder | None = None  # Beside `texts`, for a causal language model.
 
 
 class Prepared(Features):

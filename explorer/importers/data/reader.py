@@ -45,7 +45,7 @@ def read_data(
     With ``any_targets``, for a user's own metric, labels need not be whole numbers.
     """
     notes: list[str] = []
-    reader = SampleReader(preprocessing, notes)
+    reader = SampleReader(preprocessing, notes, None if labels is None else labels is not False)
     samples, assumed = reader.read(inputs), None
     names = ClassNames(preprocessing.classes)
     if labels is not None and labels is not False and samples.order:

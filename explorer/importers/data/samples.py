@@ -8,19 +8,33 @@ from pathlib import Path
 from typing import Any
 
 from explorer.errors import InputError, MissingFileError, listing
-from explorer.importers.data import encoding, folders, images, limits, sounds, tables
+from explorer.importers.data import (
+    conversations,
+    encoding,
+    folders,
+    images,
+    limits,
+    sounds,
+    tables,
+    windows,
+)
 from explorer.importers.data.binding import Given, as_given, is_instance
 from explorer.importers.data.labels import ClassNames
 from explorer.importers.data.loaders import read_loader
 from explorer.importers.data.number_tables import number_delimiter, read_numbers, without_tokenizer
-from explorer.importers.data.preprocessing import Preprocessing, Rows
+from explorer.importers.data.preprocessing import Conversation, Preprocessing, Rows
 from explorer.importers.data.text_tables import TABLE_SUFFIXES, read_texts, text_header
 from explorer.storage.files import as_path, existing_file
 from explorer.storage.numpy_files import array_bytes, is_array_file, read_arrays
 
 ROWS_PER_BATCH = 1024
 
-_FILE_SUFFIXES = (".npy", ".npz", ".txt", *TABLE_SUFFIXES, *images.SUFFIXES, *sounds.SUFFIXES)
+_FILE_SUFFIXES = (
+    *(".npy", ".npz", ".txt", ".jsonl"),
+    *TABLE_SUFFIXES,
+    *images.SUFFIXES,
+    *sounds.SUFFIXES,
+)
 _OTHER_SOUNDS = (".mp3", ".m4a", ".ogg", ".opus", ".aac", ".aiff")
 
 
@@ -39,6 +53,8 @@ class SampleReader:
 
     preprocessing: Preprocessing
     notes: list[str]
+    # Whether labels follow, for which samples must stay whole. If None, the inputs may bring some.
+    has_labels: bool | None = None
     sources: list[Path] = field(default_factory=list)  # The files that it has read.
 
     def read(self, inputs: Any) -> Samples:
@@ -48,6 +64,8 @@ class SampleReader:
             return self._images([inputs])
         if isinstance(inputs, tuple) and inputs and all(map(_is_text, inputs)):
             return self._texts(inputs)
+        if isinstance(inputs, list | tuple) and conversations.are_messages(inputs):
+            return self._chats(conversations.conversations_of(inputs))
         if isinstance(inputs, list):
             return self._list(inputs)
         if is_instance(inputs, "torch", "DataLoader") or isinstance(inputs, Iterator):
@@ -146,9 +164,12 @@ class SampleReader:
         return Samples(batches, tables.Columns(labels) if has_labels else None)
 
     def _text_file(self, path: Path) -> Samples:
-        if _ends(path, (".json", ".jsonl")):
+        if _ends(path, (".jsonl",)):
+            return self._chats(conversations.read_conversations(path))
+        if _ends(path, (".json",)):
             raise InputError(
-                f"{path} is JSON. Pass its texts as a list, a text file or a CSV file."
+                f"{path} is JSON. Pass its texts as a list, a text file or a CSV file, and chat "
+                "messages as a list or a .jsonl file."
             )
         if _ends(path, _OTHER_SOUNDS):
             raise InputError(
@@ -162,8 +183,21 @@ class SampleReader:
             return self._numbers(lines, delimiter, path)
         if not self.preprocessing.texts and any(tables.filled(lines)):
             raise without_tokenizer(path)
+        is_table = _ends(path, TABLE_SUFFIXES) or text_header(lines, path) is not None
+        if self.preprocessing.causal and not (is_table or self.has_labels):
+            if windows.is_running_text(lines):
+                self.notes.append(
+                    f"{path.name} was read as one running text. If each line is a sample, pass a "
+                    "list of the lines."
+                )
+                return self._texts(["\n".join(lines)])
+            self.notes.append(
+                f"Each line of {path.name} is a sample. If it is one running text, pass a list "
+                "that holds it as one string."
+            )
         texts, labels = read_texts(lines, path, self.notes)
-        return Samples(self._texts(texts).batches, labels)
+        is_labelled = labels is not None and self.has_labels is not False
+        return Samples(self._texts(texts, is_labelled).batches, labels)
 
     def _numbers(self, lines: Sequence[str], delimiter: str, path: Path) -> Samples:
         names = ClassNames(self.preprocessing.classes)
@@ -177,8 +211,29 @@ class SampleReader:
             batches.append(rows)
         return Samples(batches, table.labels)
 
-    def _texts(self, texts: Sequence[str]) -> Samples:
-        return Samples(encoding.text_batches(texts, self.preprocessing))
+    def _texts(self, texts: Sequence[str], is_labelled: bool = False) -> Samples:
+        cut = None if is_labelled else self._windows(texts)
+        return cut or Samples(encoding.text_batches(texts, self.preprocessing))
+
+    def _windows(self, texts: Sequence[str]) -> Samples | None:
+        """Cut a causal model's long texts. Return None if there is nothing to cut."""
+        encoder = self.preprocessing.causal
+        if encoder is None or self.has_labels:
+            return None
+        tokens = list(map(encoder.tokens_of, texts))
+        if max(map(len, tokens)) <= windows.window_of(encoder):
+            return None
+        return Samples(windows.token_batches(tokens, encoder, self.notes))
+
+    def _chats(self, chats: Sequence[Conversation]) -> Samples:
+        encoder = self.preprocessing.causal
+        if encoder is None:
+            raise InputError(
+                "The inputs are chat messages, which need a causal language model with its "
+                "tokenizer and its config.json. Pass texts or arrays."
+            )
+        tokens = list(map(encoder.tokens_of, chats))
+        return Samples(windows.token_batches(tokens, encoder, self.notes))
 
     def _images(self, sources: Sequence[Any]) -> Samples:
         batches = encoding.image_batches(sources, self.preprocessing)
@@ -193,10 +248,13 @@ class SampleReader:
         batches, labels = read_loader(loader, self.notes)
         if all(_is_path(each) or _is_image(each) for each in batches):
             return self._list(batches)  # Single samples, as Path.glob gives them.
+        are_texts = labels is None and all(map(_are_texts, batches))
+        if are_texts and (cut := self._windows([text for batch in batches for text in batch])):
+            return cut
         return Samples(limits.collected(map(self._batch, batches), len(batches)), labels)
 
     def _batch(self, x: Any) -> Given:
-        if isinstance(x, list | tuple) and x and all(isinstance(each, str) for each in x):
+        if _are_texts(x):
             return encoding.text_batch(x, self.preprocessing)
         return self._arrays(tuple(x) if isinstance(x, list) else x)
 
@@ -223,6 +281,12 @@ def _is_text(value: object) -> bool:
         return True
     has_spaces = len(re.split(r"[/\\]", value)[0].split()) > 1
     return has_spaces and not os.path.exists(value)
+
+
+def _are_texts(batch: object) -> bool:
+    return (
+        isinstance(batch, list | tuple) and bool(batch) and all(isinstance(x, str) for x in batch)
+    )
 
 
 def _is_image(value: object) -> bool:

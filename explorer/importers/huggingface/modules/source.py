@@ -22,7 +22,7 @@ from explorer.importers.huggingface.processors.images import ImageProcessor
 from explorer.importers.huggingface.processors.sounds import FeatureExtractor
 from explorer.importers.huggingface.processors.texts import TextSettings, Tokenizer
 from explorer.importers.huggingface.sentence_files import EMBEDDING
-from explorer.importers.models import Model
+from explorer.importers.models import Model, Origin
 from explorer.importers.torch.adapter import Adapter, Call
 from explorer.importers.torch.input_types import with_input_types
 from explorer.importers.torch.inputs import named, parameters_of
@@ -61,7 +61,9 @@ class PretrainedSource(ModuleSource):
         names = (model.config.id2label or {}) if "Classification" in type(model).__name__ else {}
         classes = [str(names.get(at, at)) for at in range(len(names))]
         images, sounds = ImageProcessor(folder), FeatureExtractor(folder)
-        return Preprocessing(texts, images, sounds, classes, texts.text_of)
+        is_causal = model.can_generate() and not model.config.is_encoder_decoder and head is None
+        causal = texts if is_causal else None
+        return Preprocessing(texts, images, sounds, classes, texts.text_of, causal=causal)
 
     def open(
         self, checkpoint: PathLike | None, given: list[Given] | None, device: Device
@@ -75,7 +77,8 @@ class PretrainedSource(ModuleSource):
             text = self.preprocessing().text_of(ready[0][IDS][0].tolist())
             notes += (teacher_forcing.NOTE + (f". The first is {text!r}" if text else "."),)
         sources = (*model.sources, *repositories.model_files(self._folder()))
-        return replace(model, graph=graph, notes=notes, sources=sources), ready
+        origin = self._origin()
+        return replace(model, graph=graph, notes=notes, sources=sources, origin=origin), ready
 
     def bind(self, given: Sequence[Given], snapshot: Snapshot) -> Bound:
         # These models swallow any keyword, and with it a misspelt mask.
@@ -126,6 +129,18 @@ class PretrainedSource(ModuleSource):
             config = huggingface_hub.try_to_load_from_cache(source, "config.json")
             return Path(config).parent if isinstance(config, str) else None
         return None
+
+    def _origin(self) -> Origin:
+        model, kind = self.module, type(self.module)
+        source, generation = str(model.name_or_path), getattr(model, "generation_config", None)
+        place = str(Path(source).absolute()) if source and Path(source).is_dir() else source
+        return Origin(
+            self.name,
+            f"{kind.__module__}.{kind.__name__}",
+            model.config.to_dict(),
+            (generation or model.config).to_dict(),
+            functools.partial(_settings_folder, place),
+        )
 
     def _decodes(self, inputs: Sequence[str]) -> bool:
         """Whether its decoder lacks tokens. That of a classifier or a detector needs none."""

@@ -19,6 +19,7 @@ PROCESSORS = ("processor_config.json", "preprocessor_config.json")
 FILES = (
     *("config.json", "sentence_bert_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes", "normalizer.json"),
+    "chat_template.jinja",
     *VOCABULARIES,
     *PROCESSORS,
 )

@@ -44,7 +44,15 @@ def preprocessing_beside(model: Path) -> Preprocessing:
         classes=_class_names(config("config.json").get("id2label")),
         text_of=words.text_of if tokenizer else Preprocessing.text_of,
         sources=tuple(file.resolve() for folder in folders for file in files_in(folder)),
+        causal=words if tokenizer and not above and _is_causal(config("config.json")) else None,
     )
+
+
+def _is_causal(config: dict[str, object]) -> bool:
+    """Go by the class that was saved, since texts are read before the graph."""
+    names = config.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    return name.endswith(("ForCausalLM", "LMHeadModel")) and not config.get("is_encoder_decoder")
 
 
 def _has_tokenizer(folder: Path) -> bool:

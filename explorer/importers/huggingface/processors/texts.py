@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from explorer.errors import ExplorerError, InputError
 from explorer.importers.data.limits import MAX_CHARACTERS
-from explorer.importers.data.preprocessing import Features
+from explorer.importers.data.preprocessing import Conversation, Features
 from explorer.importers.huggingface.processors.files import (
     Folder,
     config_in,
@@ -44,11 +45,8 @@ class Tokenizer:
     settings: TextSettings = TextSettings()
 
     def __call__(self, texts: Sequence[str], length: int | None = None, /) -> Features:
-        if (longest := max(map(len, texts))) > MAX_CHARACTERS:
-            raise InputError(
-                f"A text has {longest:,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
-            )
-        tokenizer, limit = self._tokenizer, length or self._limit
+        _check_length(max(texts, key=len))
+        tokenizer, limit = self._tokenizer, length or self.limit
         # Eager modules treat absent token types otherwise than zeros, but a graph needs all inputs.
         is_graph = self.folder.takes is None
         with explained("The tokenizer cannot encode the texts"):
@@ -66,8 +64,36 @@ class Tokenizer:
             raise InputError(
                 f"The text {texts[mask.any(1).argmin()]!r} has no tokens. Leave it out."
             )
-        positions = {"position_ids": np.maximum(mask.cumsum(1) - 1, 0)} if is_graph else {}
-        return self.folder.taken({**encoded, **positions}, "texts")
+        return self._features(encoded)
+
+    def tokens_of(self, sample: str | Conversation, /) -> list[int]:
+        """Return all tokens of a text, or of messages in the model's chat template."""
+        is_text = isinstance(sample, str)
+        text = self._prompted(sample) if isinstance(sample, str) else self._rendered(sample)
+        _check_length(text)
+        tokenizer = self._tokenizer
+        with explained("The tokenizer cannot encode the texts"):
+            # A template writes its own special tokens.
+            tokens = tokenizer(text, add_special_tokens=is_text, truncation=False)["input_ids"]
+        if not tokens:
+            raise InputError(f"The text {text!r} has no tokens. Leave it out.")
+        return list(tokens)
+
+    @functools.cached_property
+    def start(self) -> list[int]:
+        tokenizer = self._tokenizer
+        with explained("The tokenizer cannot encode the texts"):
+            encoded = tokenizer("a", return_special_tokens_mask=True)
+        added = itertools.takewhile(bool, encoded["special_tokens_mask"])
+        return [token for token, _ in zip(encoded["input_ids"], added, strict=False)]
+
+    def padded(self, rows: Sequence[list[int]], length: int | None = None, /) -> Features:
+        lengths = np.array(list(map(len, rows)))
+        mask = np.arange(length or lengths.max()) < lengths[:, None]
+        ids = np.full(mask.shape, self._tokenizer.pad_token_id, np.int64)
+        ids[mask] = np.concatenate(rows)
+        types = {"token_type_ids": np.zeros_like(ids)} if self.folder.takes is None else {}
+        return self._features({"input_ids": ids, "attention_mask": mask.astype(np.int64), **types})
 
     def text_of(self, tokens: Sequence[int]) -> str | None:
         """Decode tokens. Special ones are left out, unless there is just one token."""
@@ -80,6 +106,26 @@ class Tokenizer:
         ids = self._tokenizer(self._prompted(""))["input_ids"]
         return len(ids) - (ids[-1] in self._tokenizer.all_special_ids)
 
+    def _features(self, encoded: Mapping[str, np.ndarray]) -> Features:
+        features = dict(encoded)
+        if self.folder.takes is None:
+            features["position_ids"] = np.maximum(encoded["attention_mask"].cumsum(1) - 1, 0)
+        return self.folder.taken(features, "texts")
+
+    def _rendered(self, messages: Conversation) -> str:
+        tokenizer = self._tokenizer
+        if not tokenizer.chat_template:
+            raise InputError(
+                "The inputs are chat messages, and the model's tokenizer has no chat template. "
+                "Pass texts."
+            )
+        with explained("The model's chat template does not take these messages"):
+            return tokenizer.apply_chat_template(
+                list(map(dict, messages)),
+                tokenize=False,
+                add_generation_prompt=messages[-1]["role"] != "assistant",
+            )
+
     def _prompted(self, text: str) -> str:
         whole = self.settings.prompt + text
         return whole.lower() if self.settings.lower_case else whole
@@ -91,7 +137,7 @@ class Tokenizer:
         return given if given.pad_token else _padded(copy.deepcopy(given))
 
     @functools.cached_property
-    def _limit(self) -> int | None:
+    def limit(self) -> int | None:
         if self.settings.max_length:
             return self.settings.max_length
         config = config_in(self.folder.path) if self.folder.path else {}
@@ -104,6 +150,13 @@ class Tokenizer:
         limits.append(self._tokenizer.model_max_length)
         # A tokenizer without a limit states 1e30.
         return min((n for n in limits if isinstance(n, int) and 0 < n < 2**31), default=None)
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"A text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
+        )
 
 
 def _read_tokenizer(folder: Path) -> Any:
