@@ -27,6 +27,7 @@ class Origin:
     config: Mapping[str, Any]
     generation: Mapping[str, Any]
     folder: Callable[[], Path | None]  # Finds its tokenizer's files, which may need a download.
+    outline: Mapping[str, str] | None = None  # Of a user's module, which they may have altered.
 
 
 @dataclass(frozen=True)
