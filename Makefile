@@ -100,6 +100,11 @@ bench-scale: .venv/.installed-torch
 	$@/bin/pip install --quiet --no-compile --constraint $@/constraints.txt --editable '.[dev]' \
 		'jupyterlab<4.6' 'jupyterlab_widgets<2' || { rm -r $@; false; }
 
+# llama.cpp, which judges the GGUF files.
+.venv-llama:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=9222=cpu*' \
+		|| { rm -rf $@; false; }
+
 # Real MXNet, which judges the exports. It needs an old NumPy, and so Python 3.11.
 .venv-mxnet:
 	$(PYTHON) -m venv $@

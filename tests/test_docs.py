@@ -17,6 +17,7 @@ from explorer import nn
 from explorer.app.cli import main
 from explorer.formats.presets import PRESETS
 from explorer.gluon.mxnet.operators.registry import translation_names
+from tests.llama_cpp import models as language_models
 from tests.support import ROOT, drift_of, f32, node, only, onnx_model
 
 DOCS = ROOT / "docs"
@@ -156,6 +157,16 @@ def guides_float16_md(torch, capsys):
 def targets_md():
     yield (found := {})
     assert found["summary"].runtime.drift == pytest.approx(found["ex"].run().drift, rel=0.1)
+
+
+@pytest.fixture
+def llama_cpp_md(torch):
+    model = language_models.random_model("llama", tie_word_embeddings=True)
+    language_models.saved("HuggingFaceTB/SmolLM2-135M-Instruct", model, "smollm")
+    Path("unseen.txt").write_text(language_models.TEXT)
+    Path("seen.txt").write_text("\n".join(f"{n}: {language_models.HARD}" for n in range(16)))
+    yield (found := {})
+    assert found["theirs"].run().drift == pytest.approx(found["ex"].run().drift)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ class Explorer:
 
     @property
     def target(self) -> str | None:
-        """``"onnxruntime"``, ``"onnx"``, ``"safetensors"``, ``"mxnet"`` or None.
+        """``"onnxruntime"``, ``"llama.cpp"``, ``"onnx"``, ``"safetensors"``, ``"mxnet"`` or None.
 
         Runs predict what it will compute, and ``search`` and ``export`` are for it. It is part of
         the plan, so assigning a plan that has a target sets it too.
@@ -269,7 +269,7 @@ class Explorer:
         return self._editor.code(self._editor.plan)
 
     def export(self, path: PathLike, *, overwrite: bool = False) -> Export:
-        """Write the model in the plan's formats: ``.safetensors``, ``.onnx`` or ``-symbol.json``.
+        """Write the model as ``.safetensors``, ``.onnx``, ``.gguf`` or ``-symbol.json``.
 
         It replaces an earlier export, once the new one has been read back and checked. Replacing
         any other file, or one that the model was loaded from, needs ``overwrite``.

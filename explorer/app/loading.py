@@ -112,6 +112,8 @@ def load(
         data = read_data(inputs, labels, source.preprocessing(), any_targets=metric is not None)
     given = data.batches if data else None
     opened, batches = source.open(checkpoint, given)
+    if target is not None:
+        target_named(target).check_model(opened)
     wide, plan = _reference(reference, opened, batches[0], given, chosen)
     original, known = wide.graph, source.preprocessing()
     read = *opened.sources, *wide.sources, *(data or known).sources

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _ENDINGS = {
     "model": (".onnx", "-symbol.json", ".safetensors"),
-    "checkpoint": (".params", ".safetensors", ".pt", ".pth", ".bin", ".ckpt"),
+    "checkpoint": (".params", ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".gguf"),
     "inputs": (".npy", ".npz", ".txt", ".csv", ".tsv"),
 }
 # By name, since PyTorch may not be imported.

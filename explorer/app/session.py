@@ -68,6 +68,8 @@ class Session:
 
     def retarget(self, name: str | None) -> None:
         """Make runs follow a target, and searches and exports too. Undo takes it back."""
+        if name is not None:
+            target_named(name).check_model(self.model)
         self.check_target(name)
         self.editor.retarget(name)
 
@@ -140,6 +142,8 @@ class Session:
         if self.evaluator.engine.calibrator.needs_fitting(plan):
             plan = with_refinement(plan, Refinement())
         fields["target"] = fields.get("target") or plan.target
+        if fields["target"] != plan.target:
+            target_named(fields["target"]).check_model(self.model)
         request = searching.Request(pinned=self.editor.pinned.union(pinned), **fields)
         found = searching.search(
             self.evaluator, plan, request, self._more_data, self._refiner, cancelled, report

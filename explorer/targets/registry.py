@@ -3,11 +3,14 @@
 from explorer.errors import InputError, did_you_mean
 from explorer.storage.files import PathLike, as_path
 from explorer.targets.base import Target
+from explorer.targets.llama_cpp.target import LlamaCpp
 from explorer.targets.mxnet import Mxnet
 from explorer.targets.onnx.target import Onnx, OnnxRuntime
 from explorer.targets.safetensors import Safetensors
 
-TARGETS = {target.name: target for target in (Safetensors(), Onnx(), OnnxRuntime(), Mxnet())}
+TARGETS = {
+    target.name: target for target in (Safetensors(), Onnx(), OnnxRuntime(), Mxnet(), LlamaCpp())
+}
 
 
 def target_named(name: object) -> Target:

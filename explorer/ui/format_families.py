@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from explorer.formats.gguf_types import GGUF_TYPES
 from explorer.formats.presets import PRESETS
 from explorer.formats.quantized import POWER_SCALE, POWER_UP_SCALE, QuantFormat
 
@@ -17,17 +18,19 @@ _FLOAT8 = Family("float8", "With one scale for the tensor")
 _PER_TOKEN = Family("per token", "With a scale for each token, taken as the model runs")
 _MX = Family("MX", "Blocks of 32 share a power of two, rounded down as in OCP's rule")
 _MX_CEIL = Family("MX ceil", "Blocks of 32 share a power of two, rounded up so that nothing clips")
+_GGUF = Family("GGUF", "llama.cpp's types, for rows that are a multiple of 32")
+_GGUF_K = Family("GGUF K", "llama.cpp's types, for rows that are a multiple of 256")
 _OTHER = Family("other", "")
-_ORDER = (_SIGNED, _UNSIGNED, _FLOAT8, _PER_TOKEN, _MX, _MX_CEIL, _OTHER)
+_ORDER = (_SIGNED, _UNSIGNED, _FLOAT8, _PER_TOKEN, _MX, _MX_CEIL, _GGUF, _GGUF_K, _OTHER)
 
 # The pairs of formats for weights and for inputs that the search's menu offers.
 PAIRS = ("int8+uint8", "int8+int8", "int8+int8_dynamic")
 
 
-def families() -> list[dict[str, Any]]:
+def families(*, with_gguf: bool) -> list[dict[str, Any]]:
     """Return every preset once, as JSON. A family's ``formats`` maps their names to labels."""
     members: dict[Family, dict[str, str]] = {family: {} for family in _ORDER}
-    for fmt in PRESETS.values():
+    for fmt in (*PRESETS.values(), *(GGUF_TYPES.values() if with_gguf else ())):
         family, label = _place_of(fmt)
         members[family][fmt.name] = label
     return [
@@ -36,6 +39,7 @@ def families() -> list[dict[str, Any]]:
             "formats": formats,
             "is_integer": family in (_SIGNED, _UNSIGNED),
             "inputs_only": family is _PER_TOKEN,
+            "weights_only": family in (_GGUF, _GGUF_K),
         }
         for family, formats in members.items()
     ]
@@ -48,6 +52,8 @@ def usual_groups() -> dict[str, int]:
 
 def _place_of(fmt: QuantFormat) -> tuple[Family, str]:
     element = fmt.element
+    if fmt.super_block:
+        return _GGUF_K if fmt.scale.levels else _GGUF, fmt.name
     if fmt.per_token:
         return _PER_TOKEN, element.name.replace("_", " ")
     if fmt.scale in (POWER_SCALE, POWER_UP_SCALE):

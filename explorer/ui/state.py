@@ -16,6 +16,7 @@ from explorer.graph.operands import operands_of
 from explorer.plan.patterns import containers_of
 from explorer.plan.plan import Plan, describe
 from explorer.plan.repeated_modules import repeated_blocks, role_of
+from explorer.targets.registry import TARGETS
 from explorer.ui import format_families, summary, targets, tree
 from explorer.ui.appearance import CUSTOM, Format, leading_format, look_of, look_of_plan
 from explorer.ui.backend import Backend
@@ -69,7 +70,7 @@ def structure(backend: Backend, reference: Result) -> State:
         "sections": tree.sections_of(paths),
         "dtypes": [fmt.name for fmt in FORMATS],
         "pairs": format_families.PAIRS,
-        "families": format_families.families(),
+        "families": format_families.families(with_gguf=TARGETS["llama.cpp"].takes(graph)),
         "groups": format_families.usual_groups(),
         "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},
         "budgets": ["max_drift", *(k for k, v in budgets.items() if v is not None), "max_bytes"],

@@ -65,7 +65,9 @@ def add_commands(commands: Any) -> None:
         "--output", "-o", required=True, help=".safetensors or .onnx, or .json for the plan alone"
     )
     export = add("export", _export, "write the model in a plan's formats, if it meets the budget")
-    export.add_argument("--output", "-o", required=True, help=".safetensors, .onnx or -symbol.json")
+    export.add_argument(
+        "--output", "-o", required=True, help=".safetensors, .onnx, .gguf or -symbol.json"
+    )
 
 
 def _add_common(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """What a module is made of, to tell whether it has been altered."""
 
+import contextlib
 from typing import Any
 
 
@@ -13,4 +14,7 @@ def _described(part: Any) -> str:
     code += (vars(part)["forward"],) if "forward" in vars(part) else ()
     packages = {str(getattr(each, "__module__", None)).partition(".")[0] for each in code}
     is_altered = bool(packages - {"transformers", "accelerate"})
-    return f"{type(part).__name__}({part.extra_repr()})" + " with other code" * is_altered
+    settings = ""
+    with contextlib.suppress(Exception):  # A fault in it must not keep the model from loading.
+        settings = part.extra_repr()
+    return f"{type(part).__name__}({settings})" + " with other code" * is_altered

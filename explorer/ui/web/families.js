@@ -25,7 +25,8 @@ export function familyLine({ title, hint, formats }, cell) {
 }
 
 export function familiesFor(store, field) {
-  return store.families.filter((family) => field === "inputs" || !family.inputs_only);
+  const barred = field === "inputs" ? "weights_only" : "inputs_only";
+  return store.families.filter((family) => !family[barred]);
 }
 
 // Its `named` gives a preset's name under the chosen scales, or null if the size will not do.

@@ -19,6 +19,7 @@ const BUDGETS = {
 const ENDINGS = {
   ".safetensors": ".safetensors",
   ".onnx": ".onnx",
+  ".gguf": ".gguf",
   "-symbol.json": "-symbol.json",
   ".html": ".html report",
   ".json": ".json plan",
@@ -132,6 +133,7 @@ function searchControls(store) {
 function exportControls(store) {
   const offered = { ...ENDINGS };
   if (!store.targets.some(({ name }) => name === "mxnet")) delete offered["-symbol.json"];
+  if (!store.targets.some(({ name }) => name === "llama.cpp")) delete offered[".gguf"];
   const name = html("input.pe-field.pe-grow", {
     "aria-label": "File name",
     value: `${store.name}-cast`,

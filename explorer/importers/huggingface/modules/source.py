@@ -26,6 +26,7 @@ from explorer.importers.models import Model, Origin
 from explorer.importers.torch.adapter import Adapter, Call
 from explorer.importers.torch.input_types import with_input_types
 from explorer.importers.torch.inputs import named, parameters_of
+from explorer.importers.torch.outline import outline_of
 from explorer.importers.torch.snapshot import Snapshot, uncompiled
 from explorer.importers.torch.source import Bound, ModuleSource
 from explorer.runtime.batch_pass import Batch
@@ -140,6 +141,7 @@ class PretrainedSource(ModuleSource):
             model.config.to_dict(),
             (generation or model.config).to_dict(),
             functools.partial(_settings_folder, place),
+            None if self.is_private else outline_of(model),
         )
 
     def _decodes(self, inputs: Sequence[str]) -> bool:

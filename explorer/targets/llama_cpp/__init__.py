@@ -1,0 +1,1 @@
+"""GGUF files for llama.cpp, from a language model of transformers."""
