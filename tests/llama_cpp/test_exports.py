@@ -6,6 +6,7 @@ import pytest
 
 import explorer
 from explorer import ExplorerError
+from explorer.app.cli import main
 from explorer.formats.gguf_types import GGUF_TYPES
 from tests.app.support import click, shown
 from tests.llama_cpp import judge, models
@@ -78,10 +79,13 @@ def test_the_file_holds_the_refined_codes(ex, tmp_path):
     check_in_llama_cpp(ex, tmp_path / "m.gguf", change / 4)
 
 
-@pytest.mark.filterwarnings("ignore:With . samples? held out")
-def test_a_searched_plan_can_be_written_within_its_budget(ex, tmp_path):
-    ex.plan = ex.search(max_bytes=400_000).plan
-    assert ex.export(tmp_path / "m.gguf").bytes <= 400_000
+def test_the_command_searches_and_writes_within_its_budget(llama_folder, tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text(models.TEXT)
+    line = ["search", llama_folder, "--inputs", text, "--max-bytes", 4e5, "-o", tmp_path / "m.gguf"]
+    assert main([*map(str, line), "--target", "onnx"]) == 2
+    assert "no file for the target onnx" in capsys.readouterr().err
+    assert main(list(map(str, line))) == 0
+    assert sum(each.n_bytes for each in gguf.GGUFReader(tmp_path / "m.gguf").tensors) <= 4e5
 
 
 def test_the_widget_offers_the_types_and_writes_the_file(ex, tmp_path):

@@ -24,7 +24,8 @@ from explorer.plan.plan import PLAN_FILE, Plan, with_target
 from explorer.quiet import stdout_to
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
-from explorer.targets.registry import TARGETS
+from explorer.targets.registry import TARGETS, target_of
+from explorer.targets.safetensors import Safetensors
 
 _LIMITS = ("max_drift", "max_kl", "max_accuracy_drop", "max_bytes")
 _STATUS = "The status is 1 over the budget, and 2 for an error."
@@ -47,7 +48,9 @@ def add_commands(commands: Any) -> None:
 
     add("check", _check, "run a plan, and print its verdict and findings")
     search = add("search", _search, "find the best plan within a budget")
-    search.add_argument("--output", "-o", required=True, help="where to save the plan")
+    search.add_argument(
+        "--output", "-o", required=True, help="the plan's file, or the model's as for export"
+    )
     search.add_argument("--formats", nargs="+", metavar="FORMAT", help="by default, the target's")
     search.add_argument(
         "--pinned", nargs="+", default=(), metavar="LAYER", help="keep as in --plan"
@@ -119,7 +122,9 @@ def _run(command: Command, given: argparse.Namespace) -> int:
 def _writes_plan(given: argparse.Namespace) -> bool:
     name = getattr(given, "output", "").lower()
     is_plan = name.endswith(".json") and not name.endswith(SUFFIX)
-    return given.command == "search" or (given.command == "refine" and is_plan)
+    if given.command == "search":
+        return not name.endswith(tuple(target.suffix for target in TARGETS.values()))
+    return given.command == "refine" and is_plan
 
 
 def _writes_model(given: argparse.Namespace) -> bool:
@@ -127,9 +132,9 @@ def _writes_model(given: argparse.Namespace) -> bool:
 
 
 def _check_distinct(given: argparse.Namespace) -> None:
-    """Refuse a plan or a report at a path that the command has another use for."""
+    """Refuse a plan, a report or a search's model at a path that has another use."""
     uses = [(name, getattr(given, name, None)) for name in _READ]
-    if _writes_plan(given):
+    if _writes_plan(given) or given.command == "search":
         _check_unused("output", given.output, uses)
     uses += [(name, getattr(given, name, None)) for name in ("plan", "output")]
     if _writes_model(given):
@@ -169,27 +174,43 @@ def _search(given: argparse.Namespace) -> Outcome:
     budget = Budget(**_limits(given))
     budget.check_searchable()
     ex = _loaded(given, budget)
+    if _writes_model(given):
+        _aim_at_output(given, ex)
     names = "pinned", "minimize", "validate", "validate_labels", "refine"
     options = {name: getattr(given, name) for name in names}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # The verdict has them.
         found = ex.search(given.formats, **_limits(given), **options)
     ex.plan = found.plan
-    if found.met:
-        found.plan.save(given.output, overwrite=given.overwrite)
+    text, written = _write(given, ex) if found.met else ("Nothing was written.", {"written": []})
     details = {
         "within_budget": found.met,
         "runs": found.runs,
         "drifts": {part: verdict.number(drift) for part, drift in found.drifts.items()},
         "estimates": {name: verdict.number(each) for name, each in found.estimates.items()},
         "bounds": {name: verdict.number(each) for name, each in found.bounds.items()},
-        "notes": [*found.result.notes, *found.notes],
+        "notes": list(
+            dict.fromkeys([*found.result.notes, *found.notes, *written.get("notes", ())])
+        ),
         "runtime": verdict.runtime_as_json(found.runtime),
-        "written": [given.output] * found.met,
+        "written": written["written"],
     }
-    text = f"{found!r}\n{f'Wrote {given.output}.' if found.met else 'Nothing was written.'}"
+    text = f"{found!r}\n{text}"
     # With validation data, a plan can hold on the inputs and still not meet the budget.
     return _conclude(given, ex, budget if found.met else None, text, details)
+
+
+def _aim_at_output(given: argparse.Namespace, ex: Explorer) -> None:
+    """Keep a search to what its file can hold, since a refusal afterwards would lose the plan."""
+    target = target_of(given.output, ex.target)
+    if isinstance(target, Safetensors):
+        return
+    if given.target not in (None, target.name):
+        raise InputError(
+            f"{given.output} is no file for the target {given.target}. End it in "
+            f"{TARGETS[given.target].suffix}, or in .json for the plan alone."
+        )
+    ex.target = target.name
 
 
 def _refine(given: argparse.Namespace) -> Outcome:
@@ -203,19 +224,21 @@ def _export(given: argparse.Namespace) -> Outcome:
     said = _refined(given, ex)
     if budget is not None and not budget.holds(ex.run()):
         return _conclude(given, ex, budget, f"{said}Nothing was written.", {"written": []})
-    details: dict[str, Any]
+    text, details = _write(given, ex)
+    return _conclude(given, ex, budget, said + text, details)
+
+
+def _write(given: argparse.Namespace, ex: Explorer) -> tuple[str, dict[str, Any]]:
+    """Write the plan or the model, and return what to say of it as text and as JSON."""
     if _writes_plan(given):
         ex.plan.save(given.output, overwrite=given.overwrite)
-        text, details = f"Wrote {given.output}.", {"written": [given.output]}
-    else:
-        written = ex.export(given.output, overwrite=given.overwrite)
-        text = repr(written)
-        details = {
-            "written": list(map(str, written.paths)),
-            "notes": list(written.notes),
-            "runtime": verdict.runtime_as_json(written.runtime),
-        }
-    return _conclude(given, ex, budget, said + text, details)
+        return f"Wrote {given.output}.", {"written": [given.output]}
+    written = ex.export(given.output, overwrite=given.overwrite)
+    return repr(written), {
+        "written": list(map(str, written.paths)),
+        "notes": list(written.notes),
+        "runtime": verdict.runtime_as_json(written.runtime),
+    }
 
 
 def _refined(given: argparse.Namespace, ex: Explorer) -> str:
