@@ -77,7 +77,7 @@ MEMBERS = {
     "result": """accuracy agreement cosine device drift findings inference kl_divergence layers
         measured memory metric notes outputs plan recomputed reference reference_accuracy
         reference_memory reference_metric seconds to_csv to_dataframe output_drifts unmeasured
-        drift_range accuracy_range samples""",
+        drift_range accuracy_range samples kl_p99 perplexity reference_perplexity""",
     "result.layers['head']": """absmax bytes clipped drift dtype effective headroom inherited kind
         measured nans output_bytes overflows own precision refined shape""",
     "result.memory": "activations parameters",
@@ -101,7 +101,8 @@ INTERNAL = {
     "ex.plan": "differences select",
     "ex.plan['head'].dtype": "arithmetic bytes dtype holds is_native",
     "ex.plan['head'].weights": """block changes element granularity has_blocks is_scaled is_static
-        key resizable rules scale for_inputs has_zero_point per_token""",
+        key resizable rules scale for_inputs has_zero_point per_token super_block
+        super_block_bytes""",
     "result.findings[0]": "violation",
     "found.uniform[0]": "description",
 }

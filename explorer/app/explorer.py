@@ -58,12 +58,12 @@ class Explorer:
 
     @plan.setter
     def plan(self, plan: Mapping[str, object]) -> None:
-        if remark := self._session.apply(self._editor.loaded.updated(plan)):
+        if remark := self._session.apply(self._editor.completed(plan)):
             warnings.warn(remark, stacklevel=2)
 
     @property
     def target(self) -> str | None:
-        """``"onnxruntime"``, ``"onnx"``, ``"safetensors"``, ``"mxnet"`` or None.
+        """``"onnxruntime"``, ``"llama.cpp"``, ``"onnx"``, ``"safetensors"``, ``"mxnet"`` or None.
 
         Runs predict what it will compute, and ``search`` and ``export`` are for it. It is part of
         the plan, so assigning a plan that has a target sets it too.
@@ -103,7 +103,8 @@ class Explorer:
         """Give formats to a layer, to a container with all beneath it, or to a glob's matches.
 
         A dtype replaces a layer's whole Precision. A narrow format alone is for its weights.
-        Pinned layers are left out.
+        Layers that share a weight matrix with these take its format too. Pinned layers are left
+        out.
         """
         given = {"weights": weights, "inputs": inputs, "group_size": group_size}
         change = methodcaller("set", pattern, dtype, **given)
@@ -268,7 +269,7 @@ class Explorer:
         return self._editor.code(self._editor.plan)
 
     def export(self, path: PathLike, *, overwrite: bool = False) -> Export:
-        """Write the model in the plan's formats: ``.safetensors``, ``.onnx`` or ``-symbol.json``.
+        """Write the model as ``.safetensors``, ``.onnx``, ``.gguf`` or ``-symbol.json``.
 
         It replaces an earlier export, once the new one has been read back and checked. Replacing
         any other file, or one that the model was loaded from, needs ``overwrite``.

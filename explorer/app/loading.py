@@ -73,8 +73,9 @@ def load(
         checkpoint: Weights for a model that is not a whole file. Its dtypes become the loaded plan.
         inputs: An array, a tuple of arrays by position, a dict by input name, the path of a
             ``.npy`` or ``.npz`` file, or a list of any of these as batches; a DataLoader; a list
-            of texts or a text file; a CSV file of texts or numbers; or images or sounds, as files
-            or a folder. Without them, seeded random ones are used.
+            of texts or a text file; chat messages, as lists or a ``.jsonl`` file; a CSV file of
+            texts or numbers; or images or sounds, as files or a folder. Without them, seeded
+            random ones are used.
         labels: Class numbers or names for accuracy: an array, a ``.npy``, text or CSV file, or a
             list for batches. False leaves out those that come with the inputs.
         calibration: Other data, in any form that ``inputs`` takes, for the ranges of inputs and for
@@ -111,6 +112,8 @@ def load(
         data = read_data(inputs, labels, source.preprocessing(), any_targets=metric is not None)
     given = data.batches if data else None
     opened, batches = source.open(checkpoint, given)
+    if target is not None:
+        target_named(target).check_model(opened)
     wide, plan = _reference(reference, opened, batches[0], given, chosen)
     original, known = wide.graph, source.preprocessing()
     read = *opened.sources, *wide.sources, *(data or known).sources
@@ -283,8 +286,12 @@ def _notes(model: Model, reference: Graph, random: Batch | None) -> list[str]:
             if measured is None or math.isnan(measured)
             else f" Its export measured a drift of {measured:.2g}."
         )
+        # Models are trained and published in bfloat16, so only an export surely has an original.
+        has_original = narrow != ["bfloat16"] or measured is not None
+        whose = "their" if has_original else "any"
+        advice = " Pass the original model as reference to include it." * has_original
         notes.append(
-            f"The reference's weights are already {' and '.join(narrow)}, so their earlier loss "
-            f"is not in the drift.{earlier} Pass the original model as reference to include it."
+            f"The reference's weights are already {' and '.join(narrow)}, so {whose} earlier loss "
+            f"is not in the drift.{earlier}{advice}"
         )
     return notes

@@ -17,6 +17,7 @@ from explorer.analysis.sensitivity.sensitivity import Errors, named_formats, sen
 from explorer.app import exporting, searching
 from explorer.app.naming import name_of
 from explorer.errors import InputError
+from explorer.graph.sharing import ties_of
 from explorer.importers.models import Model
 from explorer.objectives.base import Objective
 from explorer.objectives.samplewise import DRIFT, KL
@@ -43,7 +44,8 @@ class Session:
         self.model, self.evaluator, self._more_data = model, evaluator, more_data
         self.check_target(target)
         self.name, self.history = name_of(model), History()
-        self.editor = PlanEditor(model.graph.plan, evaluator.engine.calibrator.with_ranges, target)
+        calibrated = evaluator.engine.calibrator.with_ranges
+        self.editor = PlanEditor(model.graph.plan, calibrated, target, ties_of(model.graph))
 
     @property
     def has_work(self) -> bool:
@@ -66,6 +68,8 @@ class Session:
 
     def retarget(self, name: str | None) -> None:
         """Make runs follow a target, and searches and exports too. Undo takes it back."""
+        if name is not None:
+            target_named(name).check_model(self.model)
         self.check_target(name)
         self.editor.retarget(name)
 
@@ -138,6 +142,8 @@ class Session:
         if self.evaluator.engine.calibrator.needs_fitting(plan):
             plan = with_refinement(plan, Refinement())
         fields["target"] = fields.get("target") or plan.target
+        if fields["target"] != plan.target:
+            target_named(fields["target"]).check_model(self.model)
         request = searching.Request(pinned=self.editor.pinned.union(pinned), **fields)
         found = searching.search(
             self.evaluator, plan, request, self._more_data, self._refiner, cancelled, report

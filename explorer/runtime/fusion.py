@@ -26,15 +26,16 @@ _BLOCKS = 16, 128  # MatMulNBits takes the powers of two from the first. Larger 
 
 
 def computed_in(dtype: FloatFormat, target: str | None) -> FloatFormat:
-    """The provider has next to no 16-bit kernels, so those types hold only parameters."""
-    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) and target == ONNXRUNTIME else dtype
+    """These runtimes have next to no 16-bit kernels, so such types hold only parameters."""
+    is_only_stored = dtype in (FLOAT16, BFLOAT16) and target in (ONNXRUNTIME, "llama.cpp")
+    return FLOAT32 if is_only_stored else dtype
 
 
 def kernel_for(
     node: Node, weights: QuantFormat | None, inputs: QuantFormat | None, summed: int
 ) -> str | None:
     """Name the kernel for a product with a weight that has ``summed`` values to a channel."""
-    if not (weights and weights.element.is_integer):
+    if not (weights and weights.element.is_integer) or weights.super_block:
         return None
     is_integer = _is_8_bit(inputs) and weights.granularity == "channel"
     if node.op == "Conv":

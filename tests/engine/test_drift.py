@@ -411,7 +411,7 @@ def test_blank_output_beside_a_measured_one_protects_its_own_layers(explore, rng
     ex = explore(nodes, {"x": abs(normal(rng, 8, 32))}, weights, "y z")
     assert 0 < run(ex, "int8", "live").drift < 0.1
     assert math.isnan(run(ex, "int8", "dead").drift)
-    found = search(ex, max_drift=0.5)
+    found = search(ex, formats=["float16", "int8", "int4"], max_drift=0.5)
     assert found.met
     assert (str(found.plan["live"].weights), str(found.plan["dead"])) == ("int4", "float32")
 

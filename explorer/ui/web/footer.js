@@ -21,6 +21,7 @@ const LONGEST_LIST = 24; // In letters. The formats of a longer one are counted.
 const ENDINGS = {
   ".safetensors": ".safetensors",
   ".onnx": ".onnx",
+  ".gguf": ".gguf",
   "-symbol.json": "-symbol.json",
   ".html": ".html report",
   ".json": ".json plan",
@@ -139,6 +140,7 @@ function searchControls(store) {
 function exportControls(store) {
   const offered = { ...ENDINGS };
   if (!store.targets.some(({ name }) => name === "mxnet")) delete offered["-symbol.json"];
+  if (!store.targets.some(({ name }) => name === "llama.cpp")) delete offered[".gguf"];
   const name = html("input.pe-field.pe-grow", {
     "aria-label": "File name",
     value: `${store.name}-cast`,
