@@ -83,9 +83,10 @@ bench-scale: .venv/.installed-torch
 	$(BIN)/pip install --quiet --editable '.[lab,dev]'
 	touch .venv/.installed $@
 
-# sentence-transformers is one of the tests' judges.
+# sentence-transformers and compressed-tensors are among the tests' judges.
 .venv/.installed-torch: pyproject.toml | .venv/.created
-	$(BIN)/pip install --quiet --editable '.[lab,dev,torch]' $(TORCH) sentence-transformers
+	$(BIN)/pip install --quiet --editable '.[lab,dev,torch]' $(TORCH) \
+		sentence-transformers compressed-tensors loguru
 	touch .venv/.installed .venv/.installed-dev $@
 
 .venv/.installed-emulator: .venv/.installed-dev

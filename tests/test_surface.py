@@ -32,10 +32,11 @@ Explorer.refine()
 Explorer.run(*, client=None)
 Explorer.fix(headroom=2)
 Explorer.sensitivity(formats=('float16', 'bfloat16', 'int8', 'int4'), *, exact=False, \
-objective='drift', client=None)
+objective=None, client=None)
 Explorer.search(formats=None, *, max_drift=None, max_kl=None, max_accuracy_drop=None, \
 max_metric_drop=None, max_bytes=None, pinned=(), minimize='bytes', target=None, validate=None, \
 validate_labels=None, headroom=2, refine=False, client=None)
+Explorer.generate(prompt, max_new_tokens=64)
 Explorer.detail(layer)
 Explorer.changes(count=8)
 Explorer.plot(kind, layer=None)
@@ -67,8 +68,8 @@ nn.Tensor.backward(out_grad=None, retain_graph=False, train_mode=True)
 MEMBERS = {
     "ex": """calibrate changes close code detail device export fix keep kept layers plan plot report
         reset run search sensitivity set undo wait pin pinned unpin rename_kept delete_kept
-        refine target""",
-    "ex.plan": "calibration get items keys load save set target upcasts updated values",
+        refine target generate kv_cache""",
+    "ex.plan": "calibration get items keys kv_cache load save set target upcasts updated values",
     "ex.plan.calibration": "fingerprint outputs percentile ranges refinement",
     "ex.plan['head']": "dtype inputs weights",
     "ex.plan['head'].dtype": """exponent_bits mantissa_bits bits max smallest_normal
@@ -80,10 +81,10 @@ MEMBERS = {
         drift_range accuracy_range samples kl_p99 perplexity reference_perplexity""",
     "result.layers['head']": """absmax bytes clipped drift dtype effective headroom inherited kind
         measured nans output_bytes overflows own precision refined shape""",
-    "result.memory": "activations parameters",
+    "result.memory": "activations parameters kv_cache kv_cache_per_token",
     "result.findings[0]": "count harmless kind layer message others",
     "found": "drifts frontier met notes plan result runs uniform bounds estimates held_out runtime",
-    "found.uniform[0]": "bytes drift label plan",
+    "found.uniform[0]": "bytes drift kl label plan",
     "ex.detail('head')": "activations axis channels weights",
     "ex.detail('head').weights": "counts largest zeros",
     "ex.detail('head').channels[0]": "drift index largest share",
@@ -104,7 +105,7 @@ INTERNAL = {
         key resizable rules scale for_inputs has_zero_point per_token super_block
         super_block_bytes""",
     "result.findings[0]": "violation",
-    "found.uniform[0]": "description",
+    "found.uniform[0]": "description error",
 }
 
 

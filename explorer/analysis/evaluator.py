@@ -16,8 +16,10 @@ from explorer.analysis.result import Result
 from explorer.analysis.result_builder import ResultBuilder
 from explorer.analysis.result_cache import ResultCache
 from explorer.errors import InputError
+from explorer.graph.attention import attentions_of
 from explorer.graph.graph import Port
 from explorer.graph.roles import roles_of
+from explorer.importers.teacher_forcing import has_decoder
 from explorer.objectives.base import Directions, Objective
 from explorer.objectives.divergence import Divergence
 from explorer.objectives.drift import Drift
@@ -25,7 +27,7 @@ from explorer.objectives.language import find_next_tokens
 from explorer.objectives.metrics import Metric
 from explorer.objectives.outputs import OutputReducer, OutputTotals
 from explorer.objectives.sample_reducer import SampleReducer
-from explorer.objectives.samplewise import Losses
+from explorer.objectives.samplewise import DRIFT, KL, Losses
 from explorer.plan.plan import Plan, with_target
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache
@@ -94,7 +96,7 @@ class Evaluator:
         with engine.lock:
             started, self._cache = time.perf_counter(), worker.cache.section()
             self.padding = worker.cache.retrying(lambda: find_padding(reference, data.batches))
-            tokens = worker.cache.retrying(
+            self.next_tokens = tokens = worker.cache.retrying(
                 lambda: find_next_tokens(reference, settings.outputs, data.batches, self.padding)
             )
             self._reducer = OutputReducer(self.drift, settings.metric, data.assumed_classes, tokens)
@@ -135,6 +137,7 @@ class Evaluator:
                 data.notes,
                 self.samples,
                 original.memory if original else None,
+                self.has_kv_cache,
             )
             if reference.graph is self.graph and not original:
                 result = self._builder.build(reference, run, totals, started, never)
@@ -157,6 +160,20 @@ class Evaluator:
             )
             for i, x in enumerate(batches)
         ]
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is a causal language model, or has a decoder of tokens."""
+        return self.next_tokens is not None or has_decoder(self.graph)
+
+    @property
+    def has_kv_cache(self) -> bool:
+        return self.generates and bool(attentions_of(self.graph))
+
+    @property
+    def main_measure(self) -> str:
+        """What plots and sensitivities show. Drift misranks a causal language model's layers."""
+        return KL if self.next_tokens and self.divergence else DRIFT
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -26,7 +26,8 @@ class History:
     def with_try(self, result: Result) -> "History":
         if any(point.plan == result.plan for point in self.tries):
             return self
-        point = Point(plan=result.plan, bytes=result.memory.parameters, drift=result.drift)
+        kl = None if result.kl_p99 is None else result.kl_divergence
+        point = Point(plan=result.plan, bytes=result.memory.parameters, drift=result.drift, kl=kl)
         return replace(self, tries=(*self.tries, point)[-_REMEMBERED_TRIES:])
 
     def sensitivities_for(self, target: str | None) -> Errors:

@@ -1,9 +1,13 @@
 """The memory that the deployed model needs under a plan."""
 
+import math
 from dataclasses import dataclass
 
+from explorer.formats.kv_cache import CACHE_FORMATS, vector_bytes
+from explorer.graph.attention import attentions_of, sources_of
 from explorer.graph.graph import Graph, Storage
 from explorer.graph.roles import integers_passed, roles_of
+from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.compiled_plan import CompiledPlan
 
 
@@ -13,6 +17,11 @@ class Memory:
 
     parameters: int  # Every tensor of the checkpoint, once for each format that it is needed in.
     activations: int  # The peak of live tensors, for the largest batch.
+    kv_cache_per_token: int = 0  # Of a language model, for one sequence.
+
+    def kv_cache(self, context: int) -> int:
+        """Return the size of the keys and values of one sequence of so many tokens."""
+        return self.kv_cache_per_token * context
 
 
 def parameter_bytes(compiled: CompiledPlan) -> int:
@@ -22,6 +31,21 @@ def parameter_bytes(compiled: CompiledPlan) -> int:
         else array.nbytes
         for name, array in compiled.graph.weights.items()
     )
+
+
+def kv_cache_bytes(compiled: CompiledPlan, shapes: Shapes) -> int:
+    """Return the bytes for each token. Heads that share their keys count once."""
+    graph, plan, total = compiled.graph, compiled.plan, 0
+    chosen = CACHE_FORMATS.get(plan.kv_cache or ("float16" if plan.target == "llama.cpp" else ""))
+    samples = max(shapes[port.tensor][0] for port in graph.inputs if shapes[port.tensor])
+    for attention in attentions_of(graph):
+        for index, slot, axis in attention.operands:
+            sources = sources_of(graph, graph.nodes[index].inputs[slot])
+            fmt = chosen or compiled.steps[index].reads[slot]
+            if fmt and len(shape := shapes.get(sources[0], ())) > 1 and all(shape):
+                size = min(math.prod(shapes[name]) for name in sources if name in shapes)
+                total += size // (samples * shape[-1] * shape[-2]) * vector_bytes(fmt, shape[axis])
+    return total
 
 
 def bytes_by_layer(compiled: CompiledPlan) -> dict[str, int]:

@@ -46,11 +46,14 @@ class Original:
         self._drift = Drift(graph, [ports[port.name] for port in judged])
         self.memory = Memory(0, 0)  # For the largest of the first batches that it is given.
 
+    def program(self) -> Program:
+        """Each has a new executor, so that its weights leave the device afterwards."""
+        graph = self._graph
+        return Program(Executor(graph, self._device), compile(graph, reference_plan(graph)))
+
     def answers(self, batches: Sequence[Batch]) -> list[Answers]:
         """Run the original. Its padding and its parts count, since the model's may not show."""
-        graph, device = self._graph, self._device
-        # A new executor, so that its weights leave the device afterwards.
-        program = Program(Executor(graph, device), compile(graph, reference_plan(graph)))
+        graph, program = self._graph, self.program()
         program.executor.weights.capacity = 0
         bound = bind_batches([dict(batch) for batch in batches], traced_inputs(graph))
         drift = self._drift = self._drift.for_other_batches()

@@ -9,7 +9,7 @@ from explorer.analysis.diagnostics.diagnose import Diagnostics
 from explorer.analysis.diagnostics.near_overflow import near_overflow
 from explorer.analysis.diagnostics.output_findings import mismatch_findings
 from explorer.analysis.liveness import Liveness
-from explorer.analysis.memory import Memory, parameter_bytes
+from explorer.analysis.memory import Memory, kv_cache_bytes, parameter_bytes
 from explorer.analysis.result import Result, format_bytes
 from explorer.errors import listing
 from explorer.graph.sharing import readers_by_matrix
@@ -40,6 +40,7 @@ class ResultBuilder:
         notes: Sequence[str],
         samples: int,
         original: Memory | None = None,
+        has_kv_cache: bool = False,
     ) -> None:
         """``reference`` is from the reference's run, and ``shapes`` from its largest batch.
 
@@ -52,7 +53,8 @@ class ResultBuilder:
         self._objection = functools.cache(
             lambda name, *layer: target_named(name).objection(graph, *layer)
         )
-        self._shared = readers_by_matrix(graph)
+        self._shared, self._shapes = readers_by_matrix(graph), shapes
+        self._has_kv_cache = has_kv_cache
         self._liveness = functools.cache(lambda graph: Liveness(graph, shapes))
         self._reference_memory = original or self._memory(engine.worker.reference)
 
@@ -112,7 +114,15 @@ class ResultBuilder:
         for path, precision in plan.items() if plan.target else ():
             if reason := self._objection(plan.target, path, precision):
                 reasons.setdefault(reason, []).append(path)
-        parts = "; ".join(f"{reason} ({listing(paths, 3)})" for reason, paths in reasons.items())
+        if plan.target:
+            conflicts = target_named(plan.target).conflicts(
+                self._engine.worker.executor.graph, plan
+            )
+            reasons |= {reason: list(paths) for reason, paths in conflicts.items()}
+        found = [f"{reason} ({listing(paths, 3)})" for reason, paths in reasons.items()]
+        if plan.target and not target_named(plan.target).takes_cache(plan.kv_cache):
+            found.append(f"a {plan.kv_cache} KV cache")
+        parts = "; ".join(found)
         return [
             f"The target {plan.target!r} cannot run {parts}, so it would not give these figures."
         ] * bool(parts)
@@ -137,7 +147,8 @@ class ResultBuilder:
 
     def _memory(self, program: Program) -> Memory:
         peak = self._liveness(program.graph).peak(program.compiled)
-        return Memory(parameter_bytes(program.compiled), peak)
+        cache = kv_cache_bytes(program.compiled, self._shapes) if self._has_kv_cache else 0
+        return Memory(parameter_bytes(program.compiled), peak, cache)
 
 
 def _reference_notes(totals: OutputTotals) -> list[str]:

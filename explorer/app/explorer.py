@@ -10,6 +10,7 @@ from explorer import cells
 from explorer.analysis.changes import Change, changes_of
 from explorer.analysis.detail import Detail, detail_of
 from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.generation import Generation
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import Budget
 from explorer.analysis.search.result import SearchResult
@@ -63,7 +64,7 @@ class Explorer:
 
     @property
     def target(self) -> str | None:
-        """``"onnxruntime"``, ``"llama.cpp"``, ``"onnx"``, ``"safetensors"``, ``"mxnet"`` or None.
+        """A runtime or a file format, such as ``"onnxruntime"`` or ``"llama.cpp"``, or None.
 
         Runs predict what it will compute, and ``search`` and ``export`` are for it. It is part of
         the plan, so assigning a plan that has a target sets it too.
@@ -73,6 +74,19 @@ class Explorer:
     @target.setter
     def target(self, name: str | None) -> None:
         self._session.retarget(name)
+
+    @property
+    def kv_cache(self) -> str | None:
+        """The format of a language model's cached keys and values, which is part of the plan.
+
+        It is float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, q8_0 or q4_0. With None, they
+        stay as their layers hold them.
+        """
+        return self._editor.plan.kv_cache
+
+    @kv_cache.setter
+    def kv_cache(self, fmt: object) -> None:
+        self._session.set_kv_cache(fmt)
 
     @property
     def pinned(self) -> list[str]:
@@ -140,6 +154,15 @@ class Explorer:
         with self._clusters.using(client):
             return self._session.run(self._editor.plan)
 
+    def generate(self, prompt: object, max_new_tokens: int = 64) -> Generation:
+        """Return the greedy answers of the current plan and of the reference.
+
+        The prompt is a text, a list of chat messages or token ids. An answer stops at the model's
+        end token, or where its context is full.
+        """
+        with progress("Generating") as announce:
+            return self._session.generate(self._editor.plan, prompt, max_new_tokens, announce)
+
     def fix(self, headroom: float = 2) -> Result:
         """Widen just the unpinned layers whose values do not fit, and run the new plan.
 
@@ -153,14 +176,14 @@ class Explorer:
         formats: object = USUAL_FORMATS,
         *,
         exact: bool = False,
-        objective: str = "drift",
+        objective: str | None = None,
         client: Any = None,
     ) -> Errors:
         """Return ``{(layer, format): drift}``, if only that layer left the reference.
 
         It is estimated from a few backward passes, and is infinite where values would not fit.
-        With ``exact``, each is run, which takes far longer. With ``objective="kl"``, the values are
-        KL divergences. A Dask ``client``'s workers share the work.
+        With ``exact``, each is run, which takes far longer. ``objective`` is "drift" or "kl", and
+        by default "kl" for a causal language model. A Dask ``client``'s workers share the work.
         """
         with self._clusters.using(client), progress("Sensitivities") as announce:
             return self._session.sensitivity(formats, announce, exact=exact, objective=objective)
@@ -271,6 +294,7 @@ class Explorer:
     def export(self, path: PathLike, *, overwrite: bool = False) -> Export:
         """Write the model as ``.safetensors``, ``.onnx``, ``.gguf`` or ``-symbol.json``.
 
+        Under the target "compressed-tensors", any other name is that of a folder.
         It replaces an earlier export, once the new one has been read back and checked. Replacing
         any other file, or one that the model was loaded from, needs ``overwrite``.
         """

@@ -17,18 +17,18 @@ from explorer.gluon.mxnet.writer import SUFFIX
 from explorer.graph.graph import Graph
 from explorer.graph.recast import is_quantised, lossy_formats
 from explorer.importers.models import Model
-from explorer.plan.plan import PLAN_FILE, Plan, with_target
+from explorer.plan.plan import PLAN_FILE, Plan, with_kv_cache, with_target
 from explorer.runtime.compile import reference_plan
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
-from explorer.targets.base import Deployment, Sample, Written
+from explorer.targets.base import Deployment, Sample, Target, Written
 from explorer.targets.measurement import Runtime
 from explorer.targets.registry import target_named, target_of
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Export:
-    """What was written. It can stand for the path of its first file."""
+    """What was written. It can stand for the path of its first file, or of its folder."""
 
     paths: tuple[Path, ...]
     bytes: int  # Of the tensors, with their scales.
@@ -40,12 +40,14 @@ class Export:
     loads_in_onnxruntime: bool | None = None  # For ONNX, if ONNX Runtime is installed.
     runtime: Runtime | None = None  # What ONNX Runtime measured, if the file ran there.
 
+    _folder: Path | None = None
+
     def __fspath__(self) -> str:
-        return str(self.paths[0])
+        return str(self._folder or self.paths[0])
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {dtype}" for dtype, count in self.dtypes.items()) or "no"
-        files, size = " and ".join(map(str, self.paths)), format_bytes(self.bytes)
+        files, size = self._folder or " and ".join(map(str, self.paths)), format_bytes(self.bytes)
         drift = "an unmeasured drift" if math.isnan(self.drift) else f"a drift of {self.drift:.2g}"
         harm = f" and {self.harmful} harmful finding{'s' * (self.harmful > 1)}" * bool(self.harmful)
         heading = f"Wrote {files}: {counts} tensors, {size}, with {drift}{harm}."
@@ -55,9 +57,11 @@ class Export:
 def export(
     model: Model, evaluator: Evaluator, plan: Plan, path: PathLike, *, overwrite: bool
 ) -> Export:
-    check_export(path, overwrite, model.sources)
+    check_export(path, plan.target, overwrite, model.sources)
     target = target_of(path, plan.target)
     target.check_model(model)
+    cache = plan.kv_cache
+    plan = with_kv_cache(plan, cache if target.takes_cache(cache) else None)
     run = evaluator.run(with_target(plan, target.measured_under(plan.target)))
     plan, evaluator = run.plan, evaluator.measuring(run.plan)
     wide = with_target(reference_plan(evaluator.graph, FLOAT32), plan.target)
@@ -77,7 +81,8 @@ def export(
         lambda: evaluator.engine.deployed(wide, target),
         model.origin,
     )
-    return _summary(target.write(deployment, _destinations(path, overwrite, model.sources)), run)
+    written = target.write(deployment, _destinations(path, target.name, overwrite, model.sources))
+    return _summary(replace(written, notes=[*written.notes, *_cache_notes(target, cache)]), run)
 
 
 def measure(model: Model, evaluator: Evaluator, plan: Plan) -> Export:
@@ -108,18 +113,22 @@ def report_destination(path: PathLike, overwrite: bool, sources: Sequence[PathLi
     return Destination(path, REPORT, overwrite, sources)
 
 
-def check_export(path: PathLike, overwrite: bool, sources: Sequence[PathLike]) -> None:
+def check_export(
+    path: PathLike, target: str | None, overwrite: bool, sources: Sequence[PathLike]
+) -> None:
     """Raise if an export may not be written, as far as can be told before it is made."""
-    for destination in target_of(path).certain(_destinations(path, overwrite, sources)):
+    for destination in target_of(path, target).certain(
+        _destinations(path, target, overwrite, sources)
+    ):
         destination.check()
 
 
-def export_paths(path: PathLike) -> list[PathLike]:
+def export_paths(path: PathLike, target: str | None) -> list[PathLike]:
     """Return every file that an export to ``path`` may write."""
-    return [each.path for each in _destinations(path, False, ())]
+    return [each.path for each in _destinations(path, target, False, ())]
 
 
-def occupants(model: Model, path: PathLike) -> list[str]:
+def occupants(model: Model, path: PathLike, target: str | None) -> list[str]:
     """Say what the export, report or plan that ``path`` names would replace: a sentence a file.
 
     It raises for what even ``overwrite`` would not allow.
@@ -130,16 +139,27 @@ def occupants(model: Model, path: PathLike) -> list[str]:
     elif name.endswith(".json") and not name.endswith(SUFFIX):
         destinations = [Destination(path, PLAN_FILE, True, model.sources)]
     else:
-        destinations = _destinations(path, True, model.sources, model.graph)
+        destinations = _destinations(path, target, True, model.sources, model.graph)
     return [found for each in destinations if (found := each.occupant())]
 
 
 def _destinations(
-    path: PathLike, overwrite: bool, sources: Sequence[PathLike], graph: Graph | None = None
+    path: PathLike,
+    target: str | None,
+    overwrite: bool,
+    sources: Sequence[PathLike],
+    graph: Graph | None = None,
 ) -> list[Destination]:
     """Return every file that an export may write, with the one that ``path`` names first."""
-    found = target_of(path).destinations(as_path(path), graph)
+    found = target_of(path, target).destinations(as_path(path), graph)
     return [replace(each, overwrite=overwrite, sources=sources) for each in found]
+
+
+def _cache_notes(target: Target, cache: str | None) -> list[str]:
+    if not target.takes_cache(cache):
+        return [f"It has no {cache} KV cache, so its drift is measured without that."]
+    option = target.cache_options.get(cache or "")
+    return [f"Its drift is with a {cache} KV cache, which takes {option}."] * bool(option)
 
 
 def _recorded_drift(model: Model, evaluator: Evaluator, run: Result) -> float:
@@ -160,7 +180,7 @@ def _recorded_drift(model: Model, evaluator: Evaluator, run: Result) -> float:
 
 
 def _summary(written: Written, run: Result) -> Export:
-    entries = written.entries
+    entries, first = written.entries, written.destinations[0]
     scales = {name for entry in entries.values() for name in entry.get("scales", ())}
     scales |= {entry.get("zero_points") for entry in entries.values()}
     formats = Counter(
@@ -178,4 +198,5 @@ def _summary(written: Written, run: Result) -> Export:
         opset=written.opset,
         loads_in_onnxruntime=written.loads_in_onnxruntime,
         runtime=written.runtime,
+        _folder=Path(first.path).parent if first.makes_folder else None,
     )

@@ -27,6 +27,7 @@ from explorer.importers.data.binding import ByName, Given
 from explorer.importers.data.preprocessing import Preprocessing, Vocabulary
 from explorer.importers.data.reader import Data, read_data
 from explorer.importers.huggingface.processors.sidecar_files import preprocessing_beside
+from explorer.importers.huggingface.processors.texts import Tokenizer
 from explorer.importers.input_checks import check_token_ids, explaining_layout
 from explorer.importers.model_files import read_model, with_batches
 from explorer.importers.models import Model
@@ -144,7 +145,8 @@ def load(
         evaluator.padding,
     )
     read = *opened.sources, *(fitted_to.sources if fitted_to else ())
-    vocabulary = Vocabulary(known.classes, known.text_of)
+    tokenizer = known.texts if isinstance(known.texts, Tokenizer) else None
+    vocabulary = Vocabulary(known.classes, known.text_of, tokenizer)
     opened = replace(opened, vocabulary=vocabulary, sources=tuple(dict.fromkeys(read)))
     more_data = partial(_more_data, evaluator, known)
     return Explorer(

@@ -19,6 +19,8 @@ from explorer.analysis.search.trials import Report
 from explorer.analysis.sensitivity.sensitivity import Formats, named_formats
 from explorer.errors import InputError, PlanError, listing
 from explorer.formats.floats import FLOAT32, FLOAT64
+from explorer.graph.graph import Graph
+from explorer.graph.operands import operands_of
 from explorer.plan.plan import Plan, with_target
 from explorer.plan.precision import Precision, changed, keeps_dtype
 from explorer.runtime.worker import Cancel
@@ -39,6 +41,7 @@ class Request:
     validate_labels: Any = None
     headroom: float = 2
     refine: bool = False
+    overhead: int = 0  # Bytes of the target's file that count towards `max_bytes` too.
 
 
 def least_bytes(evaluator: Evaluator, plan: Plan, request: Request) -> int:
@@ -46,7 +49,7 @@ def least_bytes(evaluator: Evaluator, plan: Plan, request: Request) -> int:
     choices = _choices([evaluator], plan, request, _formats(evaluator, request))
     sizes = ([option.bytes for option in group.options] for group in choices.groups)
     smallest = choices.plan([each.index(min(each)) for each in sizes])
-    return choices.bytes(smallest)
+    return choices.bytes(smallest) + request.overhead
 
 
 def search(
@@ -90,7 +93,7 @@ def search(
     objective = objective_for(evaluators[0], request.budget)
     given = evaluators, choices, formats, request.budget, objective, parts, prepared
     timer = Timer(evaluator, target, prepared) if target and target.can_time else None
-    return Search(*given, cancelled, report, timer, by_time).run()
+    return Search(*given, cancelled, report, timer, by_time, request.overhead).run()
 
 
 def _is_by_time(request: Request, target: Target | None) -> bool:
@@ -148,12 +151,16 @@ def _choices(
     # Unless the user names formats, no layer gets one that its runtime would be slow with.
     is_default = formats.keys() == named_formats(formats_of(request.target)).keys()
 
+    widest, fused = None, target.fused_layers(graph) if target else ()
+    if target and target.has_one_dtype:
+        pinned, widest = _keeping_dtypes(graph, plan, pinned, formats, target)
+
     def offered(path: str, precision: Precision) -> bool:
         is_slow = target and is_default and not target.is_quick(graph, path, precision)
         return allowed(path, precision) and not is_slow
 
     headroom, start = checked_headroom(request.headroom), with_target(plan, request.target)
-    choices = Choices(evaluators, formats, start, pinned, headroom, offered)
+    choices = Choices(evaluators, formats, start, pinned, headroom, offered, fused, widest)
     if beyond := [path for path in plan if not allowed(path, choices.base[path])]:
         remedy = "Change or unpin them" if pinned.issuperset(beyond) else "Choose another target"
         raise PlanError(
@@ -161,3 +168,25 @@ def _choices(
             f"{choices.base[beyond[0]]}. {remedy}."
         )
     return choices
+
+
+def _keeping_dtypes(
+    graph: Graph, plan: Plan, pinned: frozenset[str], formats: Formats, target: Target
+) -> tuple[frozenset[str], Precision | None]:
+    """Return the layers that cannot be narrowed beside the pinned ones, and the others' dtype."""
+    if dtypes := [name for name, each in formats.items() if not keeps_dtype(each)]:
+        raise PlanError(
+            f"The target {target.name!r} has one dtype for the whole model, so a search cannot "
+            f'choose {dtypes[0]} by layer. Give it to all layers first, with ex.set("*", ...).'
+        )
+    weighted = operands_of(graph).weighted
+    free = [
+        path
+        for path in plan
+        if path in weighted
+        and path not in pinned
+        and not all(target.objection(graph, path, each) for each in formats.values())
+    ]
+    if reasons := target.conflicts(graph, Plan({path: plan[path].dtype for path in plan})):
+        raise target.refusal(reasons)
+    return frozenset(plan).difference(free), Precision(plan[free[0]].dtype) if free else None

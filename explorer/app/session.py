@@ -6,6 +6,7 @@ from typing import Any
 
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.fix import Repair, fix
+from explorer.analysis.generation import Generation, generate
 from explorer.analysis.history import History
 from explorer.analysis.refinement.refine import Refined, refine
 from explorer.analysis.refinement.refiner import Refiner
@@ -16,14 +17,14 @@ from explorer.analysis.search.trials import Report
 from explorer.analysis.sensitivity.sensitivity import Errors, named_formats, sensitivity
 from explorer.app import exporting, searching
 from explorer.app.naming import name_of
-from explorer.errors import InputError
+from explorer.errors import InputError, PlanError
 from explorer.graph.sharing import ties_of
 from explorer.importers.models import Model
 from explorer.objectives.base import Objective
 from explorer.objectives.samplewise import DRIFT, KL
 from explorer.plan.calibration import Refinement
 from explorer.plan.editor import PlanEditor
-from explorer.plan.plan import Plan, with_refinement, without_ranges
+from explorer.plan.plan import Plan, with_kv_cache, with_refinement, without_ranges
 from explorer.runtime.worker import Cancel, never
 from explorer.storage.files import PathLike
 from explorer.targets.registry import target_named
@@ -55,6 +56,7 @@ class Session:
     def apply(self, plan: Plan) -> str | None:
         """Put a whole plan in force. Return a sentence if pins kept some layers from it."""
         self.check_target(plan.target)
+        self._check_kv_cache(plan)
         if self.evaluator.engine.calibrator.needs_fitting(plan):
             self._refiner.data  # noqa: B018  It raises if there is too little.
         found = self.history.found
@@ -72,6 +74,21 @@ class Session:
             target_named(name).check_model(self.model)
         self.check_target(name)
         self.editor.retarget(name)
+
+    def set_kv_cache(self, fmt: object) -> None:
+        self._check_kv_cache(with_kv_cache(self.editor.plan, fmt))
+        self.editor.change(lambda plan: with_kv_cache(plan, fmt))
+
+    def _check_kv_cache(self, plan: Plan) -> None:
+        if plan.kv_cache and not self.evaluator.has_kv_cache:
+            raise PlanError(
+                "This model has no KV cache: it is no language model that generates with attention."
+            )
+
+    def generate(
+        self, plan: Plan, prompt: object, count: int, report: Report, cancelled: Cancel = never
+    ) -> Generation:
+        return generate(self.model, self.evaluator, plan, prompt, count, cancelled, report)
 
     def measure(self, plan: Plan) -> exporting.Export:
         return exporting.measure(self.model, self.evaluator, plan)
@@ -120,17 +137,18 @@ class Session:
         report: Report,
         cancelled: Cancel = never,
         exact: bool = False,
-        objective: str = DRIFT,
+        objective: str | None = None,
     ) -> Errors:
-        target = self.editor.plan.target
+        target, shown = self.editor.plan.target, self.evaluator.main_measure
+        measure = self._objective(shown if objective is None else objective)
         drifts = sensitivity(
-            self.evaluator.probing(self._objective(objective), target=target),
+            self.evaluator.probing(measure, target=target),
             named_formats(formats),
             exact=exact,
             cancelled=cancelled,
             progress=lambda share: report(f"{share:.0%}"),
         )
-        if objective == DRIFT:
+        if measure.name == shown:
             self._update_history(lambda history: history.with_sensitivities(target, drifts))
         return drifts
 
@@ -144,6 +162,8 @@ class Session:
         fields["target"] = fields.get("target") or plan.target
         if fields["target"] != plan.target:
             target_named(fields["target"]).check_model(self.model)
+        if fields["budget"].max_bytes is not None:
+            fields["overhead"] = self._overhead(fields["target"])
         request = searching.Request(pinned=self.editor.pinned.union(pinned), **fields)
         found = searching.search(
             self.evaluator, plan, request, self._more_data, self._refiner, cancelled, report
@@ -155,7 +175,11 @@ class Session:
         """Return the size of the smallest plan that a search may choose."""
         plan = self.editor.plan
         request = searching.Request(
-            formats=formats, budget=Budget(), pinned=self.editor.pinned, target=plan.target
+            formats=formats,
+            budget=Budget(),
+            pinned=self.editor.pinned,
+            target=plan.target,
+            overhead=self._overhead(plan.target),
         )
         return searching.least_bytes(self.evaluator, plan, request)
 
@@ -171,7 +195,7 @@ class Session:
 
     def occupants(self, path: PathLike) -> list[str]:
         """Return a sentence on each file that writing to ``path`` would replace."""
-        return exporting.occupants(self.model, path)
+        return exporting.occupants(self.model, path, self.editor.plan.target)
 
     def export(self, plan: Plan, path: PathLike, overwrite: bool) -> exporting.Export:
         return exporting.export(self.model, self.evaluator, plan, path, overwrite=overwrite)
@@ -182,6 +206,9 @@ class Session:
     def free_caches(self) -> None:
         self.evaluator.forget_plans()
         self.evaluator.engine.worker.cache.prioritize({})
+
+    def _overhead(self, target: str | None) -> int:
+        return 0 if target is None else target_named(target).overhead(self.model)
 
     def _objective(self, name: object) -> Objective[Any]:
         if name == DRIFT:

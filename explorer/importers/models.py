@@ -68,6 +68,7 @@ def with_export(model: Model, saved: Checkpoint, optional: str | None = None) ->
             upcasts=exported.plan.upcasts,
             calibration=replace(calibration, refinement=refinement),
             target=exported.plan.target,
+            kv_cache=exported.plan.kv_cache,
         )
         weights = {**graph.weights, **exported.weights}
         graph = replace(recast(graph, plan), weights=weights, prequantized=exported.prequantized)

@@ -11,8 +11,10 @@ from explorer.importers.data.binding import Given, bind_batches
 from explorer.importers.data.size_conditions import traced_inputs
 from explorer.progress import progress
 from explorer.runtime.batch_pass import Batch
+from explorer.runtime.compile import compile, reference_plan
 from explorer.runtime.executor import Executor
 from explorer.runtime.generation import IDS, MASK, greedy_answer
+from explorer.runtime.program import Program
 
 NOTE = "The decoder is fed the reference's own greedy answers"
 _START, _ENDS = "%decoder_start_token_id", "%eos_token_id"
@@ -24,6 +26,14 @@ def with_tokens(graph: Graph, start: int, ends: Sequence[int]) -> Graph:
     return replace(graph, constants={**graph.constants, **tokens})
 
 
+def has_decoder(graph: Graph) -> bool:
+    return _START in graph.stored
+
+
+def tokens_of(graph: Graph) -> tuple[int, list[int]]:
+    return int(graph.stored[_START]), graph.stored[_ENDS].tolist()
+
+
 def bound_with_answers(
     graph: Graph, given: Sequence[Given], device: Device
 ) -> tuple[list[Batch], bool]:
@@ -33,18 +43,18 @@ def bound_with_answers(
     first = given[0]
     present = set(first) if isinstance(first, dict) else set(names[: len(first)])
     lacking = {IDS, MASK}.intersection(names) - present if IDS in names else set()
-    decodes = lacking == {IDS, MASK} and _START in graph.stored
+    decodes = lacking == {IDS, MASK} and has_decoder(graph)
     if not decodes and lacking != {MASK}:
         return list(bind_batches(given, ports)), False
     batches = bind_batches(given, [port for port in ports if port.name not in lacking])
     if not decodes:
         return list(bind_batches([with_decoder_mask(b) for b in batches], ports)), False
-    executor, answered = Executor(graph, device), []
-    start, ends = int(graph.stored[_START]), graph.stored[_ENDS].tolist()
+    reference = Program(Executor(graph, device), compile(graph, reference_plan(graph)))
+    (start, ends), answered = tokens_of(graph), []
     with progress("Decoding") as announce:
         for number, batch in enumerate(batches, 1):
             announce(f"batch {number} of {len(batches)}")
-            answered.append({**batch, **greedy_answer(executor, batch, start, ends)})
+            answered.append({**batch, **greedy_answer(reference, batch, start, ends)})
     return list(bind_batches(answered, ports)), True
 
 

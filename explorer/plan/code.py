@@ -39,6 +39,8 @@ def as_code(
     lines = ['ex.unpin("*")', "ex.reset()"] if pinned else ["ex.reset()"]
     if plan.target or loaded.target:
         lines.append(f"ex.target = {plan.target and _quoted(plan.target)}")
+    if plan.kv_cache != loaded.kv_cache:
+        lines.append(f"ex.kv_cache = {plan.kv_cache and _quoted(plan.kv_cache)}")
     calls = [_Call(*each) for each in _fewest_calls(settable, plan, changed - upcasts)]
     for path in filter(upcasts.__contains__, plan):
         if plan[path] != loaded[path] and narrow_fields(plan[path]):

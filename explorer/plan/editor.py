@@ -164,6 +164,7 @@ class PlanEditor:
                 upcasts=held.upcasts | upcasts,
                 calibration=held.calibration,
                 target=held.target,
+                kv_cache=held.kv_cache,
             )
         return held
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from explorer.errors import PlanError, UnknownLayerError
+from explorer.formats.kv_cache import cache_format_named
 from explorer.plan import serialization
 from explorer.plan.calibration import Calibration, Refinement
 from explorer.plan.patterns import LayerIndex, check_named, unknown_layer
@@ -40,6 +41,7 @@ class Plan(Mapping[str, Precision]):
         upcasts: Iterable[str] = (),
         calibration: Calibration = _UNCALIBRATED,
         target: str | None = None,
+        kv_cache: object = None,
     ) -> None:
         if not isinstance(layers, Mapping):
             raise PlanError(f"A plan maps layer paths to dtypes, but got {type(layers).__name__}.")
@@ -51,7 +53,12 @@ class Plan(Mapping[str, Precision]):
         self._upcasts: frozenset[str] | None = named  # None until it is next asked for.
         self._other_upcasts = named.difference(precisions)  # Beneath a container or a glob.
         self._calibration: Calibration | Callable[[], Calibration] = calibration
-        self._target = target
+        self._target, self._kv_cache = target, cache_format_named(kv_cache)
+
+    @property
+    def kv_cache(self) -> str | None:
+        """The format of a language model's cached keys and values. None for their layers' own."""
+        return self._kv_cache
 
     @property
     def target(self) -> str | None:
@@ -112,6 +119,7 @@ class Plan(Mapping[str, Precision]):
         if wanted.calibration != _UNCALIBRATED:
             plan._calibration = wanted.calibration
         plan._target = wanted.target or self.target
+        plan._kv_cache = wanted.kv_cache or self.kv_cache
         return plan
 
     def select(self, pattern: str) -> list[str]:
@@ -183,12 +191,14 @@ class Plan(Mapping[str, Precision]):
 def describe(plan: Plan) -> str:
     """Count the layers of each precision: ``3 float32, 9 float16 + int8 weights``."""
     counts = Counter(plan.values())
-    return ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
+    layers = ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
+    return layers + f"; {plan.kv_cache} KV cache" * bool(plan.kv_cache)
 
 
 def same_formats(a: Plan, b: Plan) -> bool:
     """Whether two plans are equal, their calibration and target aside."""
-    return len(a) == len(b) and a._other_upcasts == b._other_upcasts and not a.differences(b)
+    ours, theirs = ((len(each), each._other_upcasts, each.kv_cache) for each in (a, b))
+    return ours == theirs and not a.differences(b)
 
 
 def with_calibration(plan: Plan, calibration: Calibration | Callable[[], Calibration]) -> Plan:
@@ -211,6 +221,13 @@ def with_target(plan: Plan, target: str | None) -> Plan:
     return plan
 
 
+def with_kv_cache(plan: Plan, fmt: object) -> Plan:
+    if plan.kv_cache != (name := cache_format_named(fmt)):
+        plan = copy.copy(plan)
+        plan._kv_cache = name
+    return plan
+
+
 def with_refinement(plan: Plan, refinement: Refinement) -> Plan:
     return with_calibration(plan, dataclasses.replace(plan.calibration, refinement=refinement))
 
@@ -223,12 +240,14 @@ def without_ranges(plan: Plan, percentile: float | None = None) -> Plan:
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
-    return serialization.to_document(plan, plan.upcasts, plan.calibration, plan.target)
+    settings = {key: getattr(plan, key) for key in serialization.SETTINGS}
+    return serialization.to_document(plan, plan.upcasts, plan.calibration, settings)
 
 
 def plan_from_json(document: Any, *, source: str) -> Plan:
     layers, upcasts, calibration = serialization.from_document(document, source)
-    return Plan(layers, upcasts=upcasts, calibration=calibration, target=document.get("target"))
+    settings = {key: document.get(key) for key in serialization.SETTINGS}
+    return Plan(layers, upcasts=upcasts, calibration=calibration, **settings)
 
 
 def _precision(path: str, value: object) -> Precision:

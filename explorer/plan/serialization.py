@@ -19,14 +19,24 @@ DEEPEST = 16  # Lists and objects within each other. A plan needs four.
 _TOO_LARGE = f"is over {LARGEST_FILE >> 20} MiB, which is the limit for a plan's file."
 _FORMAT = "precision-explorer-plan"
 _VERSION = 2
-_KEYS = ("format", "version", "target", "layers", "upcasts", "formats", "calibration", "refinement")
+SETTINGS = "target", "kv_cache"
+_KEYS = (
+    "format",
+    "version",
+    *SETTINGS,
+    "layers",
+    "upcasts",
+    "formats",
+    "calibration",
+    "refinement",
+)
 
 
 def to_document(
     layers: Mapping[str, Precision],
     upcasts: Collection[str],
     calibration: Calibration,
-    target: str | None,
+    settings: Mapping[str, str | None],
 ) -> dict[str, Any]:
     used = {fmt.name: fmt for each in layers.values() for fmt in narrow_fields(each).values()}
     refinement = calibration.refinement
@@ -46,7 +56,7 @@ def to_document(
     return {
         "format": _FORMAT,
         "version": _VERSION,
-        **({"target": target} if target else {}),
+        **{key: value for key, value in settings.items() if value},
         "layers": {path: _entry(precision) for path, precision in layers.items()},
         **{key: value for key, value in optional.items() if value},
     }

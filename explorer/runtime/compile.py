@@ -14,6 +14,7 @@ from explorer.quantize.tensor import QuantizedTensor
 from explorer.runtime import fusion
 from explorer.runtime.compiled_plan import CompiledPlan, Step
 from explorer.runtime.integer_biases import with_integer_biases
+from explorer.runtime.kv_cache import with_cache
 
 # A convolution sums over neighbours, so what shares a scale there is the whole sample.
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv", "CausalConvWithState")
@@ -40,7 +41,7 @@ def compile(
     compiled = compile_formats(graph, calibration.calibrated(plan) if calibration else plan)
     if target:
         target.check(compiled)
-    return with_integer_biases(fusion.with_kernels(compiled))
+    return with_cache(with_integer_biases(fusion.with_kernels(compiled)))
 
 
 def compile_formats(graph: Graph, plan: Plan) -> CompiledPlan:

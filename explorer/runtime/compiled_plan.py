@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from explorer.formats.floats import FloatFormat
+from explorer.formats.kv_cache import Cached
 from explorer.formats.layout import QuantLayout
 from explorer.graph.chains import Chain
 from explorer.graph.graph import Graph, Storage
@@ -52,6 +53,7 @@ class Step:
     narrows: Mapping[int, QuantLayout]
     corrections: tuple[str, ...] = ()  # The keys of the fits that changed a bias which it reads.
     kernel: KernelRounding = _NO_KERNEL
+    cached: tuple[Cached, ...] = ()  # The operands that come from a KV cache with a format.
 
     def storage(self, slot: int) -> Storage | None:
         """How the copy of a weight that this input reads is stored."""

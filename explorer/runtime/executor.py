@@ -19,6 +19,7 @@ from explorer.ops.narrow import upcast
 from explorer.ops.sequences import TensorSequence, on_each
 from explorer.quantize.scales import fake_quantize
 from explorer.runtime.compiled_plan import CompiledPlan
+from explorer.runtime.kv_cache import through_cache
 from explorer.runtime.measurements import COMPARED, NARROWED, Measurements
 from explorer.runtime.regions import Event, Follower, Moment, RegionRun
 from explorer.runtime.stored import StoredReader
@@ -152,6 +153,9 @@ class Executor:
         if operator.draws:
             stream = stream_of(attributes.get("seed"), self._random[index], moment[1:-1:2])
             attributes = {**attributes, "stream": stream}
+        for cached in step.cached:
+            if held_in := step.reads[cached.slot]:
+                inputs[cached.slot] = through_cache(device, inputs[cached.slot], cached, held_in)
         for slot, layout in step.narrows.items():
             held_in = step.reads[max(slot, 0)]
             assert held_in

@@ -1,13 +1,15 @@
-"""Greedy decoding with the reference, to give a decoder the input that it would really get."""
+"""Greedy decoding: for a prompt, and to give a decoder the input that it would really get."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from explorer.runtime.compile import compile, reference_plan
-from explorer.runtime.executor import Executor
+from explorer.graph.attention import DECODER_IDS
+from explorer.runtime.batch_pass import Batch
+from explorer.runtime.decoder import Decoder, Language
+from explorer.runtime.program import Program
 
-IDS, MASK = "decoder_input_ids", "decoder_attention_mask"
+IDS, MASK = DECODER_IDS, "decoder_attention_mask"
 _LONGEST_ANSWER = 32  # Tokens.
 
 
@@ -15,28 +17,28 @@ def decoder_inputs(samples: int, length: int, start: int) -> dict[str, np.ndarra
     return {IDS: np.full((samples, length), start), MASK: np.ones((samples, length), np.int64)}
 
 
+def translating(batch: Batch) -> Language:
+    """Return how an encoder-decoder model takes its answers to a batch."""
+    fixed = {name: x for name, x in batch.items() if name not in (IDS, MASK)}
+    return Language(IDS, "logits", lambda tokens: {MASK: np.ones_like(tokens)}, fixed)
+
+
+def greedy_tokens(decoder: Decoder, tokens: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """Yield each sequence's next token, ``count`` times."""
+    for _ in range(count):
+        yield (chosen := decoder.scores(tokens).argmax(-1))
+        tokens = np.column_stack([tokens, chosen])
+
+
 def greedy_answer(
-    executor: Executor, batch: Mapping[str, np.ndarray], start: int, ends: Collection[int]
+    reference: Program, batch: Batch, start: int, ends: Collection[int]
 ) -> dict[str, np.ndarray]:
     """Return the decoder's inputs under which its logits predict the answer, end token included."""
-    graph = executor.graph
-    compiled = compile(graph, reference_plan(graph))
-    logits = next(port.tensor for port in graph.outputs if port.name == "logits")
-    known = {port.tensor: batch[port.name] for port in graph.inputs if port.name not in (IDS, MASK)}
-    # The encoder does not depend on the answer, so it runs once.
-    varying, boundary = {IDS, MASK}, set()
-    for node in graph.nodes:
-        if varying.intersection(node.inputs):
-            boundary |= set(node.inputs) - varying
-            varying.update(node.outputs)
-    fixed = sorted(boundary - {""} - graph.stored.keys())
-    known |= zip(fixed, executor.run(compiled, known, fixed), strict=True)
-
     answer = decoder_inputs(len(next(iter(batch.values()))), 1, start)
     running = answer[MASK][:, 0] == 1
-    for _ in range(_LONGEST_ANSWER - 1):
-        (scores,) = executor.run(compiled, known | answer, [logits])
-        chosen = executor.device.download(scores[:, -1]).argmax(-1)
+    decoder = Decoder(reference, translating(batch), _LONGEST_ANSWER)
+    decoder.check(len(running))
+    for chosen in greedy_tokens(decoder, answer[IDS], _LONGEST_ANSWER - 1):
         running &= ~np.isin(chosen, list(ends))
         if not running.any():
             break

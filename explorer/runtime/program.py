@@ -32,6 +32,7 @@ class Program:
                         *step.narrows.items(),
                         step.corrections,
                         step.kernel,
+                        step.cached,
                     )
                 )
             upstream = b"".join(history)

@@ -36,6 +36,7 @@ class Destination:
     kind: Kind
     overwrite: bool = False
     sources: Collection[PathLike] = ()  # The files of the model and its data.
+    makes_folder: bool = False  # Whether its folder is part of the output, and need not exist.
 
     def check(self) -> None:
         """Raise if it may not be written. Call this before long work; writing checks again."""
@@ -44,6 +45,10 @@ class Destination:
     def occupant(self) -> str | None:
         """Say what writing would replace, if anything, and raise if that is not allowed."""
         path = as_path(self.path)
+        if self.lacks_folder:
+            if _status(path.parent):
+                raise FileAccessError(f"Cannot write the folder {path.parent}: it is a file.")
+            return None
         status = _status(path)
         if status is None or not status.st_size:
             return None
@@ -62,6 +67,10 @@ class Destination:
             "command line)."
         )
 
+    @property
+    def lacks_folder(self) -> bool:
+        return self.makes_folder and not os.path.isdir(as_path(self.path).parent)
+
     def write(self, content: bytes) -> None:
         with writing(self) as (scratch,):
             scratch.write_bytes(content)
@@ -79,10 +88,25 @@ def writing(*destinations: Destination) -> Iterator[list[Path]]:
     for destination in destinations:
         destination.check()
     with contextlib.ExitStack() as stack:
+        for each in destinations:
+            if each.lacks_folder:
+                stack.enter_context(_new_folder(as_path(each.path).parent))
         yield [stack.enter_context(replacing(each.path)) for each in destinations]
         # A file may have appeared meanwhile.
         for destination in destinations:
             destination.check()
+
+
+@contextlib.contextmanager
+def _new_folder(path: Path) -> Iterator[None]:
+    with writing_errors(path):
+        path.mkdir()
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            path.rmdir()
+        raise
 
 
 def _status(path: Path) -> os.stat_result | None:

@@ -15,6 +15,7 @@ from explorer.formats.quantized import QuantFormat
 from explorer.graph.graph import Graph, Node
 from explorer.graph.operands import operands_of
 from explorer.importers.models import Model, Origin
+from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
 from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.compiled_plan import CompiledPlan
@@ -66,9 +67,12 @@ class Target(abc.ABC):
     """An objection is a few words for what it cannot hold, such as "mxfp8 inputs"."""
 
     name: str
-    suffix: str  # Of the file that a user names.
+    suffix: str  # Of the file that a user names. Empty for a folder.
+    has_one_dtype = False  # For the whole model, so that a search keeps the dtypes in force.
     # What a search chooses among by default.
     formats: tuple[str, ...] = ("float16", "int8", "int7_g128", "int6", "int5_g64", "int4", "int3")
+    # For each format of KV cache that its runtime has, the option that chooses it there.
+    cache_options: Mapping[str, str] = {}
 
     @abc.abstractmethod
     def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:
@@ -89,8 +93,16 @@ class Target(abc.ABC):
         """Whether it can hold this model under some plan."""
         return True
 
+    def takes_cache(self, name: str | None) -> bool:
+        """Whether its file can behave as a run with this format for the KV cache."""
+        return name is None or name in self.cache_options
+
     def check_model(self, model: Model) -> None:  # noqa: B027  Most need only the graph.
         """Refuse a model that no plan could be written for, before any long work."""
+
+    def overhead(self, model: Model) -> int:
+        """Return the bytes of its file that a budget of size must allow for beside parameters."""
+        return 0
 
     @property
     def can_time(self) -> bool:
@@ -122,6 +134,21 @@ class Target(abc.ABC):
             for node, fmt, is_weight in _quantized_operands(graph, layer, precision)
         )
         return self.dtype_objection(precision.dtype) or next(filter(None, found), None)
+
+    def objections(self, graph: Graph, plan: Plan) -> Reasons:
+        reasons = dict[str, list[str]]()
+        for path, precision in plan.items():
+            if reason := self.objection(graph, path, precision):
+                reasons.setdefault(reason, []).append(path)
+        return {**reasons, **self.conflicts(graph, plan)}
+
+    def conflicts(self, graph: Graph, plan: Plan) -> Reasons:
+        """Return the layers whose formats it could hold one by one, but not together."""
+        return {}
+
+    def fused_layers(self, graph: Graph) -> Sequence[Sequence[str]]:
+        """Return the sets of layers that its runtime joins, which so need the same formats."""
+        return ()
 
     def check(self, compiled: CompiledPlan) -> None:
         """Refuse a plan with formats that it lacks, naming all their layers."""

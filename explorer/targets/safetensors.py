@@ -20,6 +20,9 @@ class Safetensors(Target):
     def measured_under(self, target: str | None) -> str | None:
         return target  # The file holds the plan, with its target.
 
+    def takes_cache(self, name: str | None) -> bool:
+        return True
+
     def write(self, deployment: Deployment, destinations: Sequence[Destination]) -> Written:
         content = castable_content(deployment.graph, deployment.drift)
         write_castable(destinations[0], content)

@@ -40,6 +40,9 @@ class Edits:
     def retarget(self, target: str | None) -> None:
         self._backend.retarget(target)
 
+    def set_kv_cache(self, value: str | None) -> None:
+        self._backend.set_kv_cache(value)
+
     def pin(self, layers: Sequence[int], pinned: bool) -> None:
         self._backend.editor.pin([self._paths[place] for place in layers], pinned)
 

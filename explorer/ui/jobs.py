@@ -31,6 +31,7 @@ class Outcome:
     plan: Plan | None = None  # That the job applied or wrote.
     files: tuple[Download, ...] = ()
     runtime: State | None = None  # What the target's runtime measured of that plan.
+    answers: State | None = None  # To a prompt.
     yes: str | None = None  # The button that answers a question.
     go_on: Callable[[], None] = lambda: None  # After that answer.
     job: str = ""  # Its name, which Jobs fills in.
@@ -144,6 +145,7 @@ class Jobs:
                     "message": each.message,
                     "tone": each.tone,
                     "runtime": each.runtime,
+                    "answers": each.answers,
                     "yes": each.yes,
                     "files": [file.path.name for file in each.files],
                     "applied": each.plan is not None,

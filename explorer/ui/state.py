@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from explorer.analysis.diagnostics.near_overflow import near_overflow
+from explorer.analysis.generation import takes_prompts
 from explorer.analysis.result import Result
 from explorer.analysis.search.budget import is_measured
 from explorer.analysis.search.result import Point
 from explorer.formats.floats import FORMATS
+from explorer.formats.kv_cache import CACHE_FORMATS
 from explorer.formats.presets import PRESETS
 from explorer.graph.graph import Graph
 from explorer.graph.operands import operands_of
@@ -45,6 +47,8 @@ def structure(backend: Backend, reference: Result) -> State:
     blocks = repeated_blocks(paths)
     formats: list[Format] = [*FORMATS, *PRESETS.values()]
     looks = {fmt.name: look_of(fmt) for fmt in formats}
+    encoder = backend.model.vocabulary.encoder
+    prompted = takes_prompts(backend.evaluator) and encoder is not None and encoder.is_present
     budgets = {
         "max_kl": reference.kl_divergence,
         "max_accuracy_drop": reference.accuracy,
@@ -75,6 +79,10 @@ def structure(backend: Backend, reference: Result) -> State:
         "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},
         "budgets": ["max_drift", *(k for k, v in budgets.items() if v is not None), "max_bytes"],
         "targets": targets.offered(graph),
+        "measure": backend.evaluator.main_measure,  # Of the frontier and the sensitivities.
+        "takes_prompts": prompted,
+        "chats": prompted and encoder and encoder.chats,
+        "cache_formats": list(CACHE_FORMATS) * backend.evaluator.has_kv_cache,
     }
 
 
@@ -90,6 +98,7 @@ def plan(current: Plan, *, can_undo: bool, can_reset: bool) -> State:
     return {
         **names,
         "target": current.target,
+        "kv_cache": current.kv_cache,
         "refined": summary.is_refined(current),
         "can_undo": can_undo,
         "can_reset": can_reset,
@@ -188,11 +197,12 @@ class Frontier:
         }
 
     def _described(self, point: Point) -> State:
-        plan = Plan({path: self._operands.effective(path, to) for path, to in point.plan.items()})
+        layers = {path: self._operands.effective(path, to) for path, to in point.plan.items()}
+        plan = Plan(layers, kv_cache=point.plan.kv_cache)
         return {
             "key": key_of(point),
             "bytes": point.bytes,
-            "drift": number(point.drift),
+            "error": number(point.error),
             "label": point.label,
             "look": point.label and look_of_plan(plan)._asdict(),
             "plan": targets.with_target_named(describe(plan), point.plan.target),

@@ -18,6 +18,7 @@ from explorer.ui.appearance import UNMEASURED, format_cosine, format_drift
 from explorer.ui.targets import with_target_named
 
 _LARGE_KL = 0.1  # Nats a position, which raise the perplexity by about a tenth.
+_CONTEXT = 1024
 
 
 class Card(NamedTuple):
@@ -43,6 +44,8 @@ def cards_of(result: Result) -> list[Card]:
         ours, theirs = getattr(result.memory, key), getattr(result.reference_memory, key)
         share = _saving(ours, theirs)
         cards.append(Card(key, title, format_bytes(ours), share))
+    if size := result.memory.kv_cache(_CONTEXT):
+        cards.append(Card("kv_cache", "KV cache", format_bytes(size), f"for {_CONTEXT:,} tokens"))
     if inference := result.inference:
         peak = format_bytes(inference.peak_bytes)
         cards.append(Card("pool", "Peak on the GPU", peak, "this plan alone, with its weights"))
@@ -57,6 +60,7 @@ def formats_of(result: Result) -> str:
     counts = Counter(layer.effective for layer in result.layers.values())
     formats = ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "no layers"
     refined = sum(bool(layer.refined) for layer in result.layers.values())
+    formats += f"; {result.plan.kv_cache} KV cache" * bool(result.plan.kv_cache)
     formats += f"; {refined} refined" * is_refined(result.plan)
     return with_target_named(formats, result.plan.target)
 

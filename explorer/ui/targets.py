@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from explorer.formats.kv_cache import CACHE_FORMATS
 from explorer.graph.graph import Graph
 from explorer.targets.registry import TARGETS, formats_of
 
@@ -20,7 +21,7 @@ def offered(graph: Graph) -> list[dict[str, Any]]:
     """Return the menu's entries as JSON: no target, and then those that take this model."""
     none = {"name": None, "title": "none", "ending": ".safetensors", "formats": formats_of(None)}
     return [
-        {**none, "can_time": False},
+        {**none, "can_time": False, "lacks_caches": []},
         *(
             {
                 "name": name,
@@ -28,6 +29,7 @@ def offered(graph: Graph) -> list[dict[str, Any]]:
                 "ending": target.suffix,
                 "formats": target.formats,
                 "can_time": target.can_time,
+                "lacks_caches": [each for each in CACHE_FORMATS if not target.takes_cache(each)],
             }
             for name, target in TARGETS.items()
             if target.takes(graph)

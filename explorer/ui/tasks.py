@@ -1,5 +1,6 @@
 """What the widget's buttons do, as jobs."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -88,6 +89,18 @@ class Tasks:
             return Outcome(message, tone, job.plan, runtime=figures)
 
         self._start("measure", work)
+
+    def generate(self, prompt: str, tokens: int, is_chat: bool) -> None:
+        def work(job: Job) -> Outcome:
+            given = [{"role": "user", "content": prompt}] if is_chat else prompt
+            made = self._backend.generate(job.plan, given, tokens, job.report, job.cancelled)
+            ours, theirs = made.text or "", made.reference_text or ""
+            shared = os.path.commonprefix([ours, theirs])  # noqa: RUF071  These are texts.
+            rests = {"plan": ours.removeprefix(shared), "reference": theirs.removeprefix(shared)}
+            tone: Tone = "good" if made.first_difference is None else "calm"
+            return Outcome(made.verdict, tone, job.plan, answers={"shared": shared, **rests})
+
+        self._start("generate", work)
 
     def keep(self, name: str) -> None:
         def work(job: Job) -> None:

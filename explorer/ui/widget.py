@@ -50,6 +50,7 @@ class ExplorerWidget:
                 edits.set,
                 edits.limits,
                 edits.retarget,
+                edits.set_kv_cache,
                 edits.pin,
                 edits.apply,
                 edits.restore,
@@ -57,7 +58,7 @@ class ExplorerWidget:
                 backend.editor.reset,
             ),
             *(tasks.fix, tasks.refine, tasks.sensitivity, tasks.search, tasks.export),
-            *(tasks.measure, tasks.keep, tasks.rename_kept, tasks.delete_kept),
+            *(tasks.measure, tasks.generate, tasks.keep, tasks.rename_kept, tasks.delete_kept),
             *(jobs.cancel, jobs.confirm, jobs.dismiss, jobs.download),
             *(panels.watch, panels.suggest_size, self.sync),
         ]
@@ -144,7 +145,8 @@ class ExplorerWidget:
             self._backend.model.graph,
             self._backend.history.sensitivities_for(plan.target),
         )
-        if not known or plan.target != self._shown.plan.target:
+        shown = self._shown.plan
+        if not known or plan.target != shown.target or plan.kv_cache or shown.kv_cache:
             return None
         # Sensitivities are of rounding to nearest, and say nothing of what refining gains.
         if is_refined(plan) or is_refined(self._shown.plan):

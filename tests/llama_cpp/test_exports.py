@@ -154,3 +154,8 @@ def test_a_file_that_reads_back_otherwise_leaves_the_earlier_one(ex, tmp_path, m
     with pytest.raises(ExplorerError, match="did not read back"):
         ex.export(path)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]
+
+
+def test_a_budget_of_bytes_is_for_the_whole_file(ex, tmp_path):
+    ex.plan = ex.search(max_bytes=4.5e5).plan
+    assert 4.35e5 < ex.export(tmp_path / "m.gguf").paths[0].stat().st_size <= 4.5e5

@@ -51,10 +51,12 @@ def sites_of(compiled: CompiledPlan) -> Iterator[Site]:
             is_stored = (name, layout) in compiled.fitted  # By an export, from the original weight.
             is_alike = len({(use.summed_first, use.groups) for use in own}) == 1
             if (layout or (fmt and fmt.is_scaled)) and is_alike and not is_stored:
-                is_gguf = bool(layout and layout.format.super_block)  # Its bytes hold no factors.
+                # These files have no place for factors.
+                is_gguf = bool(layout and layout.format.super_block)
+                is_plain = is_gguf or compiled.plan.target == "compressed-tensors"
                 yield Site(
                     tuple(own),
                     layout,
                     fmt,
-                    not (is_gguf or (fmt and fmt.is_static and first.node in fixed)),
+                    not (is_plain or (fmt and fmt.is_static and first.node in fixed)),
                 )

@@ -45,8 +45,13 @@ class Choices:
         pinned: Collection[str],
         headroom: float,
         allowed: Allowed,
+        fused: Sequence[Sequence[str]] = (),
+        widest: Precision | None = None,
     ) -> None:
-        """Pinned layers stay as in ``start``. Any other may stay at the reference's precision."""
+        """Pinned layers stay as in ``start``. Any other may stay ``widest``, or as the reference.
+
+        Each set of ``fused`` layers gets one precision.
+        """
         self._evaluators, evaluator = evaluators, evaluators[0]
         graph, self._operands = evaluator.graph, operands_of(evaluator.graph)
         self._graph, self._allowed, self.headroom = graph, allowed, headroom
@@ -54,7 +59,8 @@ class Choices:
         reference = evaluator.reference_plan[free[0]] if free else Precision(FLOAT32)
         if not all(allowed(path, reference) for path in free):
             reference = Precision(FLOAT32)  # Runtimes lack many kernels in float64.
-        self._reference = reference
+        self._reference = reference = widest or reference
+        self._fused = fused
         self._misfits: dict[FloatFormat, set[str]] = {reference.dtype: set()}
         # What the data says nothing about stays as it was loaded.
         unseen = set().union(*(each.diagnostics.coverage.unmeasured for each in self._evaluators))
@@ -76,7 +82,7 @@ class Choices:
             else {}
         )
         self._paid = set().union(*self._copies(self.base, pinned).values())
-        self.groups = [self._group(layers, candidates) for layers in _tied(graph, free)]
+        self.groups = [self._group(layers, candidates) for layers in _tied(graph, free, fused)]
         places = {path: place for place, group in enumerate(self.groups) for path in group.layers}
         self.neighbours: Counter[tuple[int, int]] = Counter()
         self.pinned_neighbours: Counter[tuple[int, FloatFormat]] = Counter()
@@ -190,7 +196,7 @@ class Choices:
     def _followers(self, start: Plan, pinned: Collection[str]) -> dict[str, Precision]:
         """Return the layers that share a weight with a pinned one, and so take its precision."""
         followers: dict[str, Precision] = {}
-        for layers in _tied(self._graph, list(self._graph.layers)):
+        for layers in _tied(self._graph, list(self._graph.layers), self._fused):
             wanted = {start[path] for path in layers if path in pinned}
             free = [path for path in layers if path not in pinned]
             if len(wanted) == 1 and all(self._permits(path, *wanted) for path in free):
@@ -223,7 +229,7 @@ def _candidates(reference: Precision, formats: Formats) -> dict[Precision, tuple
     return candidates
 
 
-def _tied(graph: Graph, free: list[str]) -> list[tuple[str, ...]]:
+def _tied(graph: Graph, free: list[str], fused: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
     readers: dict[str, set[str | None]] = {}
     for index, node in enumerate(graph.nodes):
         weights = operands_of(graph).weights.get(index, {})
@@ -238,7 +244,7 @@ def _tied(graph: Graph, free: list[str]) -> list[tuple[str, ...]]:
     from scipy.cluster.hierarchy import DisjointSet
 
     sets, groups = DisjointSet(free), dict[str, list[str]]()
-    for layers in readers.values():
+    for layers in (*readers.values(), *fused):
         for pair in itertools.pairwise(path for path in layers if path in sets):
             sets.merge(*pair)
     for path in free:

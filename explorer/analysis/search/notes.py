@@ -73,6 +73,11 @@ def on_margins(best: Trial, certifier: Certifier, split: Split, has_samples: boo
     return notes
 
 
+def on_overhead(size: int) -> list[str]:
+    note = f"The file's vocabulary and settings take another {format_bytes(size)} of the budget."
+    return [note] * bool(size)
+
+
 def on_the_time(runtime: Runtime | None, by_time: bool) -> list[str]:
     if not (runtime and runtime.float32):
         return []

@@ -19,6 +19,12 @@ class Point:
     bytes: int  # Of its parameters.
     drift: float  # With validation data, the worse of the two.
     label: str = ""  # The format, for a plan that has one throughout.
+    kl: float | None = None  # Of a causal language model alone.
+
+    @property
+    def error(self) -> float:
+        """What plans are compared by: the KL divergence if it has one, and else the drift."""
+        return self.drift if self.kl is None or math.isnan(self.drift) else self.kl
 
     @functools.cached_property
     def description(self) -> str:
@@ -45,10 +51,12 @@ class SearchResult:
 
     def __repr__(self) -> str:
         memory, reference = self.result.memory.parameters, self.result.reference_memory.parameters
+        name = "drift" if self.result.kl_p99 is None else "KL divergence"
+        error = self.result.drift if self.result.kl_p99 is None else self.result.kl_divergence
         summary = (
             f"{'Found' if self.met else 'The nearest is'} a plan of {format_bytes(memory)}, "
             f"{memory / (reference or 1):.0%} of the reference, in {self.runs} "
-            f"run{'s' * (self.runs != 1)}. Its drift on the inputs is {self.result.drift:.2g}."
+            f"run{'s' * (self.runs != 1)}. Its {name} on the inputs is {error:.2g}."
         )
         bounds = (
             f"On {self.held_out} held-out samples its {TITLES[name]} is "
@@ -63,7 +71,7 @@ class SearchResult:
 def frontier_of(points: Iterable[Point]) -> tuple[Point, ...]:
     """Return the points that no other beats, from the smallest."""
     kept: list[Point] = []
-    for point in sorted(points, key=lambda each: (each.bytes, each.drift)):
-        if point.drift < (kept[-1].drift if kept else math.inf):
+    for point in sorted(points, key=lambda each: (each.bytes, each.error)):
+        if point.error < (kept[-1].error if kept else math.inf):
             kept.append(point)
     return tuple(kept)

@@ -53,9 +53,10 @@ class Search:
         report: Report,
         timer: Timer | None,
         by_time: bool,
+        overhead: int,
     ) -> None:
         """``evaluators`` are of the inputs, and then of any validation data."""
-        self._timer, self._by_time = timer, by_time
+        self._timer, self._by_time, self._overhead = timer, by_time, overhead
         self._runtimes: dict[Plan, Runtime] = {}
         self._evaluator, self._choices, self._formats = evaluators[0], choices, formats
         self._budget, self._objective, self._split = budget, objective, split
@@ -72,8 +73,8 @@ class Search:
             passed, met = self._within_quality()
             passed = self._quickest_last(passed) if self._by_time else passed
         else:
-            plan = self._within_bytes(self._budget.max_bytes)
-            passed, met = [(plan, 1)], self._trials.run(plan).point.bytes <= self._budget.max_bytes
+            plan = self._within_bytes(room := self._budget.max_bytes - self._overhead)
+            passed, met = [(plan, 1)], self._trials.run(plan).point.bytes <= room
         while (faults := self._trials.new_faults(passed[-1][0])) and len(passed) > 1:
             passed.pop()
         return self._result(*passed[-1], met and not faults)
@@ -225,6 +226,7 @@ class Search:
             notes=(
                 *notes.on_the_plan(best, self._base, result, choices, self._budget, met),
                 *notes.on_margins(best, certifier, self._split, self._evaluator.has_samples) * met,
+                *notes.on_overhead(self._overhead) * (not met),
                 *on_time,
             ),
             runtime=self._runtimes.get(plan),

@@ -9,7 +9,7 @@ from explorer.analysis.fix import culprits
 from explorer.analysis.result import Result
 from explorer.analysis.search.choices import Choices
 from explorer.analysis.search.result import Point
-from explorer.objectives.samplewise import DRIFT, Losses
+from explorer.objectives.samplewise import DRIFT, KL, Losses
 from explorer.plan.plan import Plan, same_formats
 from explorer.runtime.worker import Cancel
 
@@ -40,7 +40,9 @@ class Trials:
         report: Report,
     ) -> None:
         """``prepared`` gives a plan its ranges and fits."""
-        self._evaluators, self._choices, self._measures = evaluators, choices, measures
+        self._evaluators, self._choices = evaluators, choices
+        self._shows_kl = evaluators[0].main_measure == KL
+        self._measures = {*measures, *[KL] * self._shows_kl}
         self._prepared, self._cancelled, self._report = prepared, cancelled, report
         self.tried: dict[Plan, Trial] = {}
         self._counted: set[Plan] = set()
@@ -57,7 +59,8 @@ class Trials:
                 *(x.losses(ready, self._measures, self._cancelled) for x in self._evaluators),
                 strict=True,
             )
-            point = Point(plan=ready, bytes=self._choices.bytes(ready), drift=max(drifts))
+            kl = max(each[KL].value for each in losses) if self._shows_kl else None
+            point = Point(plan=ready, bytes=self._choices.bytes(ready), drift=max(drifts), kl=kl)
             self.tried[plan] = Trial(point, losses)
         return self.tried[plan]
 

@@ -1,4 +1,4 @@
-"""A plan's drift before it is run, from the sensitivities of its layers."""
+"""A plan's drift, or a language model's KL divergence, before it is run."""
 
 import functools
 import math
@@ -30,14 +30,22 @@ def forecast(
 ) -> float | None:
     """Take the layers' errors to be independent. None if a format has no sensitivity.
 
-    The layers that are as in ``latest`` keep their share of the drift that it measured.
+    The layers that are as in ``latest`` keep their share of the error that it measured.
     """
-    operands, floor = operands_of(graph), _square(reference.drift)
+    is_kl = reference.kl_p99 is not None  # Divergences add up as they are, and drifts as squares.
+
+    def additive(value: float) -> float:
+        return value if is_kl else value * value  # `**` raises where this gives infinity.
+
+    floor, measured = (
+        additive((each.kl_divergence or 0) if is_kl else each.drift) for each in (reference, latest)
+    )
+    operands = operands_of(graph)
 
     def errors(of: Plan) -> dict[str, float]:
         return {
             path: sum(
-                max(_square(sensitivities.get((path, name), math.nan)) - floor, 0)
+                max(additive(sensitivities.get((path, name), math.nan)) - floor, 0)
                 for name in parts_of(operands.effective(path, precision), reference.plan[path])
             )
             for path, precision in of.items()
@@ -45,14 +53,10 @@ def forecast(
 
     before, after = errors(latest.plan), errors(plan)
     expected = sum(before.values())
-    is_informative = 0 < expected < math.inf and math.isfinite(latest.drift)
-    correction = max(_square(latest.drift) - floor, 0) / expected if is_informative else 1
+    is_informative = 0 < expected < math.inf and math.isfinite(measured)
+    correction = max(measured - floor, 0) / expected if is_informative else 1
     total = sum(
         error * (correction if plan[path] == latest.plan[path] else 1)
         for path, error in after.items()
     )
-    return None if math.isnan(total) else math.sqrt(floor + total)
-
-
-def _square(value: float) -> float:
-    return value * value  # `**` raises where this gives infinity.
+    return None if math.isnan(total) else (floor + total) ** (1 if is_kl else 0.5)

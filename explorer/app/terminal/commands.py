@@ -24,7 +24,7 @@ from explorer.plan.plan import PLAN_FILE, Plan, with_target
 from explorer.quiet import stdout_to
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
-from explorer.targets.registry import TARGETS, target_of
+from explorer.targets.registry import SUFFIXES, TARGETS, target_of, writes_folder
 from explorer.targets.safetensors import Safetensors
 
 _LIMITS = ("max_drift", "max_kl", "max_accuracy_drop", "max_bytes")
@@ -69,7 +69,7 @@ def add_commands(commands: Any) -> None:
     )
     export = add("export", _export, "write the model in a plan's formats, if it meets the budget")
     export.add_argument(
-        "--output", "-o", required=True, help=".safetensors, .onnx, .gguf or -symbol.json"
+        "--output", "-o", required=True, help=".safetensors, .onnx, .gguf, -symbol.json or a folder"
     )
 
 
@@ -91,6 +91,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--weights", metavar="FORMAT", help="for all layers, after --plan")
     parser.add_argument("--activations", metavar="FORMAT", help="the same for their inputs")
+    parser.add_argument("--kv-cache", metavar="FORMAT", help="of a language model, such as q8_0")
     parser.add_argument(
         "--refine", action="store_true", help="fit the plan to the calibration data"
     )
@@ -123,7 +124,7 @@ def _writes_plan(given: argparse.Namespace) -> bool:
     name = getattr(given, "output", "").lower()
     is_plan = name.endswith(".json") and not name.endswith(SUFFIX)
     if given.command == "search":
-        return not name.endswith(tuple(target.suffix for target in TARGETS.values()))
+        return is_plan or not (name.endswith(SUFFIXES) or writes_folder(given.aim))
     return given.command == "refine" and is_plan
 
 
@@ -138,7 +139,7 @@ def _check_distinct(given: argparse.Namespace) -> None:
         _check_unused("output", given.output, uses)
     uses += [(name, getattr(given, name, None)) for name in ("plan", "output")]
     if _writes_model(given):
-        uses += [("output", path) for path in exporting.export_paths(given.output)]
+        uses += [("output", path) for path in exporting.export_paths(given.output, given.aim)]
     if given.report is not None:
         _check_unused("report", given.report, uses)
 
@@ -158,7 +159,7 @@ def _check_destinations(given: argparse.Namespace, loaded: Sequence[PathLike] = 
     if _writes_plan(given):
         Destination(given.output, PLAN_FILE, given.overwrite, sources).check()
     elif _writes_model(given):
-        exporting.check_export(given.output, given.overwrite, sources)
+        exporting.check_export(given.output, given.aim, given.overwrite, sources)
     if given.report is not None:
         exporting.report_destination(given.report, given.overwrite, sources).check()
 
@@ -206,9 +207,11 @@ def _aim_at_output(given: argparse.Namespace, ex: Explorer) -> None:
     if isinstance(target, Safetensors):
         return
     if given.target not in (None, target.name):
+        suffix = TARGETS[given.target].suffix
+        remedy = f"End it in {suffix}, or" if suffix else "Name a folder, or end it"
         raise InputError(
-            f"{given.output} is no file for the target {given.target}. End it in "
-            f"{TARGETS[given.target].suffix}, or in .json for the plan alone."
+            f"{given.output} is no file for the target {given.target}. {remedy} in .json for the "
+            "plan alone."
         )
     ex.target = target.name
 
@@ -255,17 +258,20 @@ def _budget(given: argparse.Namespace) -> Budget | None:
 
 
 def _loaded(given: argparse.Namespace, budget: Budget | None) -> Explorer:
+    plan = None if given.plan is None else Plan.load(given.plan)
+    given.aim = given.target or (None if plan is None else plan.target)
     _check_distinct(given)
     _check_destinations(given)
-    plan = None if given.plan is None else Plan.load(given.plan)
     options = {name: value for name in _LOADING if (value := getattr(given, name)) is not None}
     ex = load(given.model, given.checkpoint, **options)
     # Only now are external data, shards and the like known.
     _check_destinations(given, ex._session.model.sources)
     if plan is not None:
-        ex.plan = with_target(plan, given.target or plan.target)
+        ex.plan = with_target(plan, given.aim)
     if given.weights or given.activations:
         ex.set("*", weights=given.weights, inputs=given.activations)
+    if given.kv_cache:
+        ex.kv_cache = given.kv_cache
     if budget is not None:
         session = ex._session
         budget.check_measurable(session.run(session.evaluator.reference_plan), "--labels")

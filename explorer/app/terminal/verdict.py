@@ -81,6 +81,9 @@ def as_text(result: Result, budget: Budget | None) -> str:
     for title, key in (("Parameters", "parameters"), ("Activations", "activations")):
         sizes = (format_bytes(getattr(each, key)) for each in (ours, theirs))
         figures[title] = ", against ".join(sizes)
+    if ours.kv_cache_per_token:
+        sizes = (format_bytes(each.kv_cache_per_token) for each in (ours, theirs))
+        figures["KV cache"] = " a token, against ".join(sizes)
     lines = [f"{title:<12}{text}" for title, text in figures.items()]
     lines += [f"Note: {note}" for note in result.notes]
     lines += [

@@ -36,6 +36,18 @@ class CausalEncoder(Protocol):
     def start(self) -> list[int]:
         """The tokens that it puts before every text."""
 
+    @property
+    def is_present(self) -> bool:
+        """False if the model turns out to have no tokenizer's files. The rest then raises."""
+
+    @property
+    def ends(self) -> list[int]:
+        """The tokens that end an answer."""
+
+    @property
+    def chats(self) -> bool:
+        """Whether it has a chat template."""
+
     def tokens_of(self, sample: str | Conversation, /) -> list[int]: ...
 
     def padded(self, rows: Sequence[list[int]], length: int | None = None, /) -> Features:
@@ -60,6 +72,7 @@ class Vocabulary:
 
     classes: Sequence[str] = ()
     text_of: TextOf = _no_text
+    encoder: CausalEncoder | None = None  # For prompts.
 
 
 @dataclass(frozen=True)

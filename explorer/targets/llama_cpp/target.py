@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from types import MappingProxyType
 
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
 from explorer.formats.gguf_types import GGUF_TYPES
@@ -28,6 +29,15 @@ class LlamaCpp(Target):
     name, suffix = "llama.cpp", ".gguf"
     # Without float16, since norms are written in float32 and a search must count true bytes.
     formats = tuple(GGUF_TYPES)
+    cache_options = MappingProxyType(
+        {
+            name: f"llama.cpp's -ctk {own} -ctv {own}"
+            for name, own in {
+                **{"float32": "f32", "float16": "f16", "bfloat16": "bf16"},
+                **{"q8_0": "q8_0", "q4_0": "q4_0"},
+            }.items()
+        }
+    )
 
     def destinations(self, path: Path, graph: Graph | None) -> Sequence[Destination]:
         return [Destination(path, _EXPORT)]
@@ -47,10 +57,16 @@ class LlamaCpp(Target):
         origin = _known(model.origin)
         settings = settings_of(origin, model.graph.weights)
         if origin.outline is not None:
-            from explorer.targets.llama_cpp.alterations import check_unaltered
+            from explorer.targets.alterations import alteration
 
-            check_unaltered(origin, model.graph.weights)
+            if reason := alteration(origin, model.graph.weights):
+                raise unwritable(reason)
         tokenizer_metadata(origin, settings.tokens)
+
+    def overhead(self, model: Model) -> int:
+        from explorer.targets.llama_cpp.writer import header_bytes
+
+        return header_bytes(_known(model.origin), model.graph.weights)
 
     def dtype_objection(self, dtype: FloatFormat) -> str | None:
         return None if dtype in (FLOAT32, FLOAT16, BFLOAT16) else dtype.name
@@ -64,13 +80,9 @@ class LlamaCpp(Target):
         return super().objection(graph, layer, precision) or _misfit(graph, layer, precision)
 
     def check(self, compiled: CompiledPlan) -> None:
-        graph, reasons = compiled.graph, dict[str, list[str]]()
-        if not self.takes(graph):
+        if not self.takes(compiled.graph):
             raise unwritable(_NOT_A_DECODER)
-        for path, precision in compiled.plan.items():
-            if reason := self.objection(graph, path, precision):
-                reasons.setdefault(reason, []).append(path)
-        if reasons:
+        if reasons := self.objections(compiled.graph, compiled.plan):
             raise self.refusal(reasons)
 
     def write(self, deployment: Deployment, destinations: Sequence[Destination]) -> Written:

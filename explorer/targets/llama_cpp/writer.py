@@ -2,6 +2,7 @@
 
 import math
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,6 +36,8 @@ _VALUE_TYPES = {
 # llama.cpp changes how it reads special tokens if it finds one of these in a model's name.
 _TELLING_NAMES = re.compile(r"phi-?3|modern-bert", re.IGNORECASE)
 _PIECE_BYTES = 2**22
+_ENTRY_BYTES = 112  # A tensor's name, shape, place and padding.
+_GENERAL_BYTES = 1024  # The digest, the drift, the names and RoPE's divisors.
 
 
 def write_gguf(
@@ -70,6 +73,15 @@ def write_gguf(
         [opening, *notes, *rounding_notes(compiled)],
         {name: {"format": tensor.format} for name, tensor in tensors.items()},
     )
+
+
+def header_bytes(origin: Origin, weights: Mapping[str, np.ndarray]) -> int:
+    """Return a close upper bound on all that a file holds beside its weights."""
+    settings = settings_of(origin, weights)
+    metadata = {**settings.metadata, **tokenizer_metadata(origin, settings.tokens)[0]}
+    with tempfile.TemporaryDirectory() as folder:
+        _write(path := Path(folder, "header"), origin.name, metadata, {})
+        return path.stat().st_size + _ENTRY_BYTES * len(weights) + _GENERAL_BYTES
 
 
 def _type_of(tensor: Tensor) -> GGMLQuantizationType:

@@ -22,7 +22,7 @@ from explorer.importers.huggingface.sentence_files import EMBEDDING, has_embeddi
 from explorer.importers.torch.snapshot import Snapshot, uncompiled, unwrapped
 from explorer.importers.torch.state import load_state, matched
 from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
-from explorer.plan.plan import Plan, with_refinement, with_target
+from explorer.plan.plan import Plan, with_kv_cache, with_refinement, with_target
 from explorer.quantize.fit import fingerprint_of
 from explorer.runtime.compile import compile
 from explorer.runtime.fusion import ONNXRUNTIME
@@ -91,13 +91,19 @@ def _applied(plan: Plan, module: torch.nn.Module, saved: Checkpoint | None, inpu
             "The plan's figures are for ONNX Runtime. PyTorch computes 16-bit layers in 16 bits, "
             "where they can overflow. To check that, run the plan with ex.target = None."
         )
+    if plan.kv_cache:
+        notes.append(
+            f"The plan's {plan.kv_cache} KV cache is an option of a runtime, and is left out."
+        )
     values = _float_values(module)
     graph = saved.exported if saved else None
     if graph is not None and not graph.weights.keys() >= values.keys():
         graph = None  # It is of a wrapper or a part of the module, so its names do not serve.
     if graph is not None:
         plan = _on_export(plan, graph.plan)
-    own_plan = plan = with_target(plan, None)  # PyTorch has arithmetic of its own.
+    own_plan = plan = with_kv_cache(
+        with_target(plan, None), None
+    )  # PyTorch has arithmetic of its own.
     if lacks_head and (left_out := list(filter(is_in_head, plan))):
         notes.append(f"The module is only the encoder, so {listing(left_out)} were left out.")
         own_plan = Plan({path: each for path, each in plan.items() if not is_in_head(path)})

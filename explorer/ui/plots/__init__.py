@@ -6,6 +6,7 @@ from explorer.analysis.detail import detail_of
 from explorer.analysis.result import Result
 from explorer.analysis.sensitivity.sensitivity import USUAL_FORMATS
 from explorer.errors import InputError, did_you_mean
+from explorer.objectives.samplewise import KL
 from explorer.runtime.worker import never
 from explorer.ui.backend import Backend
 from explorer.ui.plots.canvas import Plot, png_of
@@ -27,12 +28,13 @@ def figure_of(backend: Backend, kind: str, layer: str | None) -> Figure:
         return values_figure(
             layer, detail_of(backend.evaluator, result.plan, layer, never), result.plan[layer]
         )
+    title = ["KL divergence"] * (backend.evaluator.main_measure == KL)
     if kind == "sensitivity":
         known = backend.history.sensitivities_for(result.plan.target)
         drifts = known or backend.sensitivity(USUAL_FORMATS, lambda _: None, never)
-        return sensitivity_figure(drifts, list(result.layers))
+        return sensitivity_figure(drifts, list(result.layers), *title)
     if kind == "frontier":
-        return frontier_figure(backend.history.points(result.plan.target), result.plan)
+        return frontier_figure(backend.history.points(result.plan.target), result.plan, *title)
     return (draw_drift if kind == "drift" else draw_memory)(Plot(), result)
 
 

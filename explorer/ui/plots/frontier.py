@@ -31,23 +31,25 @@ _POINT_GAP, _LABEL_GAP = 0.025, 0.15  # As shares of the axis.
 _IN_FORCE = "#1976d2"
 
 
-def frontier_figure(sources: Mapping[str, Sequence[Point]], current: Plan) -> Plot:
+def frontier_figure(
+    sources: Mapping[str, Sequence[Point]], current: Plan, title: str = "Drift"
+) -> Plot:
     """Plot and list the plans. A drift of 0 lies along the bottom, and infinity along the top."""
     everything = [point for points in sources.values() for point in points]
     in_force = [point for point in everything if point.plan == current][:1]
     listed = _worth_listing(everything, [*in_force, *sources["uniform"]])
     figure = Plot((_INCHES[0], max(_INCHES[1], _LINE * (len(listed) + 3))))
-    titled(figure, "Drift against size")
+    titled(figure, f"{title} against size")
     axes = figure.subplots(gridspec_kw={**MARGINS, "left": 0.08, "right": _PLOT_SHARE})
-    zero, infinite = drift_axis(axes, np.array([point.drift for point in everything]))
+    zero, infinite = drift_axis(axes, np.array([point.error for point in everything]))
     _size_axis(axes, sorted({point.bytes for point in everything}))
     measured = {
-        source: [point for point in points if not math.isnan(point.drift)]
+        source: [point for point in points if not math.isnan(point.error)]
         for source, points in {**sources, "in force": in_force}.items()
     }
 
     def height(point: Point) -> float:
-        return infinite if math.isinf(point.drift) else point.drift or zero
+        return infinite if math.isinf(point.error) else point.error or zero
 
     def mark(points: Sequence[Point], **style: Any) -> None:
         if points:
@@ -62,7 +64,7 @@ def frontier_figure(sources: Mapping[str, Sequence[Point]], current: Plan) -> Pl
         write(axes, point.bytes, height(point), f"  {point.label}", va="bottom")
     mark(measured["in force"], label="in force", fillstyle="none", markersize=9, color=_IN_FORCE)
     # With no drift to stand at, such a plan is a line at its size.
-    for place, point in enumerate(each for each in everything if math.isnan(each.drift)):
+    for place, point in enumerate(each for each in everything if math.isnan(each.error)):
         label = None if place else "unmeasured"
         axes.axvline(point.bytes, color=UNMEASURED, linestyle=":", linewidth=1, label=label)
     for text, y in (("0", zero), ("∞", infinite)):
@@ -100,8 +102,8 @@ def _size_axis(axes: Axes, sizes: Sequence[int]) -> None:
 
 def _worth_listing(points: Sequence[Point], anyway: Sequence[Point]) -> list[Point]:
     """Return the plans that no other beats and those wanted anyway, each once, smallest first."""
-    best = frontier_of(point for point in points if not math.isnan(point.drift))
-    distinct = {(point.bytes, str(point.drift)): point for point in (*best, *anyway)}
+    best = frontier_of(point for point in points if not math.isnan(point.error))
+    distinct = {(point.bytes, str(point.error)): point for point in (*best, *anyway)}
     return sorted(distinct.values(), key=lambda point: point.bytes)
 
 
@@ -110,6 +112,6 @@ def _list_plans(figure: Plot, points: Sequence[Point], current: Plan) -> None:
         y = 1 - _LINE * (line + 3) / figure.get_figheight()
         colour = _IN_FORCE if point.plan == current else GREY
         write(figure, _PLOT_SHARE + 0.09, y, format_bytes(point.bytes), ha="right", color=colour)
-        write(figure, _PLOT_SHARE + 0.105, y, format_drift(point.drift), color=colour)
+        write(figure, _PLOT_SHARE + 0.105, y, format_drift(point.error), color=colour)
         label = point.label or "refined" * is_refined(point.plan)
         write(figure, 0.995, y, label, ha="right", color=colour)

@@ -80,9 +80,11 @@ def draw_memory(figure: Canvas, result: Result) -> Canvas:
     return figure
 
 
-def sensitivity_figure(drifts: Mapping[tuple[str, str], float], paths: list[str]) -> Plot:
+def sensitivity_figure(
+    drifts: Mapping[tuple[str, str], float], paths: list[str], title: str = "Output drift"
+) -> Plot:
     """A heat map, blank where a format has no effect. Misfits and the unmeasured are marked."""
-    titled(figure := Plot(), "Output drift if one layer alone had a format")
+    titled(figure := Plot(), f"{title} if one layer alone had a format")
     axes = figure.subplots(gridspec_kw={**MARGINS, "left": 0.17, "right": 0.95, "top": 0.84})
     names = list(dict.fromkeys(name for _, name in drifts))
     table = np.array([[drifts[path, name] for path in paths] for name in names], ndmin=2)

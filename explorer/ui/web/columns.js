@@ -99,7 +99,7 @@ const COLUMNS = [
     need: 8,
     combine: together,
     isError: true,
-    hint: "Sensitivity: the output's drift if only this had that format. Choose the format in the heat map",
+    hint: "Sensitivity: the output's error if only this had that format. Choose the format in the heat map",
     isWanted: (store) => Boolean(store.probed),
   },
 ];
@@ -139,11 +139,12 @@ export function fittingColumns(store, room, forNames, sorted) {
 export function figureOf(store, column, members, layer) {
   if (!members.length || column.isDue?.(store)) return { text: "", tone: "quiet" };
   const values = members.map(store.column(column.name));
-  const value = column.combine(values);
+  const combine = (each) => column.combine(each, store.measure);
+  const value = combine(values);
   if (!column.isError)
     return { value, text: column.text(value, layer), tone: column.tone?.(value) ?? toneOf(value) };
   const isUnmeasured = value < Infinity ? values.some(Number.isNaN) : Number.isNaN(value);
-  const text = formatErrors(values, column.combine);
+  const text = formatErrors(values, combine);
   return { value, text, tone: isUnmeasured ? "unmeasured" : toneOf(value) };
 }
 

@@ -23,6 +23,7 @@ const ENDINGS = {
   ".onnx": ".onnx",
   ".gguf": ".gguf",
   "-symbol.json": "-symbol.json",
+  "": "a folder",
   ".html": ".html report",
   ".json": ".json plan",
 };
@@ -77,6 +78,7 @@ function searchControls(store) {
     "Budget",
     Object.fromEntries(store.budgets.map((name) => [name, BUDGETS[name][0]])),
   );
+  kind.value = `max_${store.measure}`;
   const limit = html("input.pe-field.pe-limit", {
     type: "number",
     "aria-label": "Limit",
@@ -141,6 +143,7 @@ function exportControls(store) {
   const offered = { ...ENDINGS };
   if (!store.targets.some(({ name }) => name === "mxnet")) delete offered["-symbol.json"];
   if (!store.targets.some(({ name }) => name === "llama.cpp")) delete offered[".gguf"];
+  if (!store.targets.some(({ ending }) => ending === "")) delete offered[""];
   const name = html("input.pe-field.pe-grow", {
     "aria-label": "File name",
     value: `${store.name}-cast`,
@@ -163,6 +166,8 @@ function exportControls(store) {
     if (typed) name.value = stem.slice(0, -typed.length) + ending.value;
   });
   onTarget(store, (target) => {
+    const folder = ending.querySelector('option[value=""]');
+    if (folder) folder.disabled = target.ending !== "";
     if (!followName() && target.ending in offered) ending.value = target.ending;
   });
   const write = () => {

@@ -136,8 +136,8 @@ export function chooseFormat(store, anchor, members, field) {
     const known = store.get("sensitivity");
     const drifts = known[`${format} ${field}`] ?? (field !== "inputs" && known[format]);
     const errors = drifts && affected.map((place) => Number(drifts[place]));
-    const text = errors && formatErrors(errors, together, "≈ ");
-    const title = "The estimated drift from this alone, before any refining";
+    const text = errors && formatErrors(errors, (each) => together(each, store.measure), "≈ ");
+    const title = `The estimated ${store.errorName} from this alone, before any refining`;
     return text && html("span.pe-quiet", { title }, text);
   }
 

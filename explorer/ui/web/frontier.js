@@ -17,7 +17,7 @@ const CAPTION_LETTER = 5.5; // About the width of one.
 const REACH = 14; // How far from a point a click may be.
 
 function isSamePlan(a, b) {
-  return a.bytes === b.bytes && Number(a.drift) === Number(b.drift) && a.plan === b.plan;
+  return a.bytes === b.bytes && Number(a.error) === Number(b.error) && a.plan === b.plan;
 }
 
 // Returns the plans from the smallest. One that is both uniform and on the frontier counts once.
@@ -27,14 +27,14 @@ function knownPlans(store) {
   const listed = { ...sources, frontier: sources.frontier.filter((point) => !isUniform(point)) };
   return Object.keys(SOURCES)
     .flatMap((source) =>
-      listed[source].map((point) => ({ ...point, source, drift: Number(point.drift) })),
+      listed[source].map((point) => ({ ...point, source, error: Number(point.error) })),
     )
-    .sort((a, b) => a.bytes - b.bytes || a.drift - b.drift || 0);
+    .sort((a, b) => a.bytes - b.bytes || a.error - b.error || 0);
 }
 
-function describePlan(store, { source, bytes, drift, plan, refined, samples }) {
+function describePlan(store, { source, bytes, error, plan, refined, samples }) {
   const basis = refined ? [`Refined, ${measuredOn(store, samples)}`] : [];
-  return [SOURCES[source], `${formatBytes(bytes)}, drift ${formatDrift(drift)}`, plan, ...basis];
+  return [SOURCES[source], `${formatBytes(bytes)}, ${store.errorName} ${formatDrift(error)}`, plan, ...basis];
 }
 
 // A search's plans crowd around its budget. So the axis is logarithmic from the smallest size to
@@ -59,7 +59,7 @@ function sizeAxis(points, { left, right, bottom }) {
 
 // A logarithmic axis has no place for 0, infinity or the unmeasured, so each gets its own line.
 function driftAxis(points, box) {
-  const drifts = points.map((point) => point.drift);
+  const drifts = points.map((point) => point.error);
   const lines = new Map([[0, [box.bottom, "0"]]]);
   const beyond = [
     [NaN, "?", "pe-unknown"],
@@ -127,7 +127,7 @@ function frontierShapes(store, on, width, height) {
   const [y, grid] = driftAxis(points, box);
 
   function nearest(atX, atY) {
-    const distance = (point) => Math.hypot(x(point) - atX, y(point.drift) - atY);
+    const distance = (point) => Math.hypot(x(point) - atX, y(point.error) - atY);
     const near = points.filter((point) => distance(point) <= REACH);
     return near.sort((a, b) => distance(a) - distance(b))[0];
   }
@@ -140,16 +140,16 @@ function frontierShapes(store, on, width, height) {
   const choose = (...at) => nearest(...at) && on.apply(nearest(...at));
   const line = points
     .filter((point) => store.get("frontier").frontier.some((found) => isSamePlan(point, found)))
-    .map((point) => `${x(point)},${y(point.drift)}`);
+    .map((point) => `${x(point)},${y(point.error)}`);
   const area = pointerArea(
     { left: 0, right: width, top: 0, bottom: height },
     describe,
     choose,
     svg("polyline", { points: line.join(" "), class: "pe-curve" }),
-    points.map((each) => pointShapes(each, x(each), y(each.drift), x(each) > width - 60)),
-    pointLabels(points, (each) => [x(each), y(each.drift)], box),
+    points.map((each) => pointShapes(each, x(each), y(each.error), x(each) > width - 60)),
+    pointLabels(points, (each) => [x(each), y(each.error)], box),
   );
-  const isBare = points.every((point) => point.drift === 0);
+  const isBare = points.every((point) => point.error === 0);
   const invitation = caption(
     width / 2,
     height / 2 - 6,
@@ -176,7 +176,7 @@ function planLine(store, point, on) {
       ? marker(point.look)
       : html("span", point.source === "tried" ? "○" : "●"),
     html("span.pe-size", formatBytes(point.bytes)),
-    html(Number.isNaN(point.drift) ? "span.pe-unknown" : "span", formatDrift(point.drift)),
+    html(Number.isNaN(point.error) ? "span.pe-unknown" : "span", formatDrift(point.error)),
     html("span.pe-legend", point.label || point.formats.map(share), point.refined && refinedMark()),
   );
 }
@@ -209,11 +209,11 @@ export function frontier(store) {
     const points = knownPlans(store);
     replace(
       legend,
-      html("span.pe-grow", "Drift by size: click to apply"),
+      html("span.pe-grow", `${store.measure === "kl" ? "KL" : "Drift"} by size: click to apply`),
       html("span", "○ tried"),
       store.get("frontier").frontier.length > 0 && html("span", "● found"),
       points.some((point) => point.refined) && html("span", refinedMark(), "refined"),
-      points.some((point) => Number.isNaN(point.drift)) && html("span.pe-unknown", "? unmeasured"),
+      points.some((point) => Number.isNaN(point.error)) && html("span.pe-unknown", "? unmeasured"),
     );
     const focused = list.querySelector(":focus")?.dataset.key;
     const lines = points.map((point) => planLine(store, point, on));

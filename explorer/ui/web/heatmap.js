@@ -76,7 +76,7 @@ function heatShapes(store, width, height) {
       store.layers[place].path,
       drift === Infinity
         ? `does not fit ${name}`
-        : `drift ${formatDrift(drift)} if only this is ${name}`,
+        : `${store.errorName} ${formatDrift(drift)} if only this is ${name}`,
     ];
   };
   const choose = (x, y) => {
@@ -121,7 +121,7 @@ export function heatmap(store) {
     const drifts = Object.values(store.get("sensitivity")).flat();
     replace(
       scale,
-      `Output drift 1e${low}`,
+      `Output ${store.errorName} 1e${low}`,
       html("span.pe-ramp"),
       `1e${high}`,
       drifts.includes("Infinity") && html("span.pe-alarm", "▀ does not fit"),

@@ -10,6 +10,7 @@ import { changedSamples } from "./outputs.js";
 import { pickerForm } from "./picker.js";
 import { keptPlans } from "./plans.js";
 import { profile } from "./profile.js";
+import { promptBox } from "./prompt.js";
 import { notices, taskStatus } from "./status.js";
 import { createStore, initializeModel } from "./store.js";
 import { layerTable } from "./table.js";
@@ -50,7 +51,8 @@ function renderExplorer({ model, el }) {
   followSelection(store);
   const measured = taskStatus(store, ["measure"]);
   const verdict = [titleLine(store), verdictCards(store), findings(store), measured];
-  el.append(replace(root, pickerForm(store), notices(store, root), verdict, body, footer(store)));
+  const forms = [promptBox(store), footer(store)];
+  el.append(replace(root, pickerForm(store), notices(store, root), verdict, body, forms));
   store.watch("rerun", () => root.classList.toggle("pe-stale", store.isStale()));
   // Jupyter gives this class to a view that starts without a kernel, from a page's saved state.
   root.classList.toggle("pe-exported", el.classList.contains("jupyter-widgets-disconnected"));

@@ -65,7 +65,7 @@ export function formatErrors(values, combine, prefix = "") {
   return value ? `≥ ${formatDrift(value)}` : formatDrift(NaN);
 }
 
-// Of errors that are independent.
-export function together(values) {
-  return combined(values, Math.hypot);
+// Of sensitivities, which are independent. Divergences add up as they are, and drifts as squares.
+export function together(values, measure) {
+  return measure === "kl" ? total(values) : combined(values, Math.hypot);
 }

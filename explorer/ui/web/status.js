@@ -9,12 +9,13 @@ const AT_WORK = {
   sensitivity: "Estimating",
   search: "Searching",
   measure: "Measuring",
+  generate: "Generating",
   keep: "Keeping",
   export: "Exporting",
   load: "Loading",
 };
-const EVENTS = { refine: "refinement", measure: "measurement" };
-const CANCELLABLE = ["fix", "refine", "sensitivity", "search"];
+const EVENTS = { refine: "refinement", measure: "measurement", generate: "answer" };
+const CANCELLABLE = ["fix", "refine", "sensitivity", "search", "generate"];
 const TROUBLES = {
   busy: "The kernel is busy. Your click takes effect as soon as it is free.",
   silent: "The kernel has not answered. If it is not busy, it is gone: run the cells again.",
@@ -107,7 +108,7 @@ function outcomeLine(store, outcome, above) {
   const { job, message, tone, files, yes, runtime } = outcome;
   const text = html(".pe-grow");
   const actions = html(".pe-row", (yes ? answers : offers)(store, outcome));
-  const figures = runtime && runtimeFigures(runtime);
+  const figures = runtime ? runtimeFigures(runtime) : outcome.answers && bothTexts(outcome.answers);
   const attributes = { role: "status", "data-line": files[0] ?? job };
   const line = html(".pe-status", attributes, text, actions, figures);
   above.after(line);
@@ -129,6 +130,13 @@ function runtimeFigures({ machine, cards }) {
   const figure = ({ key, title, value, detail }) =>
     html("", { "data-figure": key }, html("span", title), html("b", value), html("span", detail));
   return html(".pe-runtime", html("span", `Measured in ${machine}`), cards.map(figure));
+}
+
+// What follows the place where they part is marked.
+function bothTexts({ shared, plan, reference }) {
+  const text = (title, rest) =>
+    html("", { "data-answer": title }, html("span", title), html("p", shared, rest && html("mark", rest)));
+  return html(".pe-texts", text("Reference", reference), text("This plan", plan));
 }
 
 function answers(store, { id, yes }) {

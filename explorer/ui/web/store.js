@@ -7,7 +7,7 @@ import { followSnapshot, redrawIfNotFound } from "./reload.js";
 const TRAITS =
   `plan pinned changed verdict figures sensitivity frontier kept own detail changes code
   rerun task outcomes size picker`.split(/\s+/);
-const CHANGES_OF_PLAN = ["set", "retarget", "apply", "restore", "undo", "reset"];
+const CHANGES_OF_PLAN = ["set", "retarget", "set_kv_cache", "apply", "restore", "undo", "reset"];
 const LOST = "A click was lost on its way. The widget shows what the kernel has.";
 
 let isRendered = false; // anywidget loads this module anew for each model.
@@ -32,6 +32,7 @@ export function createStore(model) {
   const store = {
     ...structure,
     everyLayer,
+    errorName: structure.measure === "kl" ? "KL" : "drift", // Of plans and of sensitivities.
     selected: new Set(), // Positions of layers, as in `matching`.
     matching: new Set(everyLayer), // Those that pass the filter.
     probed: null, // The format that the sensitivity column is for.
@@ -57,6 +58,11 @@ export function createStore(model) {
     target() {
       const { target } = unanswered("retarget").at(-1) ?? model.get("plan");
       return store.targets.find(({ name }) => name === target);
+    },
+
+    kvCache() {
+      const due = unanswered("set_kv_cache").at(-1);
+      return due ? due.value : model.get("plan").kv_cache;
     },
 
     // Whether a detail panel is of the run whose figures are shown.

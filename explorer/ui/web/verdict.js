@@ -2,6 +2,7 @@
 
 import { button, html, replace, replaceIfChanged } from "./dom.js";
 import { counted, formatDrift } from "./numbers.js";
+import { cacheControls } from "./prompt.js";
 import { measuredOn, refinedMark } from "./refined.js";
 import { filterLink, taskStatus } from "./status.js";
 import { targetControls } from "./target.js";
@@ -24,6 +25,7 @@ export function titleLine(store) {
     ".pe-title-line",
     html("b", { role: "heading", "aria-level": 3, title: store.name }, store.name),
     targetControls(store),
+    cacheControls(store),
     basis,
     refined,
     run,
@@ -42,11 +44,15 @@ export function verdictCards(store) {
     const figures = store.get("verdict").cards.filter((card) => !isOfTheRun(card));
     const cards = figures.map((card) => {
       let { title, value, detail, bad } = card;
-      const isEstimate = card.key === "drift" && estimate != null;
-      if (card.key === "drift" && store.isStale())
+      const isEstimate = card.key === store.measure && estimate != null;
+      if (card.key === store.measure && store.isStale())
         detail = error || store.trouble() === "gone" ? "of an earlier plan" : atWork;
       if (isEstimate)
-        [title, value, bad] = ["Estimated drift", `≈ ${formatDrift(Number(estimate))}`, false];
+        [title, value, bad] = [
+          `Estimated ${store.errorName}`,
+          `≈ ${formatDrift(Number(estimate))}`,
+          false,
+        ];
       const classes = `.pe-card.pe-card-${card.key}${bad ? ".pe-bad" : ""}${isEstimate ? ".pe-estimate" : ""}`;
       return html(classes, html("span", title), html("b", value), html("span", detail));
     });

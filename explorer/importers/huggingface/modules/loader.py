@@ -99,6 +99,11 @@ class _Loader:
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # They are reported below, with their names.
         )
+        if getattr(module, "is_quantized", False):
+            raise UnsupportedError(
+                f"{self._name} is quantised already, as its config.json says. Load the model that "
+                "it was made from."
+            )
         missing = {*report["missing_keys"], *self._unreported(module)}
         missing -= _drop_absent_poolers(module, missing)
         blank = [name for name in missing if "mask" in name.rpartition(".")[2]]

@@ -87,6 +87,20 @@ class Tokenizer:
         added = itertools.takewhile(bool, encoded["special_tokens_mask"])
         return [token for token, _ in zip(encoded["input_ids"], added, strict=False)]
 
+    @property
+    def is_present(self) -> bool:
+        with contextlib.suppress(ExplorerError):
+            return self._tokenizer is not None
+        return False
+
+    @property
+    def ends(self) -> list[int]:
+        return [token for token in [self._tokenizer.eos_token_id] if token is not None]
+
+    @property
+    def chats(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
     def padded(self, rows: Sequence[list[int]], length: int | None = None, /) -> Features:
         lengths = np.array(list(map(len, rows)))
         mask = np.arange(length or lengths.max()) < lengths[:, None]

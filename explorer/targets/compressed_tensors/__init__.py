@@ -1,0 +1,1 @@
+"""Folders in the compressed-tensors format, which transformers and vLLM load."""
