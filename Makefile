@@ -33,8 +33,9 @@ test-notebooks: .venv/.installed-dev
 	@if $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("torch"))'; then \
 		$(BIN)/python $(NBVAL) notebooks; \
 	else \
-		echo 'notebooks/t5.ipynb skipped: run `make .venv/.installed-torch` for the torch extra.'; \
-		test -z "$$CI" && $(BIN)/python $(NBVAL) notebooks --ignore notebooks/t5.ipynb; \
+		echo 'The notebooks t5 and language skipped: run `make .venv/.installed-torch` for the torch extra.'; \
+		test -z "$$CI" && $(BIN)/python $(NBVAL) notebooks \
+			--ignore notebooks/t5.ipynb --ignore notebooks/language.ipynb; \
 	fi
 
 # The tests that take a device, on a real GPU if one answers, and else under emulation.

@@ -110,10 +110,9 @@ def compare(recipes, folder):
         print(
             f"| {recipe} | {size / 1e6:.1f} | {unseen.run(ex.plan).kl_divergence:.3g} "
             f"| {kl[0]:.3g} | {kl[1]:.3g} | {kl[0] / kl[1]:.2f} | {other[0] / other[1]:.2f} "
-            f"| {speeds} |\n{ex.plan}",
+            f"| {speeds} |",
             flush=True,
         )
-    return locals()
 
 
 def main():

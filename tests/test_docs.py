@@ -160,11 +160,35 @@ def targets_md():
 
 
 @pytest.fixture
-def llama_cpp_md(torch):
-    model = language_models.random_model("llama", tie_word_embeddings=True)
+def smollm(torch):
+    model = language_models.random_model("llama", tie_word_embeddings=True, intermediate_size=256)
     language_models.saved("HuggingFaceTB/SmolLM2-135M-Instruct", model, "smollm")
     Path("unseen.txt").write_text(language_models.TEXT)
     Path("seen.txt").write_text("\n".join(f"{n}: {language_models.HARD}" for n in range(16)))
+
+
+@pytest.fixture
+def language_models_md(smollm):
+    yield (found := {})
+    assert found["made"].text != found["made"].reference_text
+
+
+@pytest.fixture
+def compressed_tensors_md(smollm):
+    yield {}
+    assert "quantization_config" in json.loads(Path("smol-int4/config.json").read_text())
+
+
+@pytest.fixture
+def guides_language_model_md(smollm):
+    yield (found := {})
+    assert found["found"].met
+    assert found["found"].result.kl_divergence < found["plain"].kl_divergence
+    assert Path("smol.gguf").stat().st_size <= 1.03 * found["plain"].memory.parameters
+
+
+@pytest.fixture
+def llama_cpp_md(smollm):
     yield (found := {})
     assert found["theirs"].run().drift == pytest.approx(found["ex"].run().drift)
 

@@ -119,6 +119,11 @@ class Choices:
         effective = self._operands.effective
         return self.base.updated({p: effective(p, precision) for g in groups for p in g.layers})
 
+    def offered(self, name: str) -> list[str]:
+        """Return the layers that may get a format, by its name among the sensitivities."""
+        groups = (g for g in self.groups if any(name in option.names for option in g.options))
+        return [path for group in groups for path in group.layers]
+
     def least_bytes_with(self, narrow: Precision) -> float:
         """Return the size with a format for the weights in float16 layers, where they may be."""
         plan, options = (

@@ -28,6 +28,10 @@ class Preparer:
         self._refiner, self._cancelled, self._report = refiner, cancelled, report
         self._fits: list[Fit] = []  # The refiner remembers just those that something holds.
 
+    @property
+    def refines(self) -> bool:
+        return self._refiner is not None
+
     def __call__(self, plan: Plan) -> Plan:
         return self._calibrator.calibrated(self._unfitted(plan), self._cancelled, self._progress)
 

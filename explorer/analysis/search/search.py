@@ -174,7 +174,10 @@ class Search:
         target = self._choices.base.target
         probing = self._evaluator.probing(self._objective, self._split.ranking, target)
         base = without_ranges(probing.base, self._choices.base.calibration.percentile)
-        plans = [base.set("*", each) for each in self._formats.values()]
+        plans = [
+            base.updated(dict.fromkeys(self._choices.offered(name), each))
+            for name, each in self._formats.items()
+        ]
         errors = estimates(
             probing,
             self._formats,
@@ -197,6 +200,8 @@ class Search:
         best, result, uniform, shown = trials.run(plan), trials.results(plan)[0], [], set()
         for name, change in self._formats.items():
             each, is_allowed = choices.uniform(change)
+            if self._prepared.refines and not (is_allowed or change.weights is None):
+                continue  # It would take fits of its own, for a plan that cannot be chosen.
             if each in trials.tried or trials.runs < _MOST_RUNS:
                 shown |= set() if is_allowed else {each}
                 uniform.append(replace(trials.run(each).point, label=name))
