@@ -60,6 +60,7 @@ CUSTOM = Look("#a09a55", _star(8, 45, 0.45))
 def look_of(fmt: Format) -> Look:
     """Return a format's colour and marker. One element looks alike under any scales."""
     name = preset_of(fmt).name if isinstance(fmt, QuantFormat) else fmt.name
+    name = fmt.element.name if isinstance(fmt, QuantFormat) and fmt.super_block else name
     look = _LOOKS.get(re.sub(r"^u|_(absmax|dynamic|ceil)$", "", name), CUSTOM)
     return _unsigned(look) if isinstance(fmt, QuantFormat) and fmt.has_zero_point else look
 

@@ -11,6 +11,7 @@ from explorer.analysis.result import Result
 from explorer.analysis.search.budget import is_measured
 from explorer.analysis.search.result import Point
 from explorer.formats.floats import FORMATS
+from explorer.formats.gguf_types import GGUF_TYPES
 from explorer.formats.kv_cache import CACHE_FORMATS
 from explorer.formats.presets import PRESETS
 from explorer.graph.graph import Graph
@@ -45,7 +46,8 @@ def structure(backend: Backend, reference: Result) -> State:
     graph = backend.model.graph
     paths, operands = list(reference.layers), operands_of(graph)
     blocks = repeated_blocks(paths)
-    formats: list[Format] = [*FORMATS, *PRESETS.values()]
+    with_gguf = TARGETS["llama.cpp"].takes(graph)
+    formats: list[Format] = [*FORMATS, *PRESETS.values(), *list(GGUF_TYPES.values()) * with_gguf]
     looks = {fmt.name: look_of(fmt) for fmt in formats}
     encoder = backend.model.vocabulary.encoder
     prompted = takes_prompts(backend.evaluator) and encoder is not None and encoder.is_present
@@ -74,7 +76,7 @@ def structure(backend: Backend, reference: Result) -> State:
         "sections": tree.sections_of(paths),
         "dtypes": [fmt.name for fmt in FORMATS],
         "pairs": format_families.PAIRS,
-        "families": format_families.families(with_gguf=TARGETS["llama.cpp"].takes(graph)),
+        "families": format_families.families(with_gguf=with_gguf),
         "groups": format_families.usual_groups(),
         "looks": {name: look._asdict() for name, look in (*looks.items(), ("custom", CUSTOM))},
         "budgets": ["max_drift", *(k for k, v in budgets.items() if v is not None), "max_bytes"],

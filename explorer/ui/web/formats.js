@@ -22,6 +22,7 @@ export function marker(look) {
 }
 
 export function shortName(format) {
+  if (/^i?q\d_\w+$/.test(format)) return format; // GGUF's types are known by these names.
   return format
     .replace("float8_e4m3fn_dynamic", "fp8_dynamic")
     .replace(/float8_(e\dm\d)(fn)?/g, "fp8 $1")
