@@ -1,9 +1,9 @@
 """How memory and time grow with the model, the toggles, the batches and the layers.
 
-    python benchmarks/scale.py [weights] [toggles] [batches] [layers] [cache]
+    python benchmarks/scale.py [weights] [billion] [toggles] [batches] [layers] [cache]
 
 Each figure comes from a process of its own, so that its peak is its own. Times are CPU times.
-`weights` and `toggles` need the torch extra, and download SmolLM2. Linux only.
+The first three need the torch extra, and download SmolLM2. Linux only.
 """
 
 import argparse
@@ -146,6 +146,48 @@ def weights(folder: Path) -> None:
         )
 
 
+def save_billion(folder: Path) -> None:
+    """A random Llama of 1.07 billion parameters, with SmolLM2's tokenizer."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64}
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(SMOLLM2, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    values = torch.randn(2**20 + 1).bfloat16() / 50  # Repeated, since drawing them all is slow.
+    for shift, weight in enumerate(model.parameters()):
+        own = values.roll(shift).repeat(weight.numel() // len(values) + 1)[: weight.numel()]
+        weight.data.copy_(own.view_as(weight) + (weight.ndim == 1))
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+
+
+def billion_peaks(folder: Path) -> dict[str, int]:
+    os.environ["EXPLORER_CACHE"] = str(folder / "cache")
+    ids, peaks = np.random.default_rng(0).integers(1000, 20000, (1, 64)), {}
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    ex = explorer.load(folder, inputs=feeds, target="llama.cpp", device="cpu", cache_bytes=0)
+    peaks["loading"] = memory("VmHWM")
+    ex.set("*", "q4_0")
+    for name, work in (("running", ex.run), ("exporting", lambda: ex.export(folder / "m.gguf"))):
+        reset_peak()
+        work()
+        peaks[name] = memory("VmHWM")
+    return peaks
+
+
+def billion(folder: Path) -> None:
+    apart(save_billion, folder)
+    size = (folder / "model.safetensors").stat().st_size
+    print(
+        f"A Llama of {size // MB} MB in q4_0, without a cache: the process's peaks, over that size"
+    )
+    print("  " + "  ".join(f"{k} {x / size:.2f}" for k, x in apart(billion_peaks, folder).items()))
+
+
 def toggled(folder: Path) -> list[int]:
     """Each peak is that of its own 50 toggles."""
     ex, interpreter = load_smollm2(folder, SMOLLM2, 500 * MB, (1, 8))
@@ -244,7 +286,7 @@ def cache(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (weights, toggles, batches, layers, cache)}
+    parts = {each.__name__: each for each in (weights, billion, toggles, batches, layers, cache)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     chosen = parser.parse_args().parts or parts

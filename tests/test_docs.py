@@ -170,7 +170,8 @@ def smollm(torch):
 @pytest.fixture
 def language_models_md(smollm):
     yield (found := {})
-    assert found["made"].text != found["made"].reference_text
+    assert len(found["made"].reference_tokens) == 32
+    assert found["ex"].run().kl_divergence > 0
 
 
 @pytest.fixture

@@ -128,7 +128,7 @@ def export_paths(path: PathLike, target: str | None) -> list[PathLike]:
     return [each.path for each in _destinations(path, target, False, ())]
 
 
-def occupants(model: Model, path: PathLike, target: str | None) -> list[str]:
+def occupants(model: Model, path: PathLike, target: str | None = None) -> list[str]:
     """Say what the export, report or plan that ``path`` names would replace: a sentence a file.
 
     It raises for what even ``overwrite`` would not allow.

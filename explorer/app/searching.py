@@ -20,7 +20,6 @@ from explorer.analysis.sensitivity.sensitivity import Formats, named_formats
 from explorer.errors import InputError, PlanError, listing
 from explorer.formats.floats import FLOAT32, FLOAT64
 from explorer.graph.graph import Graph
-from explorer.graph.operands import operands_of
 from explorer.plan.plan import Plan, with_target
 from explorer.plan.precision import Precision, changed, keeps_dtype
 from explorer.runtime.worker import Cancel
@@ -153,7 +152,7 @@ def _choices(
 
     widest, fused = None, target.fused_layers(graph) if target else ()
     if target and target.has_one_dtype:
-        pinned, widest = _keeping_dtypes(graph, plan, pinned, formats, target)
+        plan, pinned, widest = _keeping_dtypes(graph, plan, pinned, formats, target)
 
     def offered(path: str, precision: Precision) -> bool:
         is_slow = target and is_default and not target.is_quick(graph, path, precision)
@@ -172,21 +171,16 @@ def _choices(
 
 def _keeping_dtypes(
     graph: Graph, plan: Plan, pinned: frozenset[str], formats: Formats, target: Target
-) -> tuple[frozenset[str], Precision | None]:
-    """Return the layers that cannot be narrowed beside the pinned ones, and the others' dtype."""
+) -> tuple[Plan, frozenset[str], Precision | None]:
+    """Return the plan to start from, the layers that stay so, and the others' dtype."""
     if dtypes := [name for name, each in formats.items() if not keeps_dtype(each)]:
         raise PlanError(
             f"The target {target.name!r} has one dtype for the whole model, so a search cannot "
             f'choose {dtypes[0]} by layer. Give it to all layers first, with ex.set("*", ...).'
         )
-    weighted = operands_of(graph).weighted
-    free = [
-        path
-        for path in plan
-        if path in weighted
-        and path not in pinned
-        and not all(target.objection(graph, path, each) for each in formats.values())
-    ]
-    if reasons := target.conflicts(graph, Plan({path: plan[path].dtype for path in plan})):
+    plain = {path: plan[path].dtype for path in plan}
+    if reasons := target.conflicts(graph, Plan(plain)):
         raise target.refusal(reasons)
-    return frozenset(plan).difference(free), Precision(plan[free[0]].dtype) if free else None
+    start = plan.updated(Plan({p: plain[p] for p in plan if p not in pinned}, upcasts=plan.upcasts))
+    free = [path for path in target.narrowable(graph) if path not in pinned]
+    return start, frozenset(plan).difference(free), Precision(plain[free[0]]) if free else None

@@ -39,16 +39,15 @@ def best_candidate(
         return Candidate(used, how, weight, difference)
 
     plain = nearest(problem.use.weight, problem.weight, layout) if layout else None
-    candidates, used = [candidate((), UNSCALED, plain)], tuple[str, ...]()
+    tried = [(used := tuple[str, ...](), UNSCALED, plain)]
     if scaling is not UNSCALED:
         used, is_same = (BALANCE,), layout is None or scaling.factors is None
-        candidates.append(
-            candidate(used, scaling, plain if is_same else _balanced(problem, layout, scaling))
-        )
+        tried.append((used, scaling, plain if is_same else _balanced(problem, layout, scaling)))
     corrects = BIAS in methods and layout is not None
     if layout and ROUNDING in methods and problem.inputs.upper is not None:
         weight = compensated(problem, layout, scaling, centred=corrects)
-        candidates.append(candidate((*used, ROUNDING), scaling, weight))
+        tried.append(((*used, ROUNDING), scaling, weight))
+    candidates = [candidate(*each) for each in tried]  # Last, since each is a copy in float32.
     if corrects:
         candidates += [with_corrected_bias(problem, each) for each in candidates]
     errors = {each: problem.row_errors(each, inputs) for each in candidates}

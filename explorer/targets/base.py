@@ -146,6 +146,10 @@ class Target(abc.ABC):
         """Return the layers whose formats it could hold one by one, but not together."""
         return {}
 
+    def narrowable(self, graph: Graph) -> Sequence[str]:
+        """Return the layers in which its runtime has any narrow format at all."""
+        return list(graph.layers)
+
     def fused_layers(self, graph: Graph) -> Sequence[Sequence[str]]:
         """Return the sets of layers that its runtime joins, which so need the same formats."""
         return ()

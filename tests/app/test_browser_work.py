@@ -99,8 +99,8 @@ def export_and_download(widget, folder):
     assert exported.read_text() == "mine"
     widget.press("Replace")
     expect(line(widget, "m.safetensors")).to_have_attribute("data-tone", "good")
-    submit(widget, "File name", "m.gguf")
-    expect(line(widget, "export")).to_contain_text("Cannot tell a format from 'm.gguf'")
+    submit(widget, "File name", "m.tflite")
+    expect(line(widget, "export")).to_contain_text("Cannot tell a format from 'm.tflite'")
     for name, written in (("m.HTML", "report"), ("m.json", "plan")):
         submit(widget, "File name", name)
         expect(line(widget, name)).to_contain_text(f"Wrote the {written} to {name}.")

@@ -29,12 +29,12 @@ def test_plan_with_another_percentile_is_another_plan(ex, view, tmp_path):
     assert not view.kept["widest"]["current"]
     assert view.outcomes[str(path)]["earlier"]
     (clipped,) = current_points(view)
-    assert clipped["drift"] == ex.run().drift != widest["drift"]
+    assert clipped["error"] == ex.run().drift != widest["error"]
     assert run_job(ex, "keep", name="widest")["keep"]["tone"] == "question"
 
     click(view, "apply", key=widest["key"])
     ex.wait()
-    assert ex.run().drift == widest["drift"]
+    assert ex.run().drift == widest["error"]
     assert view.kept["widest"]["current"]
     assert not view.outcomes[str(path)]["earlier"]
 

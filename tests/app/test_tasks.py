@@ -74,7 +74,7 @@ def test_search_keeps_pins_applies_its_plan_and_a_point_restores_a_try(ex):
     assert card(view, "parameters")["value"] in view.outcomes["search"]["message"]
     assert [point["label"] for point in view.frontier["uniform"]] == ["float16", "int8"]
     (current,) = (point for point in view.frontier["frontier"] if point["current"])
-    assert (current["bytes"], current["drift"]) == (result.memory.parameters, result.drift)
+    assert (current["bytes"], current["error"]) == (result.memory.parameters, result.drift)
 
     points = [point for points in view.frontier.values() for point in points]
     click(

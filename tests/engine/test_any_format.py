@@ -130,6 +130,7 @@ CHANGES = {
     "scale": SCALES,
     "resizable": st.just(True),
     "per_token": st.just(False),
+    "super_block": st.just(0),  # Only GGUF's own types have one.
 }
 
 

@@ -191,6 +191,7 @@ def test_can_hold_foretells_each_export(ex, export, precision):
             "onnxruntime": as_onnx and works(in_runtime, as_onnx, {"data": X}, error=Exception),
             "mxnet": works(export, ex, "m-symbol.json"),
             "llama.cpp": works(export, ex, "m.gguf"),
+            "compressed-tensors": works(setattr, ex, "target", "compressed-tensors") is None,
         }
         foretold = {
             n: not t.objection(ex._model.graph, layer, precision) for n, t in TARGETS.items()

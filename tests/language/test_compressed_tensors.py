@@ -81,9 +81,16 @@ def test_a_search_keeps_the_dtype_and_the_fused_layers_together(torch, tmp_path,
         assert len(names & {"q_proj", "k_proj", "v_proj"}) in (0, 3)
         assert len(names & {"gate_proj", "up_proj"}) in (0, 2)
     ex = models.load(source, target=TARGET)
-    ex.set("*_proj", "int4")
+    ex.set("*", "int4")
+    assert ex.search(max_bytes=8e5).met
+    ex.plan = {"*_proj": "int4"}
     result = ex.run()
-    ex.export(folder)
+    assert (
+        main(
+            f"export {source} --inputs {texts} --target {TARGET} --weights int4 -o {folder}".split()
+        )
+        == 0
+    )
     assert drift_of(loaded_logits(folder), result.outputs["logits"]) < result.drift / 5
 
 

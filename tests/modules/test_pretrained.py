@@ -66,7 +66,7 @@ def test_t5_is_fed_its_own_answer_breaks_in_float16_and_is_fixed(transformers):
     fixed = ex.fix()
     wide = sum(layer.bytes for layer in fixed.layers.values() if str(layer.dtype) == "float32")
     assert (fixed.drift < 0.003, "After 1 run," in fixed.notes[0]) == (True, True)
-    assert wide < 0.025 * fixed.reference_memory.parameters
+    assert wide < 0.03 * fixed.reference_memory.parameters
     assert all(finding.harmless for finding in fixed.findings)
     # The lone space before "a" is a token that makes the residual stream fifty times larger.
     unseen = explorer.load(

@@ -21,6 +21,7 @@ from explorer.app.terminal.wording import reworded
 from explorer.errors import ExplorerError, InputError
 from explorer.gluon.mxnet.writer import SUFFIX
 from explorer.plan.plan import PLAN_FILE, Plan, with_target
+from explorer.plan.precision import Precision
 from explorer.quiet import stdout_to
 from explorer.storage.destinations import Destination
 from explorer.storage.files import PathLike, as_path
@@ -269,7 +270,9 @@ def _loaded(given: argparse.Namespace, budget: Budget | None) -> Explorer:
     if plan is not None:
         ex.plan = with_target(plan, given.aim)
     if given.weights or given.activations:
-        ex.set("*", weights=given.weights, inputs=given.activations)
+        change, graph = Precision(None, given.weights, given.activations), ex._session.model.graph
+        layers = TARGETS[ex.target].narrowable(graph) if ex.target else ex.layers
+        ex._session.editor.change(lambda now: now.updated(dict.fromkeys(layers, change)))
     if given.kv_cache:
         ex.kv_cache = given.kv_cache
     if budget is not None:

@@ -91,6 +91,9 @@ class CompressedTensors(Target):
         }
         return {reason: layers for reason, layers in found.items() if layers}
 
+    def narrowable(self, graph: Graph) -> Sequence[str]:
+        return list(_linears(graph))
+
     def fused_layers(self, graph: Graph) -> Sequence[Sequence[str]]:
         linears = _linears(graph)
         sets = (
