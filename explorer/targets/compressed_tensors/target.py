@@ -57,6 +57,8 @@ class CompressedTensors(Target):
         return None if dtype in (FLOAT32, FLOAT16, BFLOAT16) else dtype.name
 
     def objection(self, graph: Graph, layer: str, precision: Precision) -> str | None:
+        if not self.takes(graph):
+            return "this model's operators"
         effective = operands_of(graph).effective(layer, precision)
         weights, inputs = effective.weights, effective.inputs
         if reason := self.dtype_objection(precision.dtype):
