@@ -91,3 +91,14 @@ def test_it_is_part_of_the_plan(ex, tmp_path):
     assert any("cannot run a q4_0 KV cache" in note for note in ex.run().notes)
     with pytest.raises(ExplorerError, match=r"cannot be 'nvfp4'.*q8_0"):
         ex.kv_cache = "nvfp4"
+
+
+def test_an_overflow_in_the_cache_is_laid_to_it(torch):
+    module = models.random_model("llama")
+    module.model.layers[0].self_attn.k_proj.weight.data *= 1e5
+    module.model.layers[0].self_attn.q_proj.weight.data *= 1e-5
+    ex = explorer.load(module, inputs={"input_ids": np.arange(5, 14)[None]}, device="cpu")
+    ex.kv_cache = "float16"
+    assert "float16 KV cache" in ex.run().findings[0].message
+    ex.kv_cache = "bfloat16"
+    assert not ex.run().findings

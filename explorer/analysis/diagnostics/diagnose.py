@@ -91,6 +91,9 @@ class Diagnostics:
             clips,
             reference_dtype=self._reference_dtype,
             from_pytorch=self._from_pytorch,
+            half_cached={i for i, step in enumerate(program.compiled.steps) if step.cached}
+            if program.plan.kv_cache == "float16"
+            else (),
         )
         overflows: Counter[str | None] = Counter()
         for each in violations.all:

@@ -1,7 +1,7 @@
 """Saying in one sentence where values left a format's range, and what to do about it."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from explorer.analysis.diagnostics.clipping import Clip
@@ -21,6 +21,10 @@ _KINDS = {
     Fault.GUARD: "underflow",
     Fault.TOO_SMALL: "underflow",
 }
+_FROM_CACHE = (
+    "reads keys or values from a float16 KV cache, and gives NaN or infinities where the reference "
+    "has none: they may be beyond its range, so give the cache bfloat16 or q8_0"
+)
 _EAGER = "; eager PyTorch may upcast inside this layer, but an exported graph will not"
 
 
@@ -42,8 +46,12 @@ def findings_of(
     *,
     reference_dtype: FloatFormat,
     from_pytorch: bool,
+    half_cached: Collection[int],
 ) -> list[Finding]:
-    """Return the harmful causes in order of execution, then clipping, then the harmless."""
+    """Return the harmful causes in order of execution, then clipping, then the harmless.
+
+    ``half_cached`` has the nodes that read a KV cache in float16.
+    """
     groups: dict[object, list[RangeViolation]] = {}
     for each, harmless in verdicts.items():
         is_constant = each.fault in (Fault.MASK, Fault.GUARD, Fault.SATURATED)
@@ -66,6 +74,8 @@ def findings_of(
         remedy = _remedy(first)
         remedy = remedy if reference_dtype.holds(remedy) else reference_dtype
         message = f"{subject} {_predicate(graph, first, harmless, remedy)}{remark}."
+        if first.location.node in half_cached and first.fault in (Fault.NAN, Fault.INFINITE):
+            message = f"{subject} {_FROM_CACHE}."
         count = sum(each.count for each in group)
         kind = _KINDS[first.fault]
         findings.append(Finding(kind, layer, message, count, harmless, tuple(others), first))
