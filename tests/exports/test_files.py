@@ -183,12 +183,13 @@ def test_can_hold_foretells_each_export(ex, export, precision):
             return False
 
     for layer in ex.layers:
-        ex.plan = {layer: precision}
-        as_onnx = works(export, ex)
+        ex.plan, ex.target = {layer: precision}, "onnxruntime"
+        for_runtime, ex.target = works(export, ex, "runtime.onnx"), None
         found = {
             "safetensors": works(export, ex, "m.safetensors"),
-            "onnx": as_onnx,
-            "onnxruntime": as_onnx and works(in_runtime, as_onnx, {"data": X}, error=Exception),
+            "onnx": works(export, ex),
+            "onnxruntime": for_runtime
+            and works(in_runtime, for_runtime, {"data": X}, error=Exception),
             "mxnet": works(export, ex, "m-symbol.json"),
             "llama.cpp": works(export, ex, "m.gguf"),
             "compressed-tensors": works(setattr, ex, "target", "compressed-tensors") is None,
