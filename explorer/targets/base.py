@@ -19,6 +19,7 @@ from explorer.plan.plan import Plan
 from explorer.plan.precision import Precision
 from explorer.runtime.batch_pass import Shapes
 from explorer.runtime.compiled_plan import CompiledPlan
+from explorer.runtime.fusion import computed_in
 from explorer.storage.destinations import Destination
 from explorer.targets.measurement import Runtime
 
@@ -131,7 +132,7 @@ class Target(abc.ABC):
             return "this model's operators"
         found = (
             self.operand_objection(node, fmt, is_weight=is_weight)
-            for node, fmt, is_weight in _quantized_operands(graph, layer, precision)
+            for node, fmt, is_weight in _quantized_operands(graph, layer, precision, self.name)
         )
         return self.dtype_objection(precision.dtype) or next(filter(None, found), None)
 
@@ -181,12 +182,13 @@ def refusal(title: str, reasons: Reasons) -> UnsupportedError:
 
 
 def _quantized_operands(
-    graph: Graph, layer: str, precision: Precision
+    graph: Graph, layer: str, precision: Precision, target: str
 ) -> Iterator[tuple[Node, QuantFormat, bool]]:
     """Yield the formats that have an effect, each with its node and whether it is for weights."""
     weights, inputs, operands = precision.weights, precision.inputs, operands_of(graph)
+    dtype = computed_in(precision.dtype, target)
     for index in graph.layers[layer]:
-        if weights and weights.changes(precision.dtype) and layer in operands.weighted:
+        if weights and weights.changes(dtype) and layer in operands.weighted:
             yield graph.nodes[index], weights, True
-        if inputs and inputs.changes(precision.dtype) and index in operands.activations:
+        if inputs and inputs.changes(dtype) and index in operands.activations:
             yield graph.nodes[index], inputs, False
