@@ -71,7 +71,16 @@ class Target(abc.ABC):
     suffix: str  # Of the file that a user names. Empty for a folder.
     has_one_dtype = False  # For the whole model, so that a search keeps the dtypes in force.
     # What a search chooses among by default.
-    formats: tuple[str, ...] = ("float16", "int8", "int7_g128", "int6", "int5_g64", "int4", "int3")
+    formats: tuple[str, ...] = (
+        "float16",
+        "int8_g64",
+        "int8",
+        "int7_g128",
+        "int6",
+        "int5_g64",
+        "int4",
+        "int3",
+    )
     # For each format of KV cache that its runtime has, the option that chooses it there.
     cache_options: Mapping[str, str] = {}
 
