@@ -66,6 +66,7 @@ class Weights:
         key = name, layout, _SCALES
         if (found := compiled.fitted.get((name, layout)) or self.copies.get(key)) is None:
             found = nearest(name, self._graph.stored[name], layout, resident)
+            release(self._graph.stored[name])
             self.keep(key, found)
         return found
 
