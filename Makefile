@@ -29,11 +29,12 @@ test-cpu: .venv/.installed-dev
 	rm -rf .venv/conversions
 	$(BIN)/python $(PYTEST) tests
 
+# The language model's notebook takes minutes, so it is among `test-models`.
 test-notebooks: .venv/.installed-dev
 	@if $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("torch"))'; then \
-		$(BIN)/python $(NBVAL) notebooks; \
+		$(BIN)/python $(NBVAL) notebooks --ignore notebooks/language.ipynb; \
 	else \
-		echo 'The notebooks t5 and language skipped: run `make .venv/.installed-torch` for the torch extra.'; \
+		echo 'notebooks/t5.ipynb skipped: run `make .venv/.installed-torch` for the torch extra.'; \
 		test -z "$$CI" && $(BIN)/python $(NBVAL) notebooks \
 			--ignore notebooks/t5.ipynb --ignore notebooks/language.ipynb; \
 	fi
@@ -52,6 +53,7 @@ test-gpu: .venv/.installed-dev
 
 test-models: .venv/.installed-torch
 	$(BIN)/python -m pytest -m slow tests
+	$(BIN)/python $(NBVAL) notebooks/language.ipynb
 
 # Left out are the tests whose judges, onnx.reference and ONNX Runtime, fail in these versions, and
 # those of the page's layout and of packaging, which these versions have no part in.
