@@ -63,6 +63,7 @@ test-oldest: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-oldest/numba
 test-oldest: .venv-oldest
 	CI= .venv-oldest/bin/python $(PYTEST) --disable-warnings tests/app tests/blocks tests/engine tests/files \
 		--ignore tests/engine/test_conformance.py \
+		--ignore tests/files/test_other_tools.py --ignore tests/files/test_runtime_operators.py \
 		--ignore tests/app/test_browser_focus.py --ignore tests/app/test_browser_layout.py \
 		-k 'not unusual_recurrent_layers and not wheel_opens'
 

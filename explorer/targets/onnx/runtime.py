@@ -65,7 +65,9 @@ def running(files: Mapping[Path, Draft], batches: Sequence[Outputs]) -> Iterator
             facts.setdefault(each.get("model"), {}).update(each)
         general = facts.get(None, {})
         attempt.loads = 0 in facts
-        attempt.error = _gist(general.get("error", ""), next(iter(files))) or failure
+        attempt.error = failure
+        if "error" in general:
+            attempt.error = _gist(general["error"], next(iter(files))) or "it gave no reason"
         if can_feed and not attempt.error:
             machine = f"ONNX Runtime {general['version']} on {_processor()}"
             attempt.runtimes = [
