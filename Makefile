@@ -56,7 +56,7 @@ test-models: .venv/.installed-torch
 	$(BIN)/python $(NBVAL) notebooks/language.ipynb
 
 # Left out are the tests whose judges, onnx.reference and ONNX Runtime, fail in these versions, and
-# those of the page's layout and of packaging, which these versions have no part in.
+# those of the page's layout, of its forms and of packaging, which these versions have no part in.
 # Those that need PyTorch skip, even in CI.
 # Two versions of numba would overwrite each other's cache.
 test-oldest: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-oldest/numba
@@ -65,6 +65,8 @@ test-oldest: .venv-oldest
 		--ignore tests/engine/test_conformance.py \
 		--ignore tests/files/test_other_tools.py --ignore tests/files/test_runtime_operators.py \
 		--ignore tests/app/test_browser_focus.py --ignore tests/app/test_browser_layout.py \
+		--ignore tests/app/test_browser_refine.py --ignore tests/app/test_browser_target.py \
+		--ignore tests/app/test_browser_work.py \
 		-k 'not unusual_recurrent_layers and not wheel_opens'
 
 bench: .venv/.installed-torch

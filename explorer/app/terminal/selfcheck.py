@@ -51,7 +51,7 @@ def _run(given: argparse.Namespace) -> int:
         _demo(given.samples),
     ):
         for subject, detail, passed in checks:
-            print(f"{'ok' if passed else 'FAILED':<8}{subject:<34}{detail}", flush=True)
+            print(f"{'ok' if passed else 'FAILED':<8}{subject:<33} {detail}", flush=True)
             failures += not passed
     print(f"{failures} failed. Use device='cpu' here." if failures else "The devices agree.")
     return int(failures > 0)
@@ -124,7 +124,9 @@ def _demo(samples: int) -> Iterator[_Check]:
     images = read_npz(DATA / "digits.npz")["images"][:samples]
     both = [load(DATA / "digits.safetensors", inputs=images, device=d) for d in ("gpu", "cpu")]
     precisions = {str(fmt): Precision(fmt) for fmt in _DTYPES}
-    precisions |= {f"{f} weights and inputs": Precision(FLOAT32, f, f) for f in PRESETS}
+    for name, fmt in PRESETS.items():
+        weights = fmt.element.name if fmt.per_token else fmt
+        precisions[f"{name} weights and inputs"] = Precision(FLOAT32, weights, fmt)
     for subject, precision in precisions.items():
         for ex in both:
             ex.set("*", precision)
