@@ -40,3 +40,9 @@ def windows(model, *counts):
     halves = lines[: len(lines) // 2], lines[len(lines) // 2 :]
     ids = (tokenizer("\n\n".join(half), verbose=False).input_ids for half in halves)
     return [np.reshape(x[: n * WINDOW], (n, WINDOW)) for x, n in zip(ids, counts, strict=True)]
+
+
+def batches(ids):
+    return [
+        {"input_ids": x, "attention_mask": np.ones_like(x)} for x in np.split(ids, len(ids) // 2)
+    ]

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import SHARED, WINDOW, paragraphs, reviews
+from common import SHARED, WINDOW, batches, paragraphs, reviews
 
 import explorer
 from explorer.analysis.search.preparing import Preparer
@@ -76,12 +76,6 @@ class Peer:
 def tokens_a_second(file):
     said = run("llama-bench", "-m", file, "-p", 0, "-n", 64, "-t", 2, "-r", 5, "-o", "json")
     return max(json.loads(said)[0]["samples_ts"])
-
-
-def batches(ids):
-    return [
-        {"input_ids": x, "attention_mask": np.ones_like(x)} for x in np.split(ids, len(ids) // 2)
-    ]
 
 
 def keep_fits():

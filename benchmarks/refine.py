@@ -12,8 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-from common import SHARED, photos, reviews, windows
+from common import SHARED, batches, photos, reviews, windows
 
 import explorer
 
@@ -54,12 +53,6 @@ def smollm2():
     our_time = time.perf_counter() - started - refined.seconds
     row("SmolLM2, int4 linears: KL", nearest.kl_divergence, refined.kl_divergence, theirs)
     row("SmolLM2: seconds to fit and check", None, our_time, their_time)
-
-
-def batches(ids):
-    return [
-        {"input_ids": x, "attention_mask": np.ones_like(x)} for x in np.split(ids, len(ids) // 2)
-    ]
 
 
 def in_runtime(ex, calibration, cases, output=0):

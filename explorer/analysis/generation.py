@@ -168,10 +168,7 @@ def _prepared(
         ports = [port for port in traced_inputs(graph) if port.name not in (IDS, MASK)]
         given = {port.name: np.ones_like(prompt) for port in ports} | {_ENCODER_IDS: prompt}
         (batch,) = bind_batches([given], ports)
-        check_token_ids(
-            graph, [{**batch, IDS: (first := np.array([[start]])), MASK: first * 0 + 1}]
-        )
-        return translating(batch), first, ends
+        return translating(batch), np.array([[start]]), ends
     assert evaluator.next_tokens
     companions = functools.partial(_companions, evaluator)
     check_token_ids(graph, [{evaluator.next_tokens.input: prompt, **companions(prompt)}])

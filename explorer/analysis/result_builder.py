@@ -110,17 +110,15 @@ class ResultBuilder:
         )
 
     def _target_notes(self, plan: Plan) -> list[str]:
-        reasons: dict[str, list[str]] = {}
-        for path, precision in plan.items() if plan.target else ():
+        if not plan.target:
+            return []
+        target, reasons = target_named(plan.target), dict[str, list[str]]()
+        for path, precision in plan.items():
             if reason := self._objection(plan.target, path, precision):
                 reasons.setdefault(reason, []).append(path)
-        if plan.target:
-            conflicts = target_named(plan.target).conflicts(
-                self._engine.worker.executor.graph, plan
-            )
-            reasons |= {reason: list(paths) for reason, paths in conflicts.items()}
-        found = [f"{reason} ({listing(paths, 3)})" for reason, paths in reasons.items()]
-        if plan.target and not target_named(plan.target).takes_cache(plan.kv_cache):
+        conflicts = target.conflicts(self._engine.worker.executor.graph, plan)
+        found = [f"{why} ({listing(paths, 3)})" for why, paths in {**reasons, **conflicts}.items()]
+        if not target.takes_cache(plan.kv_cache):
             found.append(f"a {plan.kv_cache} KV cache")
         parts = "; ".join(found)
         return [

@@ -28,9 +28,7 @@ class Language(NamedTuple):
 
     input: str
     output: str
-    companions: Callable[
-        [np.ndarray], Batch
-    ]  # The inputs that go with some tokens, as a mask does.
+    companions: Callable[[np.ndarray], Batch]  # What goes with some tokens, as a mask does.
     fixed: Batch  # Those of an encoder.
 
 
@@ -56,7 +54,7 @@ class Decoder:
         tokens = np.tile(_TRIAL[: self._longest], (samples, 1))
         try:
             if self.uses_cache and tokens.shape[1] > 2:
-                whole = self._last(self._run(self._feeds(tokens), [self._logits])[self._logits])
+                whole = self._uncached(tokens)
                 *_, cached = (self.scores(tokens[:, :n]) for n in range(2, tokens.shape[1] + 1))
                 with np.errstate(invalid="ignore"):
                     errors = np.where(cached == whole, 0, abs(cached - whole))
@@ -70,11 +68,14 @@ class Decoder:
     def scores(self, tokens: np.ndarray) -> np.ndarray:
         """Return the scores that follow each sequence, which extends that of the call before."""
         if not self.uses_cache:
-            return self._last(self._run(self._feeds(tokens), [self._logits])[self._logits])
+            return self._uncached(tokens)
         with self._program.executor.device.reporting_shortage():
             for start in range(self._done, tokens.shape[1], _CHUNK):
                 logits = self._advance(tokens[:, start : start + _CHUNK])
         return self._last(logits)
+
+    def _uncached(self, tokens: np.ndarray) -> np.ndarray:
+        return self._last(self._run(self._feeds(tokens), [self._logits])[self._logits])
 
     def _advance(self, new: np.ndarray) -> Array:
         executor, steps = self._program.executor, self._steps

@@ -1,6 +1,5 @@
 """The files of an export's folder, which are known as ours by the digests that its weights list."""
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -60,8 +59,8 @@ def write(
         for scratch, content in zip(scratches, files.values(), strict=True):
             scratch.write_bytes(content)
     for stale in names.values():
-        with writing_errors(stale.path), contextlib.suppress(FileNotFoundError):
-            as_path(stale.path).unlink()
+        with writing_errors(stale.path):
+            as_path(stale.path).unlink(missing_ok=True)
     return used
 
 
