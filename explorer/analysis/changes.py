@@ -2,16 +2,19 @@
 
 import itertools
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from explorer.analysis.evaluator import Evaluator
+from explorer.devices.statistics import ScoreRows
 from explorer.errors import InputError
 from explorer.importers.data.preprocessing import Vocabulary
 from explorer.objectives.drift import Drift
 from explorer.objectives.output_kinds import Description, Kind
 from explorer.objectives.parts import Layout, drift_of
+from explorer.objectives.score_rows import parts_of, score_rows
 from explorer.plan.plan import Plan
 from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
@@ -69,6 +72,9 @@ class _Reducer:
 
     def __call__(self, outputs: Outputs) -> list[Change]:
         state, layout = outputs.state, self.drift.layouts(outputs)[self.output]
+        rows = score_rows(outputs, self.output, layout)
+        if rows and rows.top.ndim == 2 and len(rows.top) == samples_in(state.feeds):
+            return self._of_sequences(state, rows, layout, outputs.run.shape(self.output)[-1])
         y, reference = outputs.run[self.output], outputs.reference[self.output]
         if y.shape != reference.shape:  # A shape that depends on the data has changed.
             y = np.full(reference.shape, np.nan, np.result_type(reference, np.float32))
@@ -96,13 +102,41 @@ class _Reducer:
             )
             if nearest:
                 differs = nearest[0][sample][0] != nearest[1][sample][0]
-            if drift > 0:
-                ranked.append((differs, drift, sample))
-        changes = []
-        for differs, drift, sample in sorted(ranked, key=lambda r: (-r[0], -r[1]))[: self.count]:
-            after, before = [self._neighbour(state, *each[sample]) for each in nearest] or (
+            ranked.append((differs, drift))
+
+        def answers(sample: int) -> list[Answer]:
+            return [self._neighbour(state, *each[sample]) for each in nearest] or (
                 self._answers(*pair(sample), description, None if real is None else real[sample])
             )
+
+        return self._worst(state, ranked, answers)
+
+    def _of_sequences(
+        self, state: BatchState, rows: ScoreRows, layout: Layout, classes: int
+    ) -> list[Change]:
+        """Do the same for scores at each position, from what the device found of them."""
+        real = np.ones(rows.top.shape, bool) if layout.real is None else layout.real
+        own = [rows.of((sample, flags)) for sample, flags in enumerate(real)]
+        ranked = [
+            (bool((x.top != x.reference_top).any()), drift_of(parts_of(x.of(None), None)))
+            for x in own
+        ]
+
+        def answers(sample: int) -> list[Answer]:
+            return [self._names(x, classes) for x in (own[sample].top, own[sample].reference_top)]
+
+        return self._worst(state, ranked, answers)
+
+    def _worst(
+        self,
+        state: BatchState,
+        ranked: list[tuple[bool, float]],
+        answers: Callable[[int], list[Answer]],
+    ) -> list[Change]:
+        """``ranked`` says of each sample whether its answer differs, and its drift."""
+        moved, changes = [sample for sample, (_, drift) in enumerate(ranked) if drift > 0], []
+        for sample in sorted(moved, key=ranked.__getitem__, reverse=True)[: self.count]:
+            (differs, drift), (after, before) = ranked[sample], answers(sample)
             changes.append(
                 Change(
                     sample=self.starts[state.number] + sample,
@@ -117,6 +151,9 @@ class _Reducer:
             )
         return changes
 
+    def _names(self, tops: np.ndarray, classes: int) -> Answer:
+        return (self._tokens if classes > _FEWEST_TOKENS else self._classes)(tops.tolist())
+
     def _answers(
         self, y: np.ndarray, reference: np.ndarray, kind: Description, real: np.ndarray | None
     ) -> list[Answer]:
@@ -124,8 +161,7 @@ class _Reducer:
         if _has_classes(kind) and y.ndim == 1:
             return [self._best_class(scores, kind) for scores in both]
         if _has_classes(kind) and y.ndim == 2:
-            names = self._tokens if y.shape[kind.axis - 1] > _FEWEST_TOKENS else self._classes
-            return [names(_top(scores, kind).tolist()) for scores in both]
+            return [self._names(_top(scores, kind), y.shape[kind.axis - 1]) for scores in both]
         if _colour_axis(y) is not None:
             return [_picture(x, reference) for x in both]
         if _has_classes(kind) and y.ndim == 3:  # A class for each pixel.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache
 from explorer.runtime.engine import Engine
 from explorer.runtime.garbage import rare_full_collections
+from explorer.runtime.host_view import HostView
 from explorer.runtime.padding import find_padding
 from explorer.runtime.program import Program
 from explorer.runtime.replay import Replay
@@ -106,10 +108,8 @@ class Evaluator:
             original = settings.original
             of_original = functools.partial(reduce_original, self._reducer) if original else None
             run, totals = self._measure(reference, never, of_original)
-            self._reference_totals, self._expected = (
-                totals,
-                [totals.reference[p.name] for p in settings.outputs],
-            )
+            self._reference_totals = totals
+            self._judged_shapes = [totals.shapes[port.name] for port in settings.outputs]
             scores = [p for p in settings.outputs if p.name == totals.measured.get("kl_divergence")]
             self.divergence = Divergence(self.drift, scores[0]) if scores else None
             self.diagnostics = Diagnostics(
@@ -130,6 +130,7 @@ class Evaluator:
             self._builder = ResultBuilder(
                 engine,
                 sized.batches,
+                data.batches[0],
                 self.drift,
                 self.diagnostics,
                 totals,
@@ -184,7 +185,7 @@ class Evaluator:
     def has_samples(self) -> bool:
         """Whether inputs and outputs can be told apart by sample, and not just by batch."""
         count = samples_in(self.batches[0])
-        has_rows = count == 1 or any(y.shape[:1] == (count,) for y in self._expected)
+        has_rows = count == 1 or any(shape[:1] == (count,) for shape in self._judged_shapes)
         return has_rows and bool(self._axes.of) and self._axes.is_first
 
     @functools.cached_property
@@ -196,7 +197,7 @@ class Evaluator:
     def values_per_sample(self) -> int:
         """How many values a sample has in the smallest judged output."""
         count = samples_in(self.batches[0]) if self.has_samples else 1
-        return min(y.size for y in self._expected) // count
+        return min(map(math.prod, self._judged_shapes)) // count
 
     @property
     def answers_with_a_distribution(self) -> bool:
@@ -277,7 +278,7 @@ class Evaluator:
         def reducer(own: Outputs) -> Any:
             given = outputs(own.state.number)
             run = {n: np.asarray(given.get(n, y), y.dtype) for n, y in own.reference.items()}
-            return self.drift.reduce(replace(own, run=run))
+            return self.drift.reduce(replace(own, run=HostView(run)))
 
         totals = self.reduce(self.reference_plan, reducer, never)
         return self.drift.error(self.drift.combine(totals))

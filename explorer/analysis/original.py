@@ -4,7 +4,7 @@ No tensor inside it has a counterpart, so it is run once on each batch, and its 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +22,7 @@ from explorer.objectives.outputs import OutputReducer, OutputTotals
 from explorer.runtime.batch_pass import Batch, Shapes
 from explorer.runtime.compile import compile, reference_plan
 from explorer.runtime.executor import Executor
+from explorer.runtime.host_view import HostView
 from explorer.runtime.padding import find_padding
 from explorer.runtime.program import Program
 from explorer.runtime.runner import Outputs
@@ -88,7 +89,10 @@ class Original:
 def reduce_original(reducer: OutputReducer, outputs: Outputs) -> OutputTotals:
     """Return the original's own figures, from a run of the model that shows its shapes."""
     _check_shapes(outputs.source.graph, outputs.run, outputs.reference)
-    return reducer(replace(outputs, run=outputs.reference))
+    totals = reducer(replace(outputs, run=outputs.reference))
+    if outputs.state.number == 0:  # Even scores of tokens: no run of the model gives them again.
+        totals.outputs = dict(outputs.reference)
+    return totals
 
 
 def _check_ports(original: Graph, model: Graph) -> None:
@@ -104,12 +108,10 @@ def _check_ports(original: Graph, model: Graph) -> None:
             raise _another_model(f"its output {port.name!r} holds {'no ' * is_float}floats")
 
 
-def _check_shapes(
-    model: Graph, ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray]
-) -> None:
+def _check_shapes(model: Graph, ours: HostView, theirs: HostView) -> None:
     counts = any(node.op in _COUNTING for node in model.nodes)
     for port in model.outputs:
-        own, expected = ours[port.name].shape, theirs[port.name].shape
+        own, expected = ours.shape(port.name), theirs.shape(port.name)
         may_differ = counts or port.tensor in roles_of(model).ranked
         if len(own) != len(expected) or (own != expected and not may_differ):
             raise _another_model(

@@ -12,6 +12,7 @@ import numpy as np
 from explorer.analysis import layer_table
 from explorer.analysis.diagnostics.findings import Finding
 from explorer.analysis.diagnostics.layer_result import LayerResult
+from explorer.analysis.first_outputs import FirstOutputs
 from explorer.analysis.memory import Memory
 from explorer.objectives.samplewise import Losses
 from explorer.plan.plan import Plan
@@ -30,8 +31,6 @@ class Result:
     drift: float  # Of the worst float output, over all batches. NaN if it is unmeasured.
     output_drifts: Mapping[str, float]  # Of each output that it takes account of.
     unmeasured: tuple[str, ...]  # Layers that the plan changes, though no sample shows the effect.
-    outputs: dict[str, np.ndarray]  # For the first batch, with 16-bit values as float32.
-    reference: dict[str, np.ndarray]
     agreement: float | None  # How often the top class is the reference's; None without classes.
     accuracy: float | None  # None without labels.
     reference_accuracy: float | None
@@ -53,8 +52,19 @@ class Result:
     recomputed: int  # How many layers this run computed; the rest were cached.
     device: str  # The library and the hardware.
     _inference: Callable[[], Inference | None]
+    _outputs: FirstOutputs
+    _reference: FirstOutputs
     _drifts: Sequence[Losses]  # Of each batch.
     _labels: int  # How many the accuracy is of.
+
+    @property
+    def outputs(self) -> dict[str, np.ndarray]:
+        """Those of the first batch, with 16-bit values as float32."""
+        return self._outputs.all
+
+    @property
+    def reference(self) -> dict[str, np.ndarray]:
+        return self._reference.all
 
     @functools.cached_property
     def drift_range(self) -> tuple[float, float] | None:

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from explorer.analysis.diagnostics.diagnose import Diagnostics
 from explorer.analysis.diagnostics.near_overflow import near_overflow
 from explorer.analysis.diagnostics.output_findings import mismatch_findings
+from explorer.analysis.first_outputs import FirstOutputs
 from explorer.analysis.liveness import Liveness
 from explorer.analysis.memory import Memory, kv_cache_bytes, parameter_bytes
 from explorer.analysis.result import Result, format_bytes
@@ -33,6 +34,7 @@ class ResultBuilder:
         self,
         engine: Engine,
         batches: Sequence[Batch],
+        first: Batch,
         drift: Drift,
         diagnostics: Diagnostics,
         reference: OutputTotals,
@@ -48,6 +50,10 @@ class ResultBuilder:
         """
         self._engine, self._batches, self._drift = engine, batches, drift
         self._diagnostics, self._reference, self._samples = diagnostics, reference, samples
+        self._first = first
+        self._expected = FirstOutputs(
+            reference.outputs, engine.worker.reference, first, engine.lock
+        )
         self._notes = *notes, *_reference_notes(reference)
         graph = engine.worker.executor.graph
         self._objection = functools.cache(
@@ -82,8 +88,6 @@ class ResultBuilder:
             drift=coverage.drift(self._drift.error(totals.statistics), unmeasured),
             output_drifts=MappingProxyType(drifts),
             unmeasured=unmeasured,
-            outputs=totals.outputs,
-            reference=totals.reference,
             agreement=totals.agreement.value,
             accuracy=totals.accuracy.value,
             reference_accuracy=self._reference.accuracy.value,
@@ -102,6 +106,8 @@ class ResultBuilder:
             notes=(*filter(None, [near_overflow(layers, findings)]), *notes),
             recomputed=run.recomputed,
             device=run.device,
+            _outputs=FirstOutputs(totals.outputs, program, self._first, engine.lock),
+            _reference=self._expected,
             _drifts=totals.drifts,
             _labels=totals.accuracy.count,
             _inference=functools.cache(

@@ -22,7 +22,7 @@ class ResultCache:
     def put(self, program: Program, result: Result) -> None:
         self._entries.pop(result.plan, None)
         self._entries[result.plan] = program, result
-        cache, size = self._activations.whole, sum(y.nbytes for y in result.outputs.values())
+        cache, size = self._activations.whole, result._outputs.nbytes
         count = min(int(cache.budget * _BUDGET_SHARE) // max(size, 1), _MOST_RESULTS)
         for plan in list(self._entries)[: -max(count, 1)]:
             del self._entries[plan]

@@ -144,6 +144,13 @@ class Device(abc.ABC):
         """Return the maximum or the sum of each window, in float32."""
 
     @abc.abstractmethod
+    def compare_scores(self, y: Array, reference: Array, floor: float) -> np.ndarray:
+        """Return on the host a row of ScoreRows' figures for each row of two matrices of logits.
+
+        They are as a Formula's operands must be. A reference at or below ``floor`` is banned.
+        """
+
+    @abc.abstractmethod
     def erf(self, x: Array) -> Array: ...
 
     @abc.abstractmethod

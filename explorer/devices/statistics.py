@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,3 +58,22 @@ class Statistics:
 
 
 COLUMNS = {field.name: column for column, field in enumerate(fields(Statistics))}
+
+
+class ScoreRows(NamedTuple):
+    """A comparison of two tables of logits, with a figure of each kind for each of their rows.
+
+    Where the logits are not all finite, some figure of that row is not either.
+    """
+
+    squared_error: np.ndarray  # The first four leave out the scores that the reference bans.
+    squared_reference: np.ndarray
+    centred_error: np.ndarray  # The same two sums, of scores less their mean.
+    centred_reference: np.ndarray
+    divergence: np.ndarray  # KL(reference ‖ run), in nats.
+    log_total: np.ndarray  # Of the exponentials of the run's scores.
+    top: np.ndarray  # The first class with the highest score.
+    reference_top: np.ndarray
+
+    def of(self, rows: Any) -> "ScoreRows":
+        return ScoreRows(*(column[rows] for column in self))

@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from explorer.devices import Array
 from explorer.graph.graph import Port
 from explorer.objectives.samplewise import Losses
 from explorer.runtime.runner import Outputs
@@ -17,7 +18,7 @@ Totals = TypeVar("Totals")
 class Seeds:
     """Directions in one batch's outputs, from which backward passes start."""
 
-    directions: dict[str, list[np.ndarray]]  # Equally many for each output, by name.
+    directions: dict[str, list[Array]]  # Equally many for each output, by name.
     groups: np.ndarray  # The group of each direction.
 
 

@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from explorer.devices import Array, device_of, namespace
 from explorer.graph.graph import Port
 from explorer.objectives.base import Seeds
 from explorer.objectives.drift import Drift
 from explorer.objectives.metrics import Mean, kl_divergences, vectors
 from explorer.objectives.parts import Layout
 from explorer.objectives.samplewise import KL, Losses
+from explorer.objectives.score_rows import score_rows
 from explorer.runtime.runner import Outputs
 
 _LEAST_PROBABILITY = 1e-12
-_CHUNK = 2**17  # Scores at a time, so that they stay in the processor's cache.
+_TEMPORARIES = 8  # Arrays that share the device's workspace while a direction is made.
 
 
 class Divergence:
@@ -39,8 +41,8 @@ class Divergence:
         return self._mean(outputs, slice(None))
 
     def losses(self, outputs: Outputs, count: int) -> Losses:
-        y = outputs.reference[self.ports[0].name]
-        if y.shape[:1] == (count,) and y.ndim > 1:
+        shape = outputs.reference.shape(self.ports[0].name)
+        if shape[:1] == (count,) and len(shape) > 1:
             means = [self._mean(outputs, slice(row, row + 1)) for row in range(count)]
             sums = np.array([(each.total, each.count) for each in means]).T
         else:
@@ -51,6 +53,9 @@ class Divergence:
 
     def _mean(self, outputs: Outputs, rows: slice) -> Mean:
         name, layout, total = self.ports[0].name, self._layout(outputs).of_sample(rows), Mean()
+        if found := score_rows(outputs, name, self._layout(outputs)):
+            total.add(found.divergence[rows][... if layout.real is None else layout.real])
+            return total
         y, reference = outputs.run[name], outputs.reference[name]
         y = y if y.shape == reference.shape else np.full_like(reference, np.nan)
         axis, filler = layout.description.axis, -np.inf if layout.has_scores else 0
@@ -86,40 +91,41 @@ class FisherDirections:
         return math.sqrt(squares[0])
 
     def seeds(self, outputs: Outputs, probes: int) -> Seeds:
-        y, layout = outputs.run[self._name], self._layout(outputs)
+        y, layout = outputs.run.resident[self._name], self._layout(outputs)
         axis, rng = layout.description.axis, np.random.default_rng(outputs.state.number)
-        size = (2 * self._positions * probes) ** -0.5
-        found = np.empty((probes, *np.moveaxis(y, axis, -1).shape), y.dtype)
+        size, device = (2 * self._positions * probes) ** -0.5, device_of(y)
+        xp = device.xp
+        found = xp.empty((probes, *xp.moveaxis(y, axis, -1).shape), y.dtype)
         scores, counted = (
-            np.moveaxis(x, axis, -1).reshape(-1, y.shape[axis]) for x in (y, layout.counted(y))
+            xp.moveaxis(x, axis, -1).reshape(-1, y.shape[axis]) for x in (y, layout.counted(y))
         )
-        step = max(_CHUNK // max(y.shape[axis], 1), 1)
+        step = max(device.workspace_values // _TEMPORARIES // max(y.shape[axis], 1), 1)
         for start in range(0, len(scores) if y.size else 0, step):
             rows = slice(start, start + step)
             for direction in found.reshape(probes, *scores.shape):
-                bits = np.unpackbits(np.frombuffer(rng.bytes(-(-scores[rows].size // 8)), np.uint8))
+                drawn = np.frombuffer(rng.bytes(-(-scores[rows].size // 8)), np.uint8)
+                bits = xp.unpackbits(device.upload(drawn))
                 signs = bits[: scores[rows].size].reshape(scores[rows].shape).astype(y.dtype)
                 signs *= 2 * size
                 signs -= size
                 direction[rows] = _along(scores[rows], counted[rows], signs, layout.has_scores)
-        directions = [np.moveaxis(each, -1, axis) for each in found]
+        directions = [xp.moveaxis(each, -1, axis) for each in found]
         return Seeds({self._name: directions}, np.zeros(probes, int))
 
 
-def _along(
-    rows: np.ndarray, counted: np.ndarray, signs: np.ndarray, are_logits: bool
-) -> np.ndarray:
+def _along(rows: Array, counted: Array, signs: Array, are_logits: bool) -> Array:
     """Return random signs times a square root of each row's Fisher information."""
+    xp = namespace(rows)
     if not are_logits:
-        return np.where(counted, signs / np.sqrt(np.maximum(rows, _LEAST_PROBABILITY)), 0)
-    roots = np.where(counted, rows, -np.inf)
-    roots -= roots.max(1, keepdims=True, initial=np.finfo(rows.dtype).min)
+        return xp.where(counted, signs / xp.sqrt(xp.maximum(rows, _LEAST_PROBABILITY)), 0)
+    roots = xp.where(counted, rows, rows.dtype.type(-np.inf))
+    roots -= xp.maximum(roots.max(1, keepdims=True), np.finfo(rows.dtype).min)
     roots *= 0.5
-    np.exp(roots, roots)
-    shares = np.square(roots)
-    totals = np.maximum(shares.sum(1, keepdims=True), 1)  # Only a row of padding has less.
+    xp.exp(roots, roots)
+    shares = xp.square(roots)
+    totals = xp.maximum(shares.sum(1, keepdims=True), 1)  # Only a row of padding has less.
     signs *= roots
     shares *= signs.sum(1, keepdims=True) / totals
     signs -= shares
-    signs /= np.sqrt(totals)
+    signs /= xp.sqrt(totals)
     return signs

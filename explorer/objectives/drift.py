@@ -5,14 +5,16 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from explorer.devices import Array
 from explorer.errors import InputError, did_you_mean, listing
 from explorer.graph.graph import Graph, Port
 from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.objectives.directions import PartDirections
 from explorer.objectives.output_kinds import Description, describe, last_operators
-from explorer.objectives.parts import Layout, Parts, add_to, drift_of, worst
+from explorer.objectives.parts import Layout, Part, Parts, add_to, drift_of, worst
 from explorer.objectives.pieces import Joins, apart_from_lowest
 from explorer.objectives.samplewise import DRIFT, Losses
+from explorer.objectives.score_rows import parts_of, score_rows, sums_by_sample
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import ActivationCache
 from explorer.runtime.padding import Padding
@@ -69,13 +71,9 @@ class Drift:
         """``widest`` thins a long last axis out to about that length, for a quick estimate."""
         parts: dict[Hashable, np.ndarray] = {}
         for name, layout in self.layouts(outputs).items():
-            y, reference = outputs.run[name], outputs.reference[name]
             if self._floats and name not in self._floats:
                 continue
-            if widest and reference.ndim > 2 and y.shape == reference.shape and not layout.pieces:
-                step = max(y.shape[-1] // widest, 1)
-                y, reference = y[..., ::step], reference[..., ::step]
-            for part, sums in layout.by_sample(*np.atleast_1d(y, reference)).items():
+            for part, sums in _by_sample(outputs, name, layout, widest).items():
                 if sums.shape[1] != count:  # All samples share it.
                     sums = np.repeat(sums.sum(1, keepdims=True) / count, count, 1)
                 parts[name, part] = sums
@@ -83,7 +81,9 @@ class Drift:
 
     def reduce(self, outputs: Outputs) -> dict[str, Parts]:
         return {
-            name: layout.compare(outputs.run[name], outputs.reference[name])
+            name: parts_of(rows, layout.real)
+            if (rows := score_rows(outputs, name, layout))
+            else layout.compare(outputs.run[name], outputs.reference[name])
             for name, layout in self.layouts(outputs).items()
         }
 
@@ -114,7 +114,7 @@ class Drift:
         if state.original:
             return state.original.layouts
         given = outputs.source, state.number, state.feeds, state.padding, state.cache
-        return self.layouts_of(*given, outputs.reference)
+        return self.layouts_of(*given, outputs.reference.resident)
 
     def layouts_of(
         self,
@@ -123,7 +123,7 @@ class Drift:
         batch: Batch,
         padding: Padding,
         cache: ActivationCache | None,
-        known: Mapping[str, np.ndarray] | None = None,
+        known: Mapping[str, Array] | None = None,
     ) -> dict[str, Layout]:
         """Return a batch's layouts, running the reference for what is not cached or ``known``."""
         if number in self._layouts:
@@ -154,3 +154,15 @@ class Drift:
         self._layouts[number] = layouts
         self._descriptions = {name: layout.description for name, layout in layouts.items()}
         return layouts
+
+
+def _by_sample(
+    outputs: Outputs, name: str, layout: Layout, widest: int | None
+) -> dict[Part, np.ndarray]:
+    if rows := score_rows(outputs, name, layout):
+        return sums_by_sample(rows, layout.real)
+    y, reference = outputs.run[name], outputs.reference[name]
+    if widest and reference.ndim > 2 and y.shape == reference.shape and not layout.pieces:
+        step = max(y.shape[-1] // widest, 1)
+        y, reference = y[..., ::step], reference[..., ::step]
+    return layout.by_sample(*np.atleast_1d(y, reference))

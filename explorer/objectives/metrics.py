@@ -13,7 +13,6 @@ Outputs = dict[str, np.ndarray]
 Metric = Callable[[Outputs, Outputs, np.ndarray | None], Any]
 
 _CHUNK = 2**18  # Values at a time, since a language model's logits are too large to copy freely.
-_LARGE = 2**15  # Enough values to pay for a compiled kernel.
 _UNDERFLOW = 2.0**-25  # The largest probability that float16 rounds to 0.
 
 
@@ -58,11 +57,6 @@ def vectors(
 
 def kl_divergences(y: np.ndarray, reference: np.ndarray, *, are_logits: bool) -> np.ndarray:
     """Return KL(reference ‖ y) in nats for each row in which the reference is a distribution."""
-    if are_logits and y.size >= _LARGE:
-        from explorer.devices.cpu import scores
-
-        if np.isfinite(quick := scores.divergences(y, reference)).all():
-            return np.maximum(quick, 0)
     with np.errstate(all="ignore"):
         if not are_logits:
             # Otherwise every float16 softmax with an unlikely class would diverge infinitely.
@@ -75,16 +69,21 @@ def kl_divergences(y: np.ndarray, reference: np.ndarray, *, are_logits: bool) ->
     return divergences[~np.isnan(log_p).any(1)]
 
 
+def next_tokens(tokens: np.ndarray, real: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """Return the sample and position of each real token that a real one follows, and that one."""
+    real = np.ones(tokens.shape, bool) if real is None else real
+    samples, places = np.nonzero(real[:, :-1] & real[:, 1:])
+    return samples, places, tokens[samples, places + 1].astype(np.intp)
+
+
 def next_token_losses(
     scores: np.ndarray, tokens: np.ndarray, real: np.ndarray | None, *, are_logits: bool
 ) -> np.ndarray:
-    """Return -log p in nats of each real token that follows a real one. NaN scores give infinity.
+    """Return -log p in nats of each of the ``next_tokens``. NaN scores give infinity.
 
     ``scores`` is (samples, positions, classes), and the others are (samples, positions).
     """
-    real = np.ones(tokens.shape, bool) if real is None else real
-    samples, places = np.nonzero(real[:, :-1] & real[:, 1:])
-    following = tokens[samples, places + 1].astype(np.intp)
+    samples, places, following = next_tokens(tokens, real)
     losses, step = np.empty(len(places)), max(_CHUNK // scores.shape[-1], 1)
     for part in (slice(start, start + step) for start in range(0, len(places), step)):
         rows = scores[samples[part], places[part]]

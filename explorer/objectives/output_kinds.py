@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from explorer.devices import Array
 from explorer.formats.floats import format_of
 from explorer.graph.graph import Graph, Node, Port
 from explorer.graph.roles import roles_of
@@ -57,7 +58,7 @@ class Description:
 def describe(
     graph: Graph,
     port: Port,
-    reference: np.ndarray,
+    reference: Array,
     is_masked: bool,
     samples: int,
     operators: Mapping[str, LastOperator],
@@ -73,7 +74,7 @@ def describe(
     return Description(kind, axis, rank, last.op == "Sigmoid")
 
 
-def _class_axis(y: np.ndarray, last: LastOperator, is_masked: bool) -> int:
+def _class_axis(y: Array, last: LastOperator, is_masked: bool) -> int:
     """Return the axis that the graph shows, or else 1 for an image and the last for a sequence."""
     if last.axis is not None and -y.ndim <= last.axis < y.ndim and y.shape[last.axis] > 1:
         return last.axis % y.ndim
@@ -81,16 +82,15 @@ def _class_axis(y: np.ndarray, last: LastOperator, is_masked: bool) -> int:
     return 1 if is_image or (last.op.startswith("Conv") and last.axis == 1) else y.ndim - 1
 
 
-def _kind_of(
-    name: str, reference: np.ndarray, axis: int, last: LastOperator, has_bans: bool
-) -> Kind:
+def _kind_of(name: str, reference: Array, axis: int, last: LastOperator, has_bans: bool) -> Kind:
     """Decide by the reference's values, then by the output's name, then by its operators."""
     if last.op == "TopK":  # Sorted scores no longer say which class is which.
         return Kind.EMBEDDING
-    with np.errstate(all="ignore"):
-        sums = reference.sum(axis, dtype=np.float64)
+    if not (reference < 0).any():
+        with np.errstate(all="ignore"):
+            sums = reference.sum(axis, dtype=np.float64)
         sums = sums[~np.isnan(sums)]
-        if sums.size and not (reference < 0).any() and (abs(sums - 1) < _SUM_TOLERANCE).all():
+        if sums.size and (abs(sums - 1) < _SUM_TOLERANCE).all():
             return Kind.PROBABILITIES
     if _SCORE_NAME.search(name) or has_bans or last.op == "LogSoftmax":
         return Kind.LOGITS

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from explorer.devices import device_of
+from explorer.devices.statistics import ScoreRows
 from explorer.errors import InputError
 from explorer.formats.floats import format_of
 from explorer.graph.graph import Port
@@ -19,6 +21,7 @@ from explorer.objectives.metrics import (
     cosines,
     kl_divergences,
     next_token_losses,
+    next_tokens,
     own_metric,
     top_classes,
     vectors,
@@ -27,6 +30,7 @@ from explorer.objectives.output_kinds import Description, Kind
 from explorer.objectives.parts import Parts, add_to
 from explorer.objectives.reordering import Mismatch, rows_moved
 from explorer.objectives.samplewise import Losses
+from explorer.objectives.score_rows import score_rows
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
@@ -41,9 +45,17 @@ _IGNORED_LABEL = -100  # PyTorch's mark for a position without a label.
 class _Output:
     name: str
     description: Description
-    y: np.ndarray
-    reference: np.ndarray
+    outputs: Outputs
     keep: np.ndarray | None  # Flags for the real positions.
+    rows: ScoreRows | None  # If the device has compared it, its values need not be read.
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.outputs.run[self.name]
+
+    @property
+    def reference(self) -> np.ndarray:
+        return self.outputs.reference[self.name]
 
     @property
     def kind(self) -> Kind:
@@ -59,6 +71,23 @@ class _Output:
         if (y := self.comparable).size:
             yield from vectors(y, self.reference, self.description.axis, self.keep, filler)
 
+    def divergences(self) -> list[np.ndarray]:
+        """Return the KL divergence at each real position, in pieces."""
+        if self.rows:
+            return [self.rows.divergence[... if self.keep is None else self.keep].ravel()]
+        are_logits = self.kind is Kind.LOGITS
+        pairs = self.vectors(-np.inf if are_logits else 0)
+        return [kl_divergences(*pair, are_logits=are_logits) for pair in pairs]
+
+    def token_losses(self, tokens: np.ndarray) -> np.ndarray:
+        if not self.rows:
+            are_logits = self.kind is Kind.LOGITS
+            return next_token_losses(self.comparable, tokens, self.keep, are_logits=are_logits)
+        y, places = self.outputs.run.resident[self.name], next_tokens(tokens, self.keep)
+        device = device_of(y)
+        chosen = y.reshape(-1).take(device.upload(np.ravel_multi_index(places, y.shape, "wrap")))
+        return np.asarray(self.rows.log_total[places[:2]] - device.download(chosen))
+
 
 class _Hits(NamedTuple):
     """Where an output has the label's class, in the run and in the reference."""
@@ -70,11 +99,11 @@ class _Hits(NamedTuple):
 
 
 class OutputTotals:
-    """Sums over some batches, and the outputs of the first batch if it is among them."""
+    """Sums over some batches, and the outputs of the first batch, other than scores of tokens."""
 
     def __init__(self) -> None:
         self.outputs: dict[str, np.ndarray] = {}
-        self.reference: dict[str, np.ndarray] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.statistics: dict[str, Parts] = {}
         self.mismatches: dict[str, Mismatch] = {}
         self.agreement, self.accuracy = Mean(), Mean()
@@ -86,7 +115,7 @@ class OutputTotals:
 
     def add(self, other: "OutputTotals") -> None:
         self.outputs |= other.outputs
-        self.reference |= other.reference
+        self.shapes |= other.shapes
         self.measured |= other.measured
         self.drifts += other.drifts
         self.divergences += other.divergences
@@ -115,7 +144,9 @@ class OutputReducer:
     def __call__(self, outputs: Outputs) -> OutputTotals:
         totals, state, labels = OutputTotals(), outputs.state, outputs.state.labels
         if state.number == 0:
-            totals.outputs, totals.reference = dict(outputs.run), dict(outputs.reference)
+            run, scores = outputs.run, self._tokens and self._tokens.output
+            totals.outputs = {name: run.copy_of(name) for name in run if name != scores}
+            totals.shapes = {name: run.shape(name) for name in run}
         totals.statistics, ranked = self._drift.reduce(outputs), self._ranked(outputs)
         if outputs.run is not outputs.reference:
             totals.drifts = [self._drift.losses(outputs, samples_in(state.feeds), _THINNED)]
@@ -152,7 +183,7 @@ class OutputReducer:
 
     def _ranked(self, outputs: Outputs) -> list[_Output]:
         found = (
-            _Output(name, each.description, outputs.run[name], outputs.reference[name], each.real)
+            _Output(name, each.description, outputs, each.real, score_rows(outputs, name, each))
             for name, each in self._drift.layouts(outputs).items()
         )
         return sorted(found, key=lambda x: (not self._scores_tokens(x), x.description.rank))
@@ -179,20 +210,18 @@ class OutputReducer:
         if scores is None:
             return
         totals.measured["kl_divergence"] = scores.name
-        are_logits = scores.kind is Kind.LOGITS
-        pairs = scores.vectors(-np.inf if are_logits else 0)
-        divergences = [kl_divergences(*pair, are_logits=are_logits) for pair in pairs]
+        divergences = scores.divergences()
         for each in divergences:
             totals.kl_divergence.add(each)
         if self._tokens and self._scores_tokens(scores) and divergences:
             totals.divergences.append(np.concatenate(divergences))
-            given = scores.comparable, feeds[self._tokens.input], scores.keep
-            totals.token_loss.add(next_token_losses(*given, are_logits=are_logits))
+            totals.token_loss.add(scores.token_losses(feeds[self._tokens.input]))
 
     def _add_cosine(self, totals: OutputTotals, ranked: list[_Output]) -> None:
         # An embedding that ends in a dense layer cannot be told from a classifier's logits.
+        unsure = (x for x in ranked if x.kind is Kind.LOGITS and not self._scores_tokens(x))
         fitting = [x for x in ranked if x.kind is Kind.EMBEDDING] or [
-            x for x in ranked if x.kind is Kind.LOGITS and "logit" not in x.name.lower()
+            x for x in unsure if "logit" not in x.name.lower()
         ]
         if fitting:
             totals.measured["cosine"] = fitting[0].name
@@ -235,20 +264,24 @@ _Choices = tuple[np.ndarray, np.ndarray, np.ndarray, int | None]
 
 
 def _mismatch(outputs: Outputs, port: Port) -> Mismatch | None:
-    y, reference = outputs.run[port.name], outputs.reference[port.name]
-    if y.shape != reference.shape:
-        return Mismatch(y.shape, reference.shape)
-    is_direct = roles_of(outputs.source.graph).ranked.get(port.tensor)
-    moved = 0 if is_direct is None else rows_moved(y, reference, single_values=is_direct)
-    return Mismatch(y.shape, reference.shape, moved) if moved else None
+    name, shape = port.name, outputs.run.shape(port.name)
+    if shape != (expected := outputs.reference.shape(name)):
+        return Mismatch(shape, expected)
+    if (is_direct := roles_of(outputs.source.graph).ranked.get(port.tensor)) is None:
+        return None
+    moved = rows_moved(outputs.run[name], outputs.reference[name], single_values=is_direct)
+    return Mismatch(shape, expected, moved) if moved else None
 
 
 def _choices(output: _Output) -> _Choices | None:
     """Return the top class at each position, if an output holds scores or class numbers."""
-    y, reference, keep, classes = output.y, output.reference, output.keep, None
+    rows, keep, classes = output.rows, output.keep, None
+    y, reference = (rows.top, rows.reference_top) if rows else (output.y, output.reference)
     if y.shape != reference.shape:
         return None
-    if format_of(y.dtype):
+    if rows:
+        classes = output.outputs.run.shape(output.name)[-1]
+    elif format_of(y.dtype):
         axis = output.description.axis
         if (y.ndim < 2 and output.kind is Kind.OTHER) or (classes := y.shape[axis]) < 2:
             return None
@@ -265,6 +298,8 @@ def _choices(output: _Output) -> _Choices | None:
 
 def _yes_or_no(output: _Output) -> _Choices | None:
     """Return the classes for a model that gives each sample one logit, or one probability."""
+    if output.rows:
+        return None
     y, reference = output.y, output.reference
     if not format_of(y.dtype) or y.shape != reference.shape or y.shape[1:] not in ((), (1,)):
         return None

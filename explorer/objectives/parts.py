@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from explorer.devices import CPU
+from explorer.devices import CPU, Array, device_of
 from explorer.devices.base import StatsRequest
 from explorer.devices.statistics import Statistics
 from explorer.formats.floats import format_of
@@ -116,13 +116,13 @@ class Layout:
         pieces = self.pieces and Pieces(self.pieces.numbers[rows], self.pieces.names)
         return Layout(self.description, real, self.floor, pieces)
 
-    def counted(self, reference: np.ndarray) -> np.ndarray:
-        """Return flags for the values that count."""
+    def counted(self, reference: Array) -> Array:
+        """Return flags for the values that count, on the device of the values."""
         counted = np.isfinite(reference)
         if self.floor is not None:
             counted &= reference > self.floor
         if self.real is not None:
-            counted[~self.real] = False
+            counted[device_of(reference).upload(~self.real)] = False
         return counted
 
     def parts(

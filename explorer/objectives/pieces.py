@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from explorer.devices import CPU
+from explorer.devices import CPU, Array, device_of
 from explorer.graph.graph import Graph, Node
 from explorer.graph.roles import roles_of
 from explorer.ops.calling import compute
@@ -65,7 +65,7 @@ class Joins:
 
 
 def apart_from_lowest(
-    pieces: Pieces | None, tensor: str, reference: np.ndarray, floor: float | None
+    pieces: Pieces | None, tensor: str, reference: Array, floor: float | None
 ) -> Pieces | None:
     """Give values that lie far below all others a piece of their own.
 
@@ -78,7 +78,7 @@ def apart_from_lowest(
     rest = abs(reference[counted & ~low])
     if not (low.any() and rest.size and float(reference[low].max()) < -_GAP * float(rest.max())):
         return pieces
-    numbers, names = pieces or (0, (tensor,))
+    (numbers, names), low = pieces or (0, (tensor,)), device_of(low).download(low)
     return _renumbered(np.where(low, np.int32(len(names)), numbers), [*names, f"{tensor} lowest"])
 
 

@@ -12,6 +12,7 @@ from explorer.objectives.metrics import Metric, own_metric
 from explorer.objectives.outputs import OutputReducer
 from explorer.objectives.parts import Parts
 from explorer.objectives.samplewise import ACCURACY_DROP, DRIFT, KL, METRIC_DROP, Losses
+from explorer.runtime.host_view import HostView
 from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
 
@@ -62,9 +63,8 @@ def _amplified(outputs: Outputs, factor: int) -> Outputs:
         with np.errstate(all="ignore"):
             return np.where(y == reference, y, reference + factor * (y - reference))
 
-    return replace(
-        outputs, run={n: scaled(y, outputs.reference[n]) for n, y in outputs.run.items()}
-    )
+    run = {name: scaled(y, outputs.reference[name]) for name, y in outputs.run.items()}
+    return replace(outputs, run=HostView(run))
 
 
 def _metric_drops(metric: Metric, outputs: Outputs, count: int) -> Losses:

@@ -12,6 +12,7 @@ from explorer.graph.roles import MASK_FLOOR, roles_of
 from explorer.ops.narrow import upcast
 from explorer.ops.sequences import TensorSequence
 from explorer.runtime.cache import ActivationCache
+from explorer.runtime.host_view import HostView
 from explorer.runtime.measurements import Measurements
 from explorer.runtime.program import Program
 from explorer.runtime.recompute_costs import RecomputeCosts
@@ -142,18 +143,15 @@ class BatchPass:
             for name, y in zip(program.graph.nodes[moment[-1]].outputs, outputs, strict=True):
                 self.shapes[name] = max(y.shape, self.shapes.get(name, y.shape), key=math.prod)
 
-    def outputs(self, program: Program) -> dict[str, np.ndarray]:
-        """Return read-only arrays. The first batch's are copies, since a Result hands them out."""
-        outputs = {}
-        for port in program.graph.outputs:
-            stored = port.tensor in program.graph.stored
-            key = program.keys[port.tensor]
-            y = program.executor.master(port.tensor) if stored else self._values[key]
-            y = program.executor.device.download(y)
-            can_share = self._batch and isinstance(y, np.ndarray) and y.flags.c_contiguous
-            outputs[port.name] = y.view() if can_share else np.array(y)
-            outputs[port.name].flags.writeable = False
-        return outputs
+    def outputs(self, program: Program) -> HostView:
+        return HostView(
+            {
+                port.name: program.executor.master(port.tensor)
+                if port.tensor in program.graph.stored
+                else self._values[program.keys[port.tensor]]
+                for port in program.graph.outputs
+            }
+        )
 
     def _schedule(self, wanted: Sequence[Program]) -> None:
         """Walk back from what must be measured and returned, as far as what is cached."""

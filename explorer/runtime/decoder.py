@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from explorer.devices import Array
+from explorer.devices import Array, namespace
 from explorer.errors import ExplorerError
 from explorer.graph.attention import attentions_of, following
 from explorer.graph.graph import Graph
@@ -57,15 +57,15 @@ class Decoder:
                 whole = self._uncached(tokens)
                 *_, cached = (self.scores(tokens[:, :n]) for n in range(2, tokens.shape[1] + 1))
                 with np.errstate(invalid="ignore"):
-                    errors = np.where(cached == whole, 0, abs(cached - whole))
-                    self.uses_cache = errors.max() <= _TOLERANCE * whole.std()
+                    errors = namespace(whole).where(cached == whole, 0, abs(cached - whole))
+                    self.uses_cache = bool(errors.max() <= _TOLERANCE * whole.std())
             else:
                 self.uses_cache = False
         except (ExplorerError, ValueError):  # It takes only some lengths, or has them built in.
             self.uses_cache = False
         self._cache, self._done = {}, 0
 
-    def scores(self, tokens: np.ndarray) -> np.ndarray:
+    def scores(self, tokens: np.ndarray) -> Array:
         """Return the scores that follow each sequence, which extends that of the call before."""
         if not self.uses_cache:
             return self._uncached(tokens)
@@ -74,7 +74,7 @@ class Decoder:
                 logits = self._advance(tokens[:, start : start + _CHUNK])
         return self._last(logits)
 
-    def _uncached(self, tokens: np.ndarray) -> np.ndarray:
+    def _uncached(self, tokens: np.ndarray) -> Array:
         return self._last(self._run(self._feeds(tokens), [self._logits])[self._logits])
 
     def _advance(self, new: np.ndarray) -> Array:
@@ -123,8 +123,8 @@ class Decoder:
         found = self._program.executor.run(self._program.compiled, feeds, wanted)
         return dict(zip(wanted, found, strict=True))
 
-    def _last(self, logits: Array) -> np.ndarray:
-        return np.array(self._program.executor.device.download(logits[:, -1]))
+    def _last(self, logits: Array) -> Array:
+        return self._program.executor.device.widen(logits[:, -1].copy())
 
 
 class _Steps:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from explorer.devices import device_of
 from explorer.graph.attention import DECODER_IDS
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.decoder import Decoder, Language
@@ -26,7 +27,8 @@ def translating(batch: Batch) -> Language:
 def greedy_tokens(decoder: Decoder, tokens: np.ndarray, count: int) -> Iterator[np.ndarray]:
     """Yield each sequence's next token, ``count`` times."""
     for _ in range(count):
-        yield (chosen := decoder.scores(tokens).argmax(-1))
+        scores = decoder.scores(tokens)
+        yield (chosen := device_of(scores).download(scores.argmax(-1)))
         tokens = np.column_stack([tokens, chosen])
 
 

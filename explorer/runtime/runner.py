@@ -2,21 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
-from typing import Generic, TypeVar
-
-import numpy as np
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from explorer.devices.cpu.parallel import serial_blas
 from explorer.devices.statistics import Statistics
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import BatchPass, Shapes
+from explorer.runtime.host_view import HostView
 from explorer.runtime.measurements import COMPARED, NARROWED, Measurements, Tag
 from explorer.runtime.program import Program
 from explorer.runtime.worker import Backend, BatchState, Cancel, LocalWorker
 
 Totals = TypeVar("Totals")
+
+_KEPT_BYTES = 2**24  # Larger outputs of the reference are left to the cache, and to its budget.
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,9 @@ class Outputs:
 
     source: Program  # The reference's, for whoever needs more of its tensors.
     state: BatchState
-    run: Mapping[str, np.ndarray]
-    reference: Mapping[str, np.ndarray]
+    run: HostView
+    reference: HostView
+    shared: dict[str, Any] = field(default_factory=dict, init=False)  # What reducers found so far.
 
 
 Reducer = Callable[[Outputs], Totals]  # It gives figures that can be summed over batches.
@@ -79,7 +81,7 @@ class PassJob(Generic[Totals]):
         outputs, expected = work.outputs(program), state.expected
         if expected is None:
             expected = outputs if program is reference else work.outputs(reference)
-        if state.number == 0:
+        if state.number == 0 and expected.nbytes <= _KEPT_BYTES:
             state.expected = expected
         statistics, nodes = measurements.collect(), program.graph.nodes
         self._of_weights |= {tag: x for tag, x in statistics.items() if _is_of_a_weight(tag)}

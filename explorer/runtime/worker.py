@@ -15,6 +15,7 @@ from explorer.runtime.cache import ActivationCache, Cache
 from explorer.runtime.compile import RangeSource, compile
 from explorer.runtime.cut_points import LEVELS, cut_points
 from explorer.runtime.executor import Executor
+from explorer.runtime.host_view import HostView
 from explorer.runtime.padding import Padding
 from explorer.runtime.program import Program
 
@@ -48,10 +49,10 @@ class BatchState:
     original: Answers | None = None  # These stand in for the outputs of the worker's reference.
     masks: dict[str, Array] | None = field(default=None, init=False)  # On the device.
     # The reference's outputs, for the first batch alone unless they are an original's.
-    expected: dict[str, np.ndarray] | None = field(default=None, init=False)
+    expected: HostView | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self.expected = self.original.outputs if self.original else None
+        self.expected = HostView(self.original.outputs) if self.original else None
 
 
 class Job(Protocol[Outcome]):

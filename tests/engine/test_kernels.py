@@ -12,7 +12,7 @@ import scipy.special
 from explorer.devices import CPU
 from explorer.devices.base import StatsRequest
 from explorer.devices.fusion import Formula
-from explorer.devices.statistics import Statistics
+from explorer.devices.statistics import ScoreRows, Statistics
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
 from explorer.objectives.metrics import kl_divergences
 from explorer.ops import find_operator
@@ -264,13 +264,38 @@ def test_scaled_values_keep_to_the_range_of_a_custom_dtype(backend, bits, rng):
     np.testing.assert_array_equal(got, np.rint(exact / steps) * steps)
 
 
-@pytest.mark.parametrize("noise", [0, 1e-3, 30])
-def test_divergence_of_many_logits_matches_scipy(noise, rng):
-    reference = 5 * rng.normal(size=(9, 20_001))
-    y = reference + noise * rng.normal(size=reference.shape)
+@pytest.mark.parametrize(("noise", "classes"), [(0, 40), (1e-3, 20_001), (30, 333), (1, 7)])
+def test_comparison_of_logits_matches_scipy(backend, noise, classes, rng):
+    reference = f32(100 + 5 * rng.normal(size=(9, classes)))
+    y = f32(reference + noise * rng.normal(size=reference.shape))
+    y[0, [3, -1]] = reference[0, [3, -1]] = 900  # Of equal scores, the first is the top one.
+    y[1, 2], reference[1, 2] = -np.inf, -1e4
+    got = ScoreRows(*backend.compare_scores(*map(backend.upload, (y, reference)), -1e4).T)
+
+    ours, theirs = (np.ma.array(x, float, mask=reference == -1e4) for x in (y, reference))
+    for column, x in zip(got, (ours - theirs, theirs), strict=False):
+        np.testing.assert_allclose(column, (x * x).sum(1), rtol=1e-12)
+    for column, x in zip(got[2:], (ours - theirs, theirs), strict=False):
+        np.testing.assert_allclose(column, x.var(1) * x.count(1), rtol=1e-12)
+    want = kl_divergences(ours.data, theirs.data, are_logits=True)
+    np.testing.assert_allclose(got.divergence, want, rtol=1e-7, atol=1e-15 * bool(noise))
+    np.testing.assert_allclose(got.log_total, scipy.special.logsumexp(ours.data, 1), rtol=1e-13)
+    np.testing.assert_array_equal(got[-2:], [y.argmax(1), reference.argmax(1)])
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_comparison_of_logits_shows_each_value_that_is_not_finite(backend, value, rng):
+    y, reference = f32(rng.normal(size=(2, 6, 37)))
+    y[0, 0] = y[1, -1] = reference[2, 0] = reference[3, -1] = y[4, 5] = reference[4, 5] = value
+    table = backend.compare_scores(*map(backend.upload, (y, reference)), -np.inf)
+    assert np.isfinite(table).all(1).tolist() == [False] * 5 + [True]
+
+
+def test_divergence_matches_scipy(rng):
+    reference = 5 * rng.normal(size=(9, 201))
+    y = reference + rng.normal(size=reference.shape)
     log_q, log_p = (scipy.special.log_softmax(each, 1) for each in (y, reference))
     want = (np.exp(log_p) * (log_p - log_q)).sum(1)
-    np.testing.assert_allclose(kl_divergences(y, reference, are_logits=True), want, rtol=1e-7)
     y[0, 0], y[1, 0], y[2, 0], reference[3, 0] = np.nan, -np.inf, np.inf, np.nan
     got = kl_divergences(y, reference, are_logits=True)
     np.testing.assert_allclose(got, [np.inf] * 3 + list(want[4:]), rtol=1e-7)

@@ -8,7 +8,7 @@ import pytest
 import threadpoolctl
 
 import explorer
-from explorer.devices.cpu import buffers
+from explorer.devices.cpu import buffers, gemm
 from explorer.devices.cpu import scaling as cpu_scaling
 from explorer.devices.cpu import windows as cpu_windows
 from explorer.devices.cpu.thread_pool import ThreadPool
@@ -86,8 +86,8 @@ def test_kernels_threads_and_a_sparse_cache_change_no_bit(tmp_path, monkeypatch,
     monkeypatch.setattr(buffers, "SMALLEST", 64)
     # Such small tensors would else make one task each, and never reach a second thread.
     monkeypatch.setattr(cpu_scaling, "_SHARED_PART", 64)
-    for name in ("_FEWEST_COLUMNS", "_GATHERED_VALUES", "_SLIDING_TASK"):
-        monkeypatch.setattr(cpu_windows, name, 64)
+    monkeypatch.setattr(cpu_windows, "_SLIDING_TASK", 64)
+    monkeypatch.setattr(gemm, "_TASK", 64)
     shared, run = [], ThreadPool.run
     monkeypatch.setattr(ThreadPool, "run", lambda *given: shared.append(run(*given)))
     rng = np.random.default_rng(seed)

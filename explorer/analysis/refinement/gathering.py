@@ -21,6 +21,7 @@ from explorer.quantize.statistics import WeightStatistics
 from explorer.runtime.backward import Backward
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import Cache
+from explorer.runtime.host_view import HostView
 from explorer.runtime.program import Program
 from explorer.runtime.runner import Outputs
 from explorer.runtime.spill import Spill
@@ -51,10 +52,10 @@ class Gatherer:
         first = Outputs(
             reference, BatchState(-1, feeds, None, data.padding, self._section), values, values
         )
-        self._expected: dict[int, Mapping[str, np.ndarray]] = {}
+        self._expected: dict[int, HostView] = {}
         self._spare_bytes = 0
         for port in ports:
-            layout, y = self.drift.layouts(first)[port.name], values[port.name]
+            layout, y = self.drift.layouts(first)[port.name], values.resident[port.name]
             if (
                 layout.has_scores
                 and y.ndim == 3
@@ -69,26 +70,22 @@ class Gatherer:
     def is_drift(self) -> bool:
         return self.objective is self.drift
 
-    def run(
-        self, program: Program, batch: Batch, known: Mapping[str, Array] = {}
-    ) -> dict[str, np.ndarray]:
+    def run(self, program: Program, batch: Batch, known: Mapping[str, Array] = {}) -> HostView:
         """Return the judged outputs, by name. ``known`` has tensors that need not be computed."""
         feeds, tensors = (
             {**self._graph.feeds(batch), **known},
             [port.tensor for port in self._ports],
         )
         found = program.executor.run(program.compiled, feeds, tensors, verify=False)
-        return {p.name: self._device.download(y) for p, y in zip(self._ports, found, strict=True)}
+        return HostView({port.name: y for port, y in zip(self._ports, found, strict=True)})
 
-    def expected(self, number: int) -> Mapping[str, np.ndarray]:
+    def expected(self, number: int) -> HostView:
         """Return the reference's outputs for a held-out piece. The gathering may have left them."""
         return self._expected.pop(number, None) or self.run(
             self._reference, self._data.pieces[number].feeds
         )
 
-    def outputs(
-        self, number: int, run: Mapping[str, np.ndarray], reference: Mapping[str, np.ndarray]
-    ) -> Outputs:
+    def outputs(self, number: int, run: HostView, reference: HostView) -> Outputs:
         feeds = self._data.pieces[number].feeds
         state = BatchState(number, feeds, None, self._data.padding, self._section)
         return Outputs(self._reference, state, run, reference)
@@ -158,14 +155,11 @@ class Gatherer:
     def _seeds(self, number: int, values: Mapping[str, Array]) -> dict[str, list[Array]]:
         """Return one direction: the objective's are random, so their sum serves for them all."""
         stored = self._graph.stored
-        host = {
-            port.name: self._device.download(values.get(port.tensor, stored.get(port.tensor)))
-            for port in self._ports
-        }
-        kept = sum(y.nbytes for each in (host, *self._expected.values()) for y in each.values())
+        own = HostView({p.name: values.get(p.tensor, stored.get(p.tensor)) for p in self._ports})
+        kept = sum(each.nbytes for each in (own, *self._expected.values()))
         if self._data.pieces[number].is_held_out and kept <= self._spare_bytes:
-            self._expected[number] = host
-        found = self._directions.seeds(self.outputs(number, host, host), 1).directions
+            self._expected[number] = own
+        found = self._directions.seeds(self.outputs(number, own, own), 1).directions
         seeds: dict[str, Array] = {}
         for port in self.objective.ports:
             for each in found.get(port.name, ()):

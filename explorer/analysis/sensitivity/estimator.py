@@ -21,6 +21,7 @@ from explorer.runtime.backward import Backward
 from explorer.runtime.batch_pass import Batch, Cancelled
 from explorer.runtime.compile import compile
 from explorer.runtime.compiled_plan import CompiledPlan
+from explorer.runtime.host_view import HostView
 from explorer.runtime.runner import Outputs
 from explorer.runtime.samples import samples_in
 from explorer.runtime.worker import BatchState, Cancel, LocalWorker
@@ -96,13 +97,9 @@ class SensitivityEstimator:
         self, state: BatchState, values: Mapping[str, Array]
     ) -> tuple[dict[str, list[Array]], Projections]:
         """Return the objective's directions by tensor, and a place for the projections on them."""
-        host = {
-            port.name: self._device.download(
-                values.get(port.tensor, self._graph.stored.get(port.tensor))
-            )
-            for port in self._ports
-        }
-        found = self._directions.seeds(Outputs(self._source, state, host, host), self._probes)
+        stored = self._graph.stored
+        own = HostView({p.name: values.get(p.tensor, stored.get(p.tensor)) for p in self._ports})
+        found = self._directions.seeds(Outputs(self._source, state, own, own), self._probes)
         seeds: dict[str, list[Array]] = {}
         for port in self._ports:
             if new := list(map(self._device.upload, found.directions.get(port.name, ()))):

@@ -113,15 +113,22 @@ class Cpu(Device):
         products.add_gram(rows, total)
 
     def convolve(self, x: Array, weight: Array, window: Window2d, group: int) -> Array:
-        from explorer.devices.cpu import windows
+        from explorer.devices.cpu import gemm, windows
 
-        return windows.convolve(x, weight, window, group)
+        if group > 1 and group == x.shape[1]:
+            return windows.slide(x, weight.reshape(len(weight), -1), window)
+        return gemm.convolve(x, weight, window, group)
 
     def pool(self, x: Array, window: Window2d, *, largest: bool) -> Array:
         from explorer.devices.cpu import windows
 
         ones = None if largest else np.ones((x.shape[1], math.prod(window.kernel)), np.float32)
         return windows.slide(x, ones, window)
+
+    def compare_scores(self, y: Array, reference: Array, floor: float) -> np.ndarray:
+        from explorer.devices.cpu import scores
+
+        return scores.compare(y, reference, floor)
 
     def erf(self, x: Array) -> Array:
         from scipy.special import erf

@@ -86,6 +86,10 @@ def serial_blas() -> contextlib.AbstractContextManager[object]:
     return _ALREADY_SERIAL if threading.get_ident() in _blas.inside else _blas
 
 
+def thread_count() -> int:
+    return _blas.threads()
+
+
 _pool = functools.cache(ThreadPool)
 _worker = threading.local()
 

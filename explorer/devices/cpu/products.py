@@ -1,4 +1,4 @@
-"""Matrix products on the CPU, cut into tiles that one thread of BLAS computes."""
+"""Matrix products on the CPU: by our own kernel, or in tiles that one thread of BLAS computes."""
 
 import functools
 import itertools
@@ -13,6 +13,7 @@ from explorer.devices.cpu.parallel import parallel_for, pieces, serial_blas
 TASK = 2**23  # Multiplications that pay for handing work to another thread.
 # BLAS packs both operands of each tile anew, which costs little from these sizes on.
 _ROWS, _COLUMNS = 256, 768
+_THIN = 16  # Fewer rows or columns would not pay for the panels of our own kernel.
 
 Tile = tuple[tuple[Any, ...], ...]  # The subscripts of both operands and of the result.
 
@@ -31,6 +32,11 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         batch = np.broadcast_shapes(batch, b.shape[:-2])
         a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
     (m, k), n = a.shape[-2:], b.shape[-1]
+    if min(m, n) >= _THIN and all(x.dtype == np.float32 and x.flags.aligned for x in (a, b)):
+        from explorer.devices.cpu import gemm  # numba takes a moment to import.
+
+        if gemm.IS_QUICKER:
+            return gemm.matmul(a, b)
     y = buffers.empty((*batch, m, n), np.result_type(a, b))
 
     def multiply(tile: Tile) -> None:
@@ -58,7 +64,7 @@ def _tiles(batch: tuple[int, ...], m: int, k: int, n: int) -> list[Tile]:
     groups = _groups(batch, TASK // (m * k * n))
     down = math.ceil(m / max(_ROWS, TASK // (k * n)))
     across = math.ceil(n / max(_COLUMNS, TASK // (k * m)))
-    while is_uneven(len(groups) * down * across) and m * k * n >= 2 * TASK * down * across:
+    while _is_uneven(len(groups) * down * across) and m * k * n >= 2 * TASK * down * across:
         if (down, across) == (m, n):
             break
         if m * across >= n * down:
@@ -73,7 +79,7 @@ def _tiles(batch: tuple[int, ...], m: int, k: int, n: int) -> list[Tile]:
     ]
 
 
-def is_uneven(tasks: int) -> bool:
+def _is_uneven(tasks: int) -> bool:
     """Whether so many equal tasks would leave a small machine's cores waiting."""
     return tasks < 4 or (tasks < 16 and tasks % 2 == 1)
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from explorer.devices.base import Array, Device, StatsRequest, is_16_bit
 from explorer.devices.cuda import cublas, scaling, windows
-from explorer.devices.cuda.launch import KINDS, is_shortage
+from explorer.devices.cuda.launch import KINDS, THREADS, contiguous, is_shortage, kernel_in, launch
 from explorer.devices.cuda.rounding import round_into
 from explorer.devices.fusion import Formula, Window2d
+from explorer.devices.statistics import ScoreRows
 from explorer.formats.elements import Element
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat, format_of
 from explorer.formats.layout import QuantLayout
@@ -135,6 +136,14 @@ class Gpu(Device):
 
     def pool(self, x: Array, window: Window2d, *, largest: bool) -> Array:
         return windows.slide(x, None, window, largest=largest)
+
+    def compare_scores(self, y: Array, reference: Array, floor: float) -> np.ndarray:
+        y, reference = contiguous(y), contiguous(reference)
+        found = cupy.empty((len(y), len(ScoreRows._fields)), np.float64)
+        given = (each for x in (y, reference) for each in (x, np.int64(KINDS[x.dtype])))
+        sizes = *map(np.int64, y.shape), np.float64(floor)
+        launch(kernel_in("scores.cu", "compare_scores"), len(y) * THREADS, *given, *sizes, found)
+        return self.download(found)
 
     def erf(self, x: Array) -> Array:
         return _erf(x)

@@ -66,6 +66,12 @@ def compiled(code: str, name: str) -> Any:
 
 
 @functools.cache
+def kernel_in(file: str, name: str) -> Any:
+    """Return a kernel whose source needs no types from the host."""
+    return compiled(source(file), name)
+
+
+@functools.cache
 def _module(code: str) -> Any:
     return cupy.RawModule(code=code)
 

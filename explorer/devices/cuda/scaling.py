@@ -1,8 +1,6 @@
 """Scaled rounding on the GPU: one kernel, and one before it where the scales follow the values."""
 
-import functools
 import math
-from typing import Any
 
 import cupy
 import numpy as np
@@ -13,11 +11,10 @@ from explorer.devices.cuda.launch import (
     NULL,
     WARP,
     address,
-    compiled,
     contiguous,
+    kernel_in,
     launch,
     record,
-    source,
 )
 from explorer.formats.elements import Element
 from explorer.formats.floats import FloatFormat
@@ -34,7 +31,7 @@ def block_absmax(x: Array, block: int, tensor_absmax: Array | None = None) -> Ar
     absmax = cupy.empty((outer, -(-length // block), inner), np.float64)
     team = WARP if inner == 1 and min(block, length) >= _SHORTEST_FOR_A_WARP else 1
     launch(
-        _kernel("block_absmax"),
+        kernel_in("quantize.cu", "block_absmax"),
         absmax.size * team,
         x,
         np.int64(KINDS[x.dtype]),
@@ -95,7 +92,7 @@ def quantize(
 ) -> Array:
     y = cupy.empty(x.shape, fmt.dtype)
     launch(
-        _kernel("quantize"),
+        kernel_in("quantize.cu", "quantize"),
         math.ceil(x.size / _VALUES_PER_THREAD),
         x,
         np.int64(KINDS[x.dtype]),
@@ -115,8 +112,3 @@ def quantize(
 
 def _grid(values: Element | FloatFormat) -> np.ndarray:
     return record("qdd", values.mantissa_bits, values.smallest_normal, values.max)
-
-
-@functools.cache
-def _kernel(name: str) -> Any:
-    return compiled(source("quantize.cu"), name)

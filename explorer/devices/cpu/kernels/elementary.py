@@ -1,4 +1,4 @@
-"""Functions of float32 Lanes, and an exponential of float64 that a loop can vectorise.
+"""Functions of float32 Lanes, and an exponential of float64 ones.
 
 The float32 coefficients are minimax fits, within two units in the last place.
 """
@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices.cpu.kernels.compiling import inlined, multiply_add, reinterpret
-from explorer.devices.cpu.kernels.lanes import fused, reinterpreted, smaller, where
+from explorer.devices.cpu.kernels.compiling import inlined
+from explorer.devices.cpu.kernels.lanes import fused, larger, reinterpreted, smaller, where
 
+LOWEST_EXPONENT = -700.0
 _LOG2_E = math.log2(math.e)
 _LN2_HIGH = 355 / 512  # Few bits, so that its multiples are exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -42,16 +43,16 @@ def exp(x: Any) -> Any:
 
 
 @inlined
-def exp_of_double(x: Any) -> Any:
-    """Return exp of a float64 up to 0, by Taylor's series. It is never below 1e-304."""
-    x = -700.0 if x < -700.0 else x
-    shifted = multiply_add(x, _LOG2_E, 1.5 * 2**52)
+def exp_of_doubles(x: Any) -> Any:
+    """Return exp of values up to 0, by Taylor's series. It is never below 1e-304."""
+    x = larger(LOWEST_EXPONENT, x)
+    shifted = fused(x, _LOG2_E, 1.5 * 2**52)
     power = shifted - 1.5 * 2**52
-    rest = multiply_add(power, -_LN2_LOW, multiply_add(power, -_LN2_HIGH, x))
-    y = _TAYLOR[12]
-    for degree in range(11, -1, -1):
-        y = multiply_add(y, rest, _TAYLOR[degree])
-    return y * reinterpret((reinterpret(shifted) + 1023) << 52)
+    rest = fused(power, -_LN2_LOW, fused(power, -_LN2_HIGH, x))
+    y = fused(rest, _TAYLOR[12], _TAYLOR[11])
+    for degree in range(10, -1, -1):
+        y = fused(y, rest, _TAYLOR[degree])
+    return y * reinterpreted((reinterpreted(shifted) + 1023) << 52)
 
 
 @inlined

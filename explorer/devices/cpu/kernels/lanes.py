@@ -22,7 +22,9 @@ from numba.extending import (
     type_callable,
 )
 
-WIDTH = 8
+from explorer.devices.cpu.kernels.registers import VECTOR
+
+WIDTH = max(VECTOR, 8)
 WIDE = 16  # Several registers, whose steps a CPU overlaps.
 
 
@@ -139,8 +141,9 @@ def _conversion(instruction: str, result: Callable[[Any], Any]) -> Any:
     return convert
 
 
-# The bits of float32 values as int32, or the other way round.
-reinterpreted = _conversion("bitcast", {types.float32: types.int32, types.int32: types.float32}.get)
+_BITS = {types.float32: types.int32, types.float64: types.int64}
+# The bits of floats as integers of their width, or the other way round.
+reinterpreted = _conversion("bitcast", (_BITS | {bits: real for real, bits in _BITS.items()}).get)
 doubles = _conversion("fpext", lambda _: types.float64)
 counted = _conversion("zext", lambda _: types.int32)  # 1 where a comparison holds, and else 0.
 

@@ -1,4 +1,4 @@
-"""Softmax, layer norm and KL divergence, of each row of a matrix while it is in the cache.
+"""Softmax and layer norm, of each row of a matrix while it is in the cache.
 
 A part is ``each`` rows.
 """
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices.cpu.kernels.compiling import add_product, at, helper, inlined, kernel
-from explorer.devices.cpu.kernels.elementary import exp, exp_of_double
+from explorer.devices.cpu.kernels.compiling import at, helper, inlined, kernel
+from explorer.devices.cpu.kernels.elementary import exp
 from explorer.devices.cpu.kernels.lanes import (
     WIDE,
     WIDTH,
@@ -74,9 +74,9 @@ def softmax(x: Any, y: Any, each: int, counter: Any) -> None:
             _exponentiate(at(y, start * length), len(rows) * length, at(spare, 0))
             for row in rows:
                 target = at(y, row * length)
-                divisor = _sum(target, length, np.float32(0), False)
+                factor = np.float32(1) / _sum(target, length, np.float32(0), False)
                 for index in range(length):
-                    target[index] /= divisor
+                    target[index] *= factor
         part = claim(counter)
 
 
@@ -105,30 +105,9 @@ def layer_norm(
         for row in range(first, stop):
             source, target = at(x, row * length), at(y, row * length)
             mean = _sum(source, length, np.float32(0), False) / count
-            deviation = math.sqrt(_sum(source, length, mean, True) / count + epsilon)
+            factor = np.float32(1) / math.sqrt(_sum(source, length, mean, True) / count + epsilon)
             for index in range(length):
-                target[index] = (source[index] - mean) / deviation * scale[index]
+                target[index] = (source[index] - mean) * factor * scale[index]
             for index in range(bias.size):
                 target[index] += bias[index]
-        part = claim(counter)
-
-
-@kernel
-def divergences(y: Any, reference: Any, peaks: Any, found: Any, each: int, counter: Any) -> None:
-    """KL(reference ‖ y) of float64 logits. ``peaks`` has the maximum of each row of either."""
-    length = y.shape[1]
-    part = claim(counter)
-    while part >= 0:
-        first, stop = part * each, min((part + 1) * each, len(y))
-        for row in range(first, stop):
-            ours, theirs = at(y, row * length), at(reference, row * length)
-            our_peak, their_peak = peaks[0, row], peaks[1, row]
-            excess = mass = gaps = 0.0
-            for index in range(length):
-                log_q, log_p = ours[index] - our_peak, theirs[index] - their_peak
-                p = exp_of_double(log_p)
-                excess = add_product(excess, exp_of_double(log_q) - p, 1)
-                mass = add_product(mass, p, 1)
-                gaps = add_product(gaps, p, log_p - log_q)
-            found[row] = gaps / mass + math.log1p(excess / mass)
         part = claim(counter)

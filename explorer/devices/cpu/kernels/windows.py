@@ -1,4 +1,4 @@
-"""Windows that slide over float32 images: convolution's gather, depthwise sums and pooling.
+"""Windows that slide over float32 images: padding for convolutions, depthwise sums and pooling.
 
 An image is first copied, with its padding, into a small plane for each phase of the strides.
 What one place in the window sees is then contiguous, whatever the strides and dilations.
@@ -11,7 +11,8 @@ import numpy as np
 
 from explorer.devices.cpu.kernels.compiling import at, helper, kernel, multiply_add
 from explorer.devices.cpu.kernels.lanes import WIDTH, load, store
-from explorer.devices.fusion import Pair, Window2d
+from explorer.devices.cpu.kernels.work_counter import claim
+from explorer.devices.fusion import Window2d
 
 _BLOCK = 1024  # Sums that stay in the first-level cache while every tap is added.
 
@@ -22,25 +23,20 @@ class Staging(NamedTuple):
     corners: np.ndarray  # For each plane, the row and column of the image at which it starts.
     taps: np.ndarray  # For each place in the window, where its values start among the planes.
 
-    def buffer(self) -> np.ndarray:
-        return np.empty(len(self.corners) * self.sizes[4] * self.sizes[5] + WIDTH, np.float32)
-
-
-def staging(window: Window2d, rows: Pair, columns: Pair) -> Staging:
-    """Lay out the planes for a part of the output, given by the start and stop of each axis."""
-    sizes, corners, taps = _at_origin(window, (rows[1] - rows[0], columns[1] - columns[0]))
-    start = np.array([rows[0] * window.strides[0], columns[0] * window.strides[1]])
-    return Staging(sizes, corners + start, taps)
+    @property
+    def size(self) -> int:
+        """The number of values in the planes of one image."""
+        return int(len(self.corners) * self.sizes[4] * self.sizes[5])
 
 
 @functools.lru_cache(maxsize=1024)
-def _at_origin(window: Window2d, output: Pair) -> Staging:
+def staging(window: Window2d) -> Staging:
     places = np.indices(window.kernel).reshape(2, -1).T * window.dilations
     shifts, phases = np.divmod(places, window.strides)
     phases, planes = np.unique(phases, axis=0, return_inverse=True)
-    height, width = shifts.max(0) + output
+    height, width = shifts.max(0) + window.output
     return Staging(
-        np.array([*window.size, *window.strides, height, width, *output], np.int64),
+        np.array([*window.size, *window.strides, height, width, *window.output], np.int64),
         np.array(phases - window.before, np.int64, order="C"),
         np.array((planes.ravel() * height + shifts[:, 0]) * width + shifts[:, 1], np.int64),
     )
@@ -70,26 +66,17 @@ def _stage(image: Any, sizes: Any, corners: Any, count: int, planes: Any) -> Non
 
 
 @kernel
-def gather(x: Any, sizes: Any, corners: Any, taps: Any, planes: Any, columns: Any) -> None:
-    """``(N, C, H, W) -> (C * taps, N * output)``. Each row needs WIDTH values to spare."""
-    samples, channels, height, width = x.shape
-    pitch, rows, length = sizes[5], sizes[6], sizes[7]
-    for index in range(planes.size):
-        planes[index] = 0
-    for channel in range(channels):
-        for sample in range(samples):
-            image = at(x, (sample * channels + channel) * height * width)
-            _stage(image, at(sizes, 0), at(corners, 0), len(corners), at(planes, 0))
-            for tap in range(taps.size):
-                start = (channel * taps.size + tap) * columns.shape[1] + sample * rows * length
-                source, target = at(planes, taps[tap]), at(columns, start)
-                for _ in range(rows):
-                    # What this writes past a row's end, the next row replaces.
-                    index = 0
-                    while index < length:
-                        store(at(target, index), load(at(source, index)))
-                        index += WIDTH
-                    source, target = at(source, pitch), at(target, length)
+def stage(x: Any, sizes: Any, corners: Any, planes: Any, each: int, counter: Any) -> None:
+    """Give each image a row of ``planes``, with zeros as padding. A part is ``each`` images."""
+    size, part = planes.shape[1], claim(counter)
+    while part >= 0:
+        for image in range(part * each, min((part + 1) * each, len(planes))):
+            target = at(planes, image * size)
+            for index in range(size):
+                target[index] = 0
+            source = at(x, image * sizes[0] * sizes[1])
+            _stage(source, at(sizes, 0), at(corners, 0), len(corners), target)
+        part = claim(counter)
 
 
 @kernel

@@ -1,0 +1,161 @@
+"""Matrix products and convolutions in float32, as one kernel.
+
+Part of the second operand is copied into panels that stay in the cache, and the first is read where
+it lies. The order of each sum depends on its length alone, so any division of the work gives the
+same bits.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from explorer.devices.cpu.kernels.compiling import at, helper, kernel
+from explorer.devices.cpu.kernels.registers import (
+    SQUARE,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    VECTOR,
+    copy_vector,
+    floats_at,
+    multiply_tile,
+    transpose,
+)
+from explorer.devices.cpu.kernels.work_counter import claim
+
+_LINE = 16  # Values in a line of the cache.
+
+
+class Geometry(NamedTuple):
+    """How ``(m, k) @ (k, n)`` lies in memory. Strides count values."""
+
+    m: int
+    n: int
+    a_stride: int  # Between the first operand's rows,
+    a_step: int  # and along one.
+    b_step: int  # Between the second's columns. Unless that is 1, its rows are adjacent.
+    # The columns form images: so many in a line, and so many lines.
+    width: int
+    height: int
+    b_line: int
+    b_image: int
+    y_image: int
+
+
+class Division(NamedTuple):
+    """The size of a task, and how many terms of each sum it takes at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+
+
+@helper
+def _pack_lines(
+    b: Any, starts: Any, depth: int, left: int, stop: int, shape: Any, pieces: Any, panel: Any
+) -> None:
+    """Copy columns that are adjacent within each line. ``starts`` has the offset of each row."""
+    column, count = left, 0
+    while column < stop:
+        line, inner = divmod(column, shape.width)
+        image, line = divmod(line, shape.height)
+        pieces[count] = image * shape.b_image + line * shape.b_line + inner
+        pieces[count + 1] = length = min(shape.width - inner, stop - column, VECTOR)
+        column, count = column + length, count + 2
+    for row in range(depth):
+        # What a vector writes past its piece, the next replaces. A panel has a row to spare.
+        source, target = at(b, starts[row]), at(panel, row * TILE_COLUMNS)
+        for piece in range(0, count, 2):
+            copy_vector(at(source, pieces[piece]), target, pieces[piece + 1])
+            target = at(target, pieces[piece + 1])
+
+
+@helper
+def _pack_transposed(b: Any, depth: int, count: int, step: int, panels: Any) -> None:
+    for left in range(0, count, SQUARE):
+        source, inner = at(b, left * step), left % TILE_COLUMNS
+        target = at(panels, (left - inner) * (depth + 1) + inner)
+        whole = depth // SQUARE * SQUARE if left + SQUARE <= count else 0
+        for row in range(0, whole, SQUARE):
+            transpose(at(source, row), step, at(target, row * TILE_COLUMNS), TILE_COLUMNS)
+        for row in range(whole, depth):
+            for column in range(min(SQUARE, count - left)):
+                target[row * TILE_COLUMNS + column] = source[column * step + row]
+
+
+@helper
+def _spread(tile: Any, y: Any, rows: int, left: int, stop: int, shape: Any, adds: bool) -> None:
+    """Write a tile that is not whole, or whose columns belong to several images."""
+    column, size = left, shape.width * shape.height
+    while column < stop:
+        image, inner = divmod(column, size)
+        count = min(size - inner, stop - column)
+        for row in range(rows):
+            source = at(tile, row * TILE_COLUMNS + column - left)
+            target = at(y, image * shape.y_image + row * size + inner)
+            for index in range(count):
+                target[index] = target[index] + source[index] if adds else source[index]
+        column += count
+
+
+@kernel
+def multiply(
+    addresses: Any, offsets: Any, starts: Any, shape: Any, task: Any, counter: Any
+) -> None:
+    """Compute some products, each of which has a row of ``offsets`` for its three ``addresses``.
+
+    ``starts`` has the offset of each row of the second operand.
+    """
+    size, k = shape.width * shape.height, starts.size
+    across, down = -(-shape.n // task.columns), -(-shape.m // task.rows)
+    room = (task.depth + 1) * task.columns
+    scratch = np.empty(room + TILE_ROWS * (TILE_COLUMNS + task.depth) + _LINE, np.float32)
+    aligned = -(np.int64(scratch.ctypes.data) // 4) % _LINE
+    pieces, part = np.empty(2 * TILE_COLUMNS, np.int64), claim(counter)
+    while part >= 0:
+        # Inside the loop, or numba would free ``scratch`` before it.
+        panels, tile = at(scratch, aligned), at(scratch, aligned + room)
+        strip, own = at(tile, TILE_ROWS * TILE_COLUMNS), at(offsets, part // (across * down) * 3)
+        a, b = at(floats_at(addresses[0]), own[0]), at(floats_at(addresses[1]), own[1])
+        y = at(floats_at(addresses[2]), own[2])
+        first, top = part // down % across * task.columns, part % down * task.rows
+        stop = min(first + task.columns, shape.n)
+        for done in range(0, k, task.depth):
+            depth = min(task.depth, k - done)
+            last = (stop - first) // TILE_COLUMNS * TILE_COLUMNS
+            for index in range(depth * TILE_COLUMNS if first + last < stop else 0):
+                panels[last * (depth + 1) + index] = 0  # Leftovers may be subnormal, and so slow.
+            if shape.b_step == 1:
+                for left in range(first, stop, TILE_COLUMNS):
+                    panel = at(panels, (left - first) * (depth + 1))
+                    right = min(left + TILE_COLUMNS, stop)
+                    _pack_lines(
+                        b, at(starts, done), depth, left, right, shape, at(pieces, 0), panel
+                    )
+            else:
+                source = at(b, first * shape.b_step + done)
+                _pack_transposed(source, depth, stop - first, shape.b_step, panels)
+            for row in range(top, min(top + task.rows, shape.m), TILE_ROWS):
+                rows, stride = min(TILE_ROWS, shape.m - row), shape.a_stride
+                source = at(a, row * stride + done * shape.a_step)
+                if rows < TILE_ROWS or shape.a_step != 1:
+                    for index in range(depth):
+                        for line in range(TILE_ROWS):
+                            place = min(line, rows - 1) * stride + index * shape.a_step
+                            strip[line * depth + index] = source[place]
+                    source, stride = strip, depth
+                image, inner = divmod(first, size)
+                for left in range(first, stop, TILE_COLUMNS):
+                    panel = at(panels, (left - first) * (depth + 1))
+                    count = min(TILE_COLUMNS, stop - left)
+                    fits = rows == TILE_ROWS and count % VECTOR == 0 and inner + count <= size
+                    target = at(y, image * shape.y_image + row * size + inner) if fits else tile
+                    pitch, vectors = size if fits else TILE_COLUMNS, (count + VECTOR - 1) // VECTOR
+                    multiply_tile(
+                        vectors, source, stride, panel, depth, target, pitch, fits and done > 0
+                    )
+                    if not fits:
+                        _spread(tile, at(y, row * size), rows, left, left + count, shape, done > 0)
+                    inner += count
+                    while inner >= size:
+                        image, inner = image + 1, inner - size
+        part = claim(counter)
