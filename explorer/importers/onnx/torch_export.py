@@ -10,6 +10,7 @@ import onnx
 
 from explorer.graph.graph import Graph
 from explorer.importers.onnx.reader import graph_from_model
+from explorer.importers.onnx.repeated_blocks import expand
 from explorer.importers.onnx.scopes import SCOPES_KEY
 from explorer.importers.onnx.views import View
 
@@ -52,6 +53,7 @@ def without_weights(
         value.name = f"{name}_out" if name in taken else name
         graph.node.append(onnx.helper.make_node("Identity", [end], [value.name]))
     _spell_out(graph, {name: view for name, view in views.items() if not view.is_whole})
+    expand(model, held)
     _fold_transposed_weights(graph, held)
     return model.SerializeToString()
 

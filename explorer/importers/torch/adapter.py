@@ -9,11 +9,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from explorer.errors import InputError, ModelError
+from explorer.importers.torch.cache import Record
 from explorer.importers.torch.draws import SeededDraws
 from explorer.importers.torch.snapshot import Snapshot
 from explorer.importers.torch.tensors import to_array, to_tensor
 from explorer.importers.torch.tf32 import without_tf32
 from explorer.importers.torch.widening import widening
+from explorer.quantize.fit import fingerprint_of
 
 PREFIX = "module"  # Of each path inside an Adapter.
 Arrays = Mapping[str, np.ndarray]
@@ -37,9 +39,12 @@ class Adapter(torch.nn.Module):
     Each run starts from the ``snapshot``, whatever the one before it changed.
     """
 
-    def __init__(self, module: torch.nn.Module, call: Call, snapshot: Snapshot) -> None:
+    def __init__(
+        self, module: torch.nn.Module, call: Call, snapshot: Snapshot, record: Record | None = None
+    ) -> None:
         super().__init__()
         self.module, self.call, self.snapshot = module, call, snapshot
+        self.record = record or Record()  # The batches that it took, with its outputs' names.
         self.training = False  # Not eval(), which would reach the user's module.
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -58,9 +63,19 @@ class Adapter(torch.nn.Module):
             raise ModelError(f"{type(self.module).__name__} returns no tensors.")
         return outputs
 
+    def output_names(self, batch: Arrays) -> list[str]:
+        """Run the module, unless it is known to take this very batch."""
+        if not (names := self.record.get(key := (self.call, fingerprint_of(batch)))):
+            self.record.put(key, names := list(self.run(batch)))
+        return list(names)
+
     def steps_before_failing(self, batch: Arrays) -> int | None:
         """Count the PyTorch calls before the module fails, or return None if it does not."""
-        _, error, steps = self._attempt(batch)
+        if self.record.get(key := (self.call, fingerprint_of(batch))):
+            return None
+        outputs, error, steps = self._attempt(batch)
+        if outputs:
+            self.record.put(key, list(outputs))
         return None if error is None else steps
 
     def takes(self, batch: Arrays) -> bool:

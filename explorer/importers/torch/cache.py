@@ -1,24 +1,18 @@
-"""Conversions kept on disk, under a key that changes whenever the graph could."""
+"""Conversions and their checks, kept on disk under keys that change whenever they could."""
 
 import contextlib
+import functools
 import hashlib
+import json
 import os
-from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils._pytree import tree_leaves, tree_map
-
 from explorer.errors import ExplorerError
-from explorer.importers.torch.adapter import Adapter
-from explorer.importers.torch.dispatch import Observer
-from explorer.importers.torch.tensors import Sharing, tensors_of, to_array
 from explorer.storage.files import read_bytes, replacing
 
-_LAYOUT = 3  # Raise it whenever `convert` writes something else.
+_LAYOUT = 4  # Raise it whenever `convert` writes something else.
 _DIGEST_BYTES = 32
 
 
@@ -28,11 +22,10 @@ def cache_folder() -> Path:
 
 
 class Entry:
-    """One conversion's file. A damaged one is a miss, and a failed write is ignored."""
+    """One file. A damaged one is a miss, and a failed write is ignored."""
 
     def __init__(self, key: object) -> None:
-        versions = [metadata.version(package) for package in ("torch", "onnxscript")]
-        self._path = cache_folder() / _digest(repr((_LAYOUT, versions, key)).encode()).hex()
+        self._path = cache_folder() / _digest(repr((_LAYOUT, _versions(), key)).encode()).hex()
 
     def read(self) -> bytes | None:
         with contextlib.suppress(ExplorerError):
@@ -48,54 +41,29 @@ class Entry:
                 scratch.write_bytes(_digest(content) + content)
 
 
-def fingerprint(adapter: Adapter, example: Mapping[str, np.ndarray]) -> str:
-    """Identify a module by its code and by the operators that it calls, but not by its weights.
+class Record:
+    """What experiments on a module showed. With an ``identity`` for it, that is kept on disk."""
 
-    Its class would not do: a notebook redefines classes, and a forward pass reads globals.
-    """
-    inputs = adapter.tensors(example)
-    known = tensors_of(adapter.module) | {f"%{position}": x for position, x in enumerate(inputs)}
-    try:
-        with torch.no_grad(), _Log(known, Sharing(adapter.module)) as log:
-            log.note(adapter(*inputs))
-    finally:
-        adapter.snapshot.restore()
-    for path, module in adapter.module.named_modules(remove_duplicate=False):
-        code = getattr(module.forward, "__code__", None)
-        literals = [c for c in code.co_consts if not hasattr(c, "co_code")] if code else ()
-        log.lines.append(repr((path, code and (code.co_code, code.co_names), literals)))
-    return _digest("\n".join(log.lines).encode()).hex()
+    def __init__(self, identity: object = None) -> None:
+        self._identity = identity and _digest(repr(identity).encode())
+        self._found: dict[str, Any] = {}
+
+    def get(self, key: object) -> Any:
+        """Return what was put under a key, or None."""
+        if repr(key) not in self._found and self._identity:
+            content = Entry((self._identity, key)).read()
+            return content and json.loads(content)
+        return self._found.get(repr(key))
+
+    def put(self, key: object, value: object) -> None:
+        self._found[repr(key)] = value
+        if self._identity:
+            Entry((self._identity, key)).write(json.dumps(value).encode())
 
 
-class _Log(Observer):
-    def __init__(self, known: Mapping[str, torch.Tensor], sharing: Sharing) -> None:
-        super().__init__()
-        self._sharing = sharing
-        self.lines = [repr((name, x.shape, x.dtype)) for name, x in known.items()]
-        self._names = torch.utils.weak.WeakTensorKeyDictionary({x: n for n, x in known.items()})
-
-    def __torch_dispatch__(
-        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.note((str(function), args, kwargs))
-        result = function(*args, **(kwargs or {}))
-        for position, value in enumerate(tree_leaves(result)):
-            if isinstance(value, torch.Tensor):
-                self._names[value] = f"{len(self.lines)}.{position}"
-        return result
-
-    def note(self, values: Any) -> None:
-        self.lines.append(repr(tree_map(self._name, values)))
-
-    def _name(self, value: Any) -> Any:
-        if isinstance(value, torch.fx.GraphModule):  # A branch, whether or not it is taken.
-            return [each.code for each in value.modules() if isinstance(each, torch.fx.GraphModule)]
-        if not isinstance(value, torch.Tensor):
-            return value
-        if name := self._names.get(value) or self._sharing.view_of(value):
-            return name
-        # Any other tensor is a constant, whose values the graph will hold.
-        return (value.shape, _digest(to_array(value).tobytes()))
+@functools.cache
+def _versions() -> list[str]:
+    return [metadata.version(package) for package in ("torch", "onnxscript")]
 
 
 def _digest(content: bytes) -> bytes:

@@ -11,11 +11,13 @@ from explorer.importers.data.size_conditions import holds, sizes_of
 from explorer.importers.plain_run import run_reference
 from explorer.importers.torch.adapter import Adapter, Arrays
 from explorer.importers.torch.axis_names import with_named_axes
+from explorer.importers.torch.cache import Record
 from explorer.importers.torch.conversion import ConversionError
 from explorer.importers.torch.draws import with_one_seed
 
 # Far above rounding, and far below what a wrong graph gives.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.1
+_SHORT = 7
 _PIECE = 2**18  # Values at a time, since a language model's logits are too large to copy freely.
 
 
@@ -25,29 +27,50 @@ def tolerance_for(graph: Graph) -> float:
     return _TOLERANCE_IN_16_BITS if is_narrow else _TOLERANCE
 
 
+class Check:
+    """Compares a graph with its module. ``record`` has the shapes at which they have agreed."""
+
+    def __init__(self, graph: Graph, adapter: Adapter, tolerance: float, record: Record) -> None:
+        self._graph, self._adapter = with_one_seed(graph), adapter
+        self._tolerance, self._record = tolerance, record
+
+    def fault(self, batch: Arrays) -> str | None:
+        """Say how they differ on a batch. Raise an InputError if the module refuses it."""
+        if self._record.get(shapes_of(batch)):
+            return None
+        expected = self._adapter.run(batch, one_seed=True)
+        if not (fault := _fault(self._graph, batch, expected, self._tolerance)):
+            self._record.put(shapes_of(batch), True)
+        return fault
+
+
 def checked(
     graph: Graph,
     conditions: Sequence[str],
-    adapter: Adapter,
+    check: Check,
     batches: Sequence[Arrays],
     example: Arrays,
-    tolerance: float,
 ) -> Graph:
     """Return the graph, marked with the sizes for which it can be trusted once it is exported."""
-    distinct = {shapes_of(batch): batch for batch in reversed(batches)}.values()
-    seeded = with_one_seed(graph)
-    for batch in distinct:
-        if fault := _fault(seeded, batch, adapter.run(batch, one_seed=True), tolerance):
+    distinct = list({shapes_of(batch): batch for batch in reversed(batches)}.values())
+    seen = [sizes_of(batch, graph.inputs) for batch in distinct]
+    # Between the least and the largest sizes that meet the trace's conditions, it holds too.
+    covered = [at for at, sizes in enumerate(seen) if all(holds(x, sizes) for x in conditions)]
+    ends = {
+        choose(covered, key=lambda at: shapes_of(distinct[at])[slot][axis])
+        for slot, shape in enumerate(shapes_of(example) if covered else ())
+        for axis in range(len(shape))
+        for choose in (min, max)
+    }
+    for batch in (x for at, x in enumerate(distinct) if at in {0, *ends} or at not in covered):
+        if fault := check.fault(batch):
             raise ConversionError(
                 f"The module's graph differs from the module on inputs of shape "
                 f"{', '.join(map(str, shapes_of(batch)))}: {fault}. If its code branches on a "
                 "size, give batches of one shape. If it draws random numbers, draw them with "
                 "PyTorch's rand, randn, normal, bernoulli or dropout."
             )
-    seen = [sizes_of(batch, graph.inputs) for batch in distinct]
-    condition = " and ".join(
-        _SizeCheck(seeded, adapter, example, seen, tolerance).tested(conditions)
-    )
+    condition = " and ".join(_SizeCheck(graph, check, example, seen, conditions).tested())
     others = [_equal_to(sizes) for sizes in seen if condition and not holds(condition, sizes)]
     return with_named_axes(graph, " or ".join([condition, *others]))
 
@@ -73,27 +96,36 @@ class _SizeCheck:
     def __init__(
         self,
         graph: Graph,
-        adapter: Adapter,
+        check: Check,
         example: Arrays,
         seen: Sequence[Mapping[str, int]],
-        tolerance: float,
+        conditions: Sequence[str],
     ) -> None:
-        self._graph, self._adapter, self._example, self._seen = graph, adapter, example, seen
-        self._sizes, self._tolerance = sizes_of(example, graph.inputs), tolerance
+        self._graph, self._check, self._example, self._seen = graph, check, example, seen
+        self._sizes, self._conditions = sizes_of(example, graph.inputs), conditions
 
-    def tested(self, conditions: Sequence[str]) -> list[str]:
-        kept = list(conditions)
+    def tested(self) -> list[str]:
+        kept = list(self._conditions)
         for group in self._groups():
             size = self._sizes[group[0]]
-            others = (self._sizes | dict.fromkeys(group, n) for n in (size + 1, size - 1, 2 * size))
-            allowed = (s for s in others if all(holds(each, s) for each in conditions))
-            if next((v for v in map(self._agrees, allowed) if v is not None), True) is False:
+            others = (dict.fromkeys(group, n) for n in (size + 1, size - 1, 2 * size))
+            allowed = (each for each in others if self._allows(self._sizes | each))
+            if next((v for v in map(self._takes, allowed) if v is not None), True) is False:
                 seen = (_equal_to({s: sizes[s] for s in group}) for sizes in self._seen)
                 kept.append(f"({' or '.join(dict.fromkeys(seen))})")
             not_one = {f"{symbol} != 1" for symbol in group}
-            if not_one & set(kept) and self._agrees(self._sizes | dict.fromkeys(group, 1)):
+            if not_one & set(kept) and self._takes(dict.fromkeys(group, 1)):
                 kept = [each for each in kept if each not in not_one]
         return kept
+
+    def _allows(self, sizes: Mapping[str, int]) -> bool:
+        return all(holds(each, sizes) for each in self._conditions)
+
+    def _takes(self, changed: dict[str, int]) -> bool | None:
+        """Try some sizes beside short other axes, which is quick, or else beside the example's."""
+        short = {symbol: min(size, _SHORT) for symbol, size in self._sizes.items()}
+        is_shorter = short | changed != self._sizes | changed and self._allows(short)
+        return (is_shorter and self._agrees(short | changed)) or self._agrees(self._sizes | changed)
 
     def _groups(self) -> list[list[str]]:
         """Group the symbols of one axis and size, such as the lengths of ids and their mask."""
@@ -117,10 +149,9 @@ class _SizeCheck:
             for port in self._graph.inputs
         }
         try:
-            expected = self._adapter.run(batch, one_seed=True)
+            return not self._check.fault(batch)
         except InputError:
             return None
-        return not _fault(self._graph, batch, expected, self._tolerance)
 
 
 def _equal_to(sizes: Mapping[str, int]) -> str:
@@ -150,7 +181,8 @@ def _difference(got: np.ndarray, want: np.ndarray) -> float:
     squares, got, want = np.zeros(2), got.reshape(-1), want.reshape(-1)
     for part in (slice(start, start + _PIECE) for start in range(0, want.size, _PIECE)):
         finite = np.isfinite(want[part])
-        ours, theirs = (x[part][finite].astype(np.float64) for x in (got, want))
+        counted = slice(None) if finite.all() else finite
+        ours, theirs = (x[part][counted].astype(np.float64) for x in (got, want))
         squares += np.linalg.norm(ours - theirs) ** 2, np.linalg.norm(theirs) ** 2
     error = np.sqrt(squares[0] / (squares[1] or 1))
     return float(np.nan_to_num(error, nan=np.inf))

@@ -19,6 +19,7 @@ from explorer.importers.onnx.torch_export import without_weights
 from explorer.importers.torch.adapter import PREFIX, Adapter, Arrays, first_line
 from explorer.importers.torch.draws import TRANSLATIONS
 from explorer.importers.torch.guards import Axes, assumptions
+from explorer.importers.torch.stand_ins import standing_in
 from explorer.importers.torch.tensors import Sharing
 
 _OPSET = 20  # From 23 on, attention becomes one operator, and its softmax is no longer a layer.
@@ -48,11 +49,13 @@ def convert(
     example: Arrays,
     free_axes: Mapping[str, Collection[int]],
     output_names: Sequence[str],
+    repeats: Mapping[str, str],
 ) -> Conversion:
+    """Trace a module, without the blocks that ``repeats`` gives an earlier one for."""
     names, sharing = adapter.call.names, Sharing(adapter.module)
     axes = tuple(dict.fromkeys(free_axes[name], torch.export.Dim.AUTO) for name in names)
     try:
-        with _quiet(), torch.no_grad():
+        with _quiet(), torch.no_grad(), standing_in(adapter.module, repeats):
             program = torch.onnx.export(
                 adapter,
                 adapter.tensors(example),

@@ -1,5 +1,6 @@
 """Watching the operators that a module calls."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,12 @@ class Observer(TorchDispatchMode):
 
 def written_by(function: Any, args: Any, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Return the arguments that an ATen operator changes in place."""
-    slots = function._schema.arguments if hasattr(function, "_schema") else ()
-    given = dict(zip((slot.name for slot in slots), args, strict=False)) | dict(kwargs)
-    targets = [given.get(s.name) for s in slots if s.alias_info and s.alias_info.is_write]
-    return [x for x in tree_leaves(targets) if isinstance(x, torch.Tensor)]
+    slots = _written_slots(function) if hasattr(function, "_schema") else ()
+    targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in slots]
+    return [x for x in tree_leaves(targets) if isinstance(x, torch.Tensor)] if slots else []
+
+
+@functools.cache
+def _written_slots(function: Any) -> list[tuple[int, str]]:
+    slots = enumerate(function._schema.arguments)
+    return [(at, each.name) for at, each in slots if each.alias_info and each.alias_info.is_write]

@@ -35,7 +35,8 @@ def with_input_types(
         options[name] = _options(seen, own, as_given and not is_main)
     failed = []
     for dtypes in _choices(options, own[0]):
-        trial = Adapter(adapter.module, replace(adapter.call, dtypes=dtypes), adapter.snapshot)
+        call = replace(adapter.call, dtypes=dtypes)
+        trial = Adapter(adapter.module, call, adapter.snapshot, adapter.record)
         if (steps := trial.steps_before_failing(batches[0])) is None:
             break
         failed.append((steps, trial))

@@ -2,20 +2,26 @@
 
 import contextlib
 import gc
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib import metadata
 
 import numpy as np
 
+from explorer.errors import ExplorerError
 from explorer.graph.graph import Graph
 from explorer.graph.reweighting import with_weights
 from explorer.importers.onnx.torch_export import graph_with_weights
 from explorer.importers.torch.adapter import Adapter, Arrays
-from explorer.importers.torch.cache import Entry, fingerprint
-from explorer.importers.torch.checking import checked, resized, shapes_of, tolerance_for
+from explorer.importers.torch.cache import Entry, Record
+from explorer.importers.torch.call_log import fingerprint
+from explorer.importers.torch.checking import Check, checked, resized, shapes_of, tolerance_for
 from explorer.importers.torch.conversion import Conversion, ConversionError, convert
+from explorer.importers.torch.repeats import find_repeats
 from explorer.importers.torch.tensors import Sharing, to_array
 from explorer.importers.torch.widening import deferred_values
+from explorer.quantize.fit import fingerprint_of
 from explorer.storage.mapping import release_heap
 
 _LARGE_GRAPH = 2**17  # Bytes of ONNX. A smaller one's trace is not worth a collection.
@@ -31,7 +37,7 @@ def graph_of_module(
     largest = max(batches, key=lambda batch: sum(x.size for x in batch.values()))
     # What the module itself refuses is reported before the long conversion.
     for batch in _telling(batches):
-        adapter.run(batch)
+        adapter.output_names(batch)
     reader = _Reader(adapter, batches, identity, announce)
     # A small example with free axes suits most modules, and its conversion suits any later data.
     general, exact = _general(adapter, batches, largest), _exact(adapter, batches, largest)
@@ -52,7 +58,7 @@ class _Reader:
     announce: Callable[[str], None]
 
     def read(self, example: Arrays, free: _FreeAxes) -> Graph:
-        outputs = list(self.adapter.run(example))
+        outputs = self.adapter.output_names(example)
         key = self._key(example, free), outputs
         shared, own = Entry(key), Entry((key, shapes_of(example)))
         if content := own.read():
@@ -62,12 +68,16 @@ class _Reader:
             with contextlib.suppress(ConversionError):
                 return self._graph(Conversion.from_bytes(content), example)
         self.announce("converting to a graph, once")
-        conversion = convert(self.adapter, example, free, outputs)
-        if len(conversion.onnx) > _LARGE_GRAPH:
-            gc.collect()  # The trace is full of cycles.
-            release_heap()
-        for entry in [own] if content else [own, shared]:
-            entry.write(conversion.to_bytes())
+        entries = [own] if content else [own, shared]
+        # If this fails in any way, a trace of the whole module decides.
+        with contextlib.suppress(ExplorerError):
+            if repeats := find_repeats(self.adapter, example):
+                conversion = convert(self.adapter, example, free, outputs, repeats)
+                graph = self._graph(conversion, example)
+                _keep(conversion, entries)
+                return graph
+        conversion = convert(self.adapter, example, free, outputs, {})
+        _keep(conversion, entries)
         return self._graph(conversion, example)
 
     def _key(self, example: Arrays, free: _FreeAxes) -> object:
@@ -96,7 +106,21 @@ class _Reader:
         # It goes by the module's dtypes, so it comes before those of the weights replace them.
         tolerance = tolerance_for(graph)
         graph = with_weights(graph, deferred_values(owners))
-        return checked(graph, conversion.conditions, self.adapter, self.batches, example, tolerance)
+        code = (
+            hashlib.sha256(conversion.onnx).digest(),
+            self.adapter.call,
+            metadata.version("precision-explorer"),
+        )
+        check = Check(graph, self.adapter, tolerance, Record((code, fingerprint_of(graph.weights))))
+        return checked(graph, conversion.conditions, check, self.batches, example)
+
+
+def _keep(conversion: Conversion, entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        entry.write(conversion.to_bytes())
+    if len(conversion.onnx) > _LARGE_GRAPH:
+        gc.collect()  # The trace is full of cycles.
+        release_heap()
 
 
 def _telling(batches: Sequence[Arrays]) -> list[Arrays]:

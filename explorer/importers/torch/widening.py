@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from explorer.importers.torch.dispatch import written_by
@@ -64,8 +63,13 @@ class _Widener(TorchDispatchMode):
                 return result
         for written in written_by(function, args, kwargs):
             self._settle(written)
-        args, kwargs = tree_map_only(torch.Tensor, self._with_values, (args, kwargs))
-        return function(*args, **kwargs)
+        named = {name: self._replaced(x) for name, x in kwargs.items()}
+        return function(*map(self._replaced, args), **named)
+
+    def _replaced(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._replaced(each) for each in argument]
+        return self._with_values(argument) if isinstance(argument, torch.Tensor) else argument
 
     def _settle(self, x: torch.Tensor) -> None:
         """Let the tensor behind ``x`` hold its own values from now on."""

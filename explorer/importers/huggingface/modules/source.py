@@ -24,6 +24,7 @@ from explorer.importers.huggingface.processors.texts import TextSettings, Tokeni
 from explorer.importers.huggingface.sentence_files import EMBEDDING
 from explorer.importers.models import Model, Origin
 from explorer.importers.torch.adapter import Adapter, Call
+from explorer.importers.torch.cache import Record
 from explorer.importers.torch.input_types import with_input_types
 from explorer.importers.torch.inputs import named, parameters_of
 from explorer.importers.torch.outline import outline_of
@@ -96,7 +97,8 @@ class PretrainedSource(ModuleSource):
         # A cache of keys and values is an output that no one compares.
         options = {"use_cache": False} if "use_cache" in takes else {}
         call = Call(list(batches[0]), by_name=True, options=options)
-        typed = with_input_types(Adapter(self.module, call, snapshot), batches, as_given=False)
+        adapter = Adapter(self.module, call, snapshot, Record(self._identity()))
+        typed = with_input_types(adapter, batches, as_given=False)
         return Bound(*typed, stand_ins=(IDS, MASK) if decodes else ())
 
     def _random_inputs(self, snapshot: Snapshot) -> Given:
