@@ -55,6 +55,11 @@ def reporting_to(listener: Callable[[str], None]) -> Iterator[None]:
         _LISTENER.reset(token)
 
 
+def is_in_a_cell() -> bool:
+    """Whether a notebook's cell is running, and not a click in a widget."""
+    return bool(kernel_shell()) and _LISTENER.get() is None
+
+
 def _stream() -> Any:
     if listener := _LISTENER.get():
         return SimpleNamespace(write=lambda text: text.strip() and listener(text.strip()))

@@ -13,7 +13,7 @@ import numpy as np
 
 from explorer.analysis.diagnostics.diagnose import Diagnostics
 from explorer.analysis.original import Original, reduce_original
-from explorer.analysis.result import Result
+from explorer.analysis.result import Partial, Result
 from explorer.analysis.result_builder import ResultBuilder
 from explorer.analysis.result_cache import ResultCache
 from explorer.errors import InputError
@@ -43,6 +43,8 @@ from explorer.runtime.sample_axes import SampleAxes, find_sample_axes
 from explorer.runtime.samples import joined, samples_in, taken
 from explorer.runtime.worker import BatchState, Cancel, never
 from explorer.storage.mapping import release_heap
+
+Watch = Callable[[Partial], None]
 
 _RUNS_PER_RELEASE = 20  # Of the heap's gaps, which cost time to touch again.
 
@@ -209,10 +211,13 @@ class Evaluator:
         return name is not None and is_sure and upstream.issuperset(others)
 
     @rare_full_collections()
-    def run(self, plan: Plan, cancelled: Cancel = never) -> Result:
-        """Return a plan's Result, computing only what is not cached."""
+    def run(self, plan: Plan, cancelled: Cancel = never, watch: Watch | None = None) -> Result:
+        """Return a plan's Result, computing only what is not cached.
+
+        ``watch`` is told the figures so far, after each batch but the last.
+        """
         plan = self.engine.calibrator.calibrated(plan, cancelled)
-        return self._measuring(plan)._run(plan, cancelled)
+        return self._measuring(plan)._run(plan, cancelled, watch)
 
     def measuring(self, plan: Plan) -> "Evaluator":
         """Return the evaluator of a plan's figures, with no sample that it was fitted to."""
@@ -245,14 +250,14 @@ class Evaluator:
             return None
         return Evaluator(self.engine, self.data.subset(flags, note), self.settings, self)
 
-    def _run(self, plan: Plan, cancelled: Cancel) -> Result:
+    def _run(self, plan: Plan, cancelled: Cancel, watch: Watch | None) -> Result:
         with self.engine.lock:
             if known := self._results.get(plan):
                 program, result = known
                 self._runner.mark_recent(program)
             else:
                 program, started = self.engine.worker.program_of(plan), time.perf_counter()
-                run, totals = self._measure(program, cancelled)
+                run, totals = self._measure(program, cancelled, watch=watch)
                 result = self._builder.build(program, run, totals, started, cancelled)
                 if next(self._runs) % _RUNS_PER_RELEASE == 0:
                     release_heap()
@@ -338,10 +343,21 @@ class Evaluator:
         return Replay(program, self.batches, self.padding, self._cache)
 
     def _measure(
-        self, program: Program, cancelled: Cancel, reducer: Reducer[OutputTotals] | None = None
+        self,
+        program: Program,
+        cancelled: Cancel,
+        reducer: Reducer[OutputTotals] | None = None,
+        watch: Watch | None = None,
     ) -> tuple[Run, OutputTotals]:
-        totals, reducer = OutputTotals(), reducer or self._reducer
-        return self._runner.run(program, reducer, totals.add, self.engine, cancelled), totals
+        totals, numbers, count = OutputTotals(), itertools.count(1), len(self.states)
+
+        def add(more: OutputTotals) -> None:
+            totals.add(more)
+            if watch and (done := next(numbers)) < count:
+                watch(self._builder.partial(program.plan, totals, done, count))
+
+        run = self._runner.run(program, reducer or self._reducer, add, self.engine, cancelled)
+        return run, totals
 
 
 @dataclass(frozen=True)

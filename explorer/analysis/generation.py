@@ -12,10 +12,11 @@ import numpy as np
 from explorer.analysis.evaluator import Evaluator
 from explorer.devices.cpu.parallel import serial_blas
 from explorer.errors import InputError, UnsupportedError
+from explorer.graph.graph import Graph
 from explorer.importers.data.binding import bind_batches
 from explorer.importers.data.conversations import are_messages, conversations_of
 from explorer.importers.data.preprocessing import CausalEncoder
-from explorer.importers.data.size_conditions import traced_inputs
+from explorer.importers.data.size_conditions import check_sizes, traced_inputs
 from explorer.importers.input_checks import check_token_ids
 from explorer.importers.models import Model
 from explorer.importers.teacher_forcing import has_decoder, tokens_of
@@ -78,13 +79,11 @@ def generate(
         )
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise InputError(f"max_new_tokens must be a whole number of at least 1, not {count!r}.")
-    language, start, ends = _prepared(model, evaluator, _tokens(model, prompt))
-    if limit := _limit(model):
-        if start.size > limit:
-            raise InputError(
-                f"The prompt has {start.size:,} tokens, and the model takes {limit:,}."
-            )
-        count = min(count, limit + 1 - start.size)
+    tokens, limit = _tokens(model, prompt), _limit(model)
+    if limit and tokens.size > limit:
+        raise InputError(f"The prompt has {tokens.size:,} tokens, and the model takes {limit:,}.")
+    language, start, ends = _prepared(model, evaluator, tokens)
+    count = min(count, limit + 1 - start.size) if limit else count
     engine, original, longest = (
         evaluator.engine,
         evaluator.settings.original,
@@ -92,9 +91,12 @@ def generate(
     )
 
     def answer(decoder: Decoder, whose: str) -> Iterator[int]:
-        for number, (token,) in enumerate(greedy_tokens(decoder, start, count), 1):
+        chosen = greedy_tokens(decoder, start, count)
+        for number in range(1, count + 1):
             if cancelled():
                 raise Cancelled
+            _check_length(evaluator.graph, language, start.size + number - 1)
+            (token,) = next(chosen)
             report(f"{whose}, token {number}")
             yield int(token)
             if token in ends:
@@ -120,6 +122,13 @@ def generate(
     return Generation(
         text=text, reference_text=reference_text, tokens=ours, reference_tokens=theirs
     )
+
+
+def _check_length(graph: Graph, language: Language, length: int) -> None:
+    """Refuse a sequence for which the module would take a branch that the graph lacks."""
+    tokens = np.zeros((1, length), np.int64)
+    batch = {**language.fixed, language.input: tokens, **language.companions(tokens)}
+    check_sizes(batch, traced_inputs(graph), " of the prompt with its answer so far")
 
 
 def _encoder(model: Model) -> CausalEncoder | None:

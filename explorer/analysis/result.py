@@ -119,6 +119,16 @@ class Result:
         )
 
 
+class Partial(NamedTuple):
+    """The figures of the batches that a run has done so far."""
+
+    done: int
+    batches: int
+    drift: float
+    kl_divergence: float | None
+    agreement: float | None
+
+
 class LanguageFigures(NamedTuple):
     """The headline of a causal language model, as text."""
 

@@ -11,7 +11,7 @@ from explorer.analysis.diagnostics.output_findings import mismatch_findings
 from explorer.analysis.first_outputs import FirstOutputs
 from explorer.analysis.liveness import Liveness
 from explorer.analysis.memory import Memory, kv_cache_bytes, parameter_bytes
-from explorer.analysis.result import Result, format_bytes
+from explorer.analysis.result import Partial, Result, format_bytes
 from explorer.errors import listing
 from explorer.graph.sharing import readers_by_matrix
 from explorer.objectives.drift import Drift
@@ -72,8 +72,7 @@ class ResultBuilder:
         drifts = self._drift.by_output(totals.statistics)
         findings, layers = self._diagnostics.diagnose(program, run.statistics, drifts, cancelled)
         findings += mismatch_findings(program.graph, self._drift.ports, totals.mismatches)
-        reference = engine.worker.reference
-        unmeasured = coverage.narrowed(plan, (reference.plan, reference.graph.plan))
+        unmeasured = self._unmeasured(plan)
         notes = (
             *self._notes,
             *coverage.notes(unmeasured),
@@ -114,6 +113,16 @@ class ResultBuilder:
                 functools.partial(inference_of, program, self._batches, engine.lock)
             ),
         )
+
+    def partial(self, plan: Plan, totals: OutputTotals, done: int, batches: int) -> Partial:
+        drift = self._diagnostics.coverage.drift(
+            self._drift.error(totals.statistics), self._unmeasured(plan)
+        )
+        return Partial(done, batches, drift, totals.kl_divergence.value, totals.agreement.value)
+
+    def _unmeasured(self, plan: Plan) -> tuple[str, ...]:
+        reference = self._engine.worker.reference
+        return self._diagnostics.coverage.narrowed(plan, (reference.plan, reference.graph.plan))
 
     def _target_notes(self, plan: Plan) -> list[str]:
         if not plan.target:

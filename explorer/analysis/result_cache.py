@@ -23,7 +23,8 @@ class ResultCache:
         self._entries.pop(result.plan, None)
         self._entries[result.plan] = program, result
         cache, size = self._activations.whole, result._outputs.nbytes
-        count = min(int(cache.budget * _BUDGET_SHARE) // max(size, 1), _MOST_RESULTS)
+        room = cache.room(int(size * len(self._entries) / _BUDGET_SHARE))
+        count = min(int(max(room, 0) * _BUDGET_SHARE) // max(size, 1), _MOST_RESULTS)
         for plan in list(self._entries)[: -max(count, 1)]:
             del self._entries[plan]
         cache.reserve(self._activations, size * min(len(self._entries), count))

@@ -14,6 +14,7 @@ from explorer.analysis.original import NOTE, Original
 from explorer.analysis.refinement.refiner import Refiner
 from explorer.app.clusters import Clusters
 from explorer.app.explorer import Explorer
+from explorer.app.naming import name_of
 from explorer.app.session import Session
 from explorer.devices import Device, select_device
 from explorer.errors import InputError, PlanError
@@ -40,13 +41,13 @@ from explorer.objectives.metrics import Metric
 from explorer.plan.plan import Plan
 from explorer.progress import progress
 from explorer.runtime.batch_pass import Batch
-from explorer.runtime.cache import CACHE_SHARE
 from explorer.runtime.compile import reference_plan
 from explorer.runtime.engine import Engine
 from explorer.runtime.garbage import rare_full_collections
 from explorer.runtime.worker import LocalWorker
 from explorer.storage.files import PathLike, existing_file, read_bytes
 from explorer.targets.registry import target_named
+from explorer.ui.preview import previewing
 
 
 @rare_full_collections()
@@ -92,7 +93,7 @@ def load(
             as a model or a ``(model, checkpoint)`` pair. Its graph may differ, as after another
             tool's quantiser, if its inputs and outputs have the same names.
         cache_bytes: The memory for activations and copies of weights that are kept between runs.
-            The default is a quarter of what is free.
+            By default, all Explorers share a quarter of what is free.
         revision: The branch, tag or commit of a Hugging Face id.
     """
     chosen = select_device(device)
@@ -127,12 +128,12 @@ def load(
         notes.append(NOTE)
     with (
         progress("Running the reference"),
+        previewing(name_of(opened), opened.graph),
         explaining_layout(batches[0], partial(run_reference, opened.graph)),
     ):
         notes += check_token_ids(opened.graph, batches)
-        room = int(chosen.free_bytes() * CACHE_SHARE) if budget is None else budget
         fitted_to = _calibration(calibration, opened.graph, known, chosen)
-        worker = LocalWorker(opened.graph, original, plan, chosen, room)
+        worker = LocalWorker(opened.graph, original, plan, chosen, budget)
         engine = Engine(worker, fitted_to.batches if fitted_to else batches)
         notes += fitted_to.notes if fitted_to else ()
         settings = Settings(judged, metric, source.is_pytorch, apart)

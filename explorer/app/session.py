@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from explorer.analysis.evaluator import Evaluator
+from explorer.analysis.evaluator import Evaluator, Watch
 from explorer.analysis.fix import Repair, fix
 from explorer.analysis.generation import Generation, generate
 from explorer.analysis.history import History
@@ -109,8 +109,8 @@ class Session:
         if self._loaded_target not in (None, earlier._loaded_target):
             self.retarget(self._loaded_target)
 
-    def run(self, plan: Plan, cancelled: Cancel = never) -> Result:
-        result = self.evaluator.run(plan, cancelled)
+    def run(self, plan: Plan, cancelled: Cancel = never, watch: Watch | None = None) -> Result:
+        result = self.evaluator.run(plan, cancelled, watch)
         self._update_history(lambda history: history.with_try(result))
         return result
 

@@ -106,7 +106,7 @@ def _digits(storage: Storage) -> float:
 def _narrow_tensors(weight: QuantizedTensor) -> _Parts:
     if weight.layout.format.super_block:
         return gguf_packing.packed(weight), [], None
-    fmt, (first, second, zeros) = weight.layout.format, weight.host_scales()
+    fmt, (first, second, zeros) = weight.layout.format, weight.scales
     scales = [] if first is None else [_encoded(first, fmt.scale)]
     scales += [] if second is None else [second.astype(np.float32)]
     if zeros is not None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -30,6 +30,27 @@ class StatsRequest:
     keep: Array | None = None  # A flag for each place on the leading axes: false on padding.
 
 
+class Blocks(NamedTuple):
+    """A weight as ``(codes - zeros) * scales + offsets``, laid out as for ``Device.quantize``."""
+
+    codes: np.ndarray  # A byte for each.
+    element: Element
+    block: int
+    scales: np.ndarray
+    zeros: np.ndarray | None = None
+    offsets: np.ndarray | None = None
+
+
+class Packed(Protocol):
+    """A weight's codes and scales, as a device holds them."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def unpacked(self, fmt: FloatFormat) -> Array:
+        """Return its values in a format that computes in float32, where they saturate."""
+
+
 class OutOfMemoryError(DeviceError, MemoryError):
     """The device ran out of memory. A cache catches it as a MemoryError, shrinks and retries."""
 
@@ -43,6 +64,7 @@ class Device(abc.ABC):
     most_idle_bytes = 0  # Of freed buffers that wait for reuse, and count towards a cache's budget.
     workspace_values: int  # How many values an operator may gather at once.
     fuses_from: int  # The fewest values for which a fused kernel is worth its call.
+    packer: Callable[[Blocks], Packed] | None = None  # If it keeps narrow weights packed.
 
     @contextlib.contextmanager
     def reporting_shortage(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from explorer.devices import CPU, Array, Device
-from explorer.devices.base import StatsRequest
+from explorer.devices.base import Blocks, StatsRequest
 from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout, Shape
 from explorer.formats.quantized import QuantFormat
@@ -60,6 +60,23 @@ class GgufTensor(QuantizedTensor):
     @property
     def nbytes(self) -> int:
         return self.source.nbytes
+
+    @property
+    def weight_shape(self) -> Shape:
+        return self.shape
+
+    def blocks(self) -> Blocks:
+        fmt, (outer, length, inner) = self.layout.format, self.layout.folded(self.shape)
+        grid, codes = _read(fmt, self.source.reshape(-1, fmt.super_block_bytes))
+
+        def folded(x: np.ndarray, count: int) -> np.ndarray:
+            return x.reshape(outer, inner, -1)[..., :count].swapaxes(1, 2)
+
+        steps, offsets = (folded(x, -(-length // fmt.block)) for x in (grid.steps, grid.offsets))
+        codes = folded(codes.astype(np.int8), length)
+        return Blocks(
+            codes, fmt.element, fmt.block, steps, None, offsets if offsets.any() else None
+        )
 
     def dequantized(
         self,

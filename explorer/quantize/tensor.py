@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from explorer.devices import CPU, Array, Device, device_of
-from explorer.devices.base import StatsRequest
+from explorer.devices import CPU, Array, Device
+from explorer.devices.base import Blocks, StatsRequest
 from explorer.errors import UnsupportedError
 from explorer.formats.floats import FLOAT32, FloatFormat
-from explorer.formats.layout import QuantLayout
+from explorer.formats.layout import QuantLayout, Shape
 from explorer.quantize.scales import Scales, fake_quantize
 
 _LARGEST = np.float32(FLOAT32.max)
@@ -33,11 +33,6 @@ class QuantizedTensor:
         """The memory of its scales."""
         return sum(each.nbytes for each in self.scales if each is not None)
 
-    def host_scales(self) -> Scales:
-        return Scales(
-            *(x if x is None else np.asarray(device_of(x).download(x)) for x in self.scales)
-        )
-
     def codes(self) -> np.ndarray:
         """Return the elements in the weight's shape and the element's dtype, not packed."""
         if self.is_encoded:
@@ -51,7 +46,18 @@ class QuantizedTensor:
             )
         if not x.size:
             return x.astype(element.dtype)
-        return encode(x, layout, self.host_scales())
+        return encode(x, layout, self.scales)
+
+    @property
+    def weight_shape(self) -> Shape:
+        return self.source.shape
+
+    def blocks(self) -> Blocks:
+        """Return it for a device to pack. It must be scaled, and not empty."""
+        layout, shape = self.layout, self.source.shape
+        codes = self.codes().reshape(layout.folded(shape))
+        scales, zeros = self.scales.per_block(CPU, layout, shape)
+        return Blocks(codes, layout.format.element, layout.block(shape), scales, zeros)
 
     def dequantized(
         self,
@@ -64,8 +70,7 @@ class QuantizedTensor:
         layout, shape = self.layout, self.source.shape
         if not self.is_encoded:
             x = device.upload(self.source) if resident is None else resident
-            scales = self.scales if device.owns(self.scales.first) else self.host_scales()
-            return fake_quantize(device, x, layout, probe, fmt, scales)
+            return fake_quantize(device, x, layout, probe, fmt, self.scales)
         values = self.source.astype(np.float32)
         if layout.format.is_scaled and values.size:
             steps, zeros = self.scales.per_value(layout, shape)

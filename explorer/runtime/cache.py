@@ -13,12 +13,12 @@ from explorer.graph.graph import Graph
 from explorer.runtime.cut_points import LEVELS
 from explorer.runtime.executor import Executor
 from explorer.runtime.priority_cache import PriorityCache
+from explorer.runtime.shared_budget import shared_budget
 
 Outcome = TypeVar("Outcome")
 Priorities = Mapping[bytes, int]
 _Place = tuple[int, int, bytes]  # A section, a batch, and the key of a tensor.
 
-CACHE_SHARE = 0.25  # Of the free memory, by default.
 _LEAST_ALLOWANCE = 2**24
 
 
@@ -29,7 +29,8 @@ class Cache:
     CPU, up to an eighth is for the buffers that wait to be used again.
     """
 
-    def __init__(self, executors: Sequence[Executor], budget: int) -> None:
+    def __init__(self, executors: Sequence[Executor], budget: int | None) -> None:
+        """Without a ``budget``, it shares one with the other such caches of its device."""
         self._device = executors[0].device
         self._allowances = {each.weights: _allowance(each.graph) for each in executors}
         self._activations: PriorityCache[_Place] = PriorityCache()
@@ -37,12 +38,27 @@ class Cache:
         self._sections: weakref.WeakSet[ActivationCache] = weakref.WeakSet()
         self._numbers = itertools.count()
         self._reserved: dict[int, int] = {}  # By section.
-        self._limit(budget, 0)
+        self._shared = shared_budget(self._device) if budget is None else None
+        if self._shared:
+            self._shared.join(self)
+        self._limit(self._shared.total if self._shared else budget or 0, 0)
 
     @property
     def bytes(self) -> int:
         """How much of the budget is in use."""
-        return self._activations.bytes + self.budget - self._idle - self._capacity()
+        return self._activations.bytes + self._besides_activations()
+
+    def shed(self, size: int) -> None:
+        left = self.bytes - size
+        self._activations.trim(self._activations.bytes - size)
+        for weights, allowance in self._allowances.items():
+            weights.copies.trim(max(weights.copies.bytes - (self.bytes - left), allowance))
+
+    def room(self, size: int) -> int:
+        """Return its budget for now, once the caches that share it have left ``size`` bytes."""
+        if self._shared is None:
+            return self.budget
+        return min(self.budget, self._shared.room_for(self, min(size, self.budget)))
 
     def section(self) -> "ActivationCache":
         """Return a place for the activations of some data, which last no longer than it does."""
@@ -61,7 +77,9 @@ class Cache:
         self._activations.trim(self._capacity())
 
     def retrying(self, work: Callable[[], Outcome]) -> Outcome:
-        """If memory runs out, try again with half the cache, with none, and without weights."""
+        """If memory runs out, retry with half the cache, with just the plan's weights, and bare."""
+        if self._shared:
+            self._shared.use(self)
         before = self.budget, self._shortage
         for shortage in (1, 2, 3, None):
             try:
@@ -72,6 +90,8 @@ class Cache:
                 detail = error.detail
             budget = min(self.budget, self.bytes) // 2 if shortage == 1 else 0
             self._activations.clear()
+            for other in self._shared.others(self) if self._shared else ():
+                other.shed(other.bytes)
             for weights in self._allowances:
                 weights.copies.clear()
             self._limit(budget, max(shortage or 0, self._shortage))
@@ -85,13 +105,18 @@ class Cache:
         self._idle = min(budget // 8, self._device.most_idle_bytes)
         for weights, allowance in self._allowances.items():
             weights.capacity = (
-                0 if shortage > 1 else allowance + budget // 2 // len(self._allowances)
+                0 if shortage > 2 else allowance + budget // 2 // len(self._allowances)
             )
-            weights.stream(shortage > 2)
+            weights.stream(shortage > 1)
 
-    def _capacity(self) -> int:
+    def _besides_activations(self) -> int:
         beyond = (max(w.copies.bytes - allowance, 0) for w, allowance in self._allowances.items())
-        return self.budget - self._idle - sum(self._reserved.values()) - sum(beyond)
+        return sum(self._reserved.values()) + sum(beyond)
+
+    def _capacity(self, more: int = 0) -> int:
+        """Return what the activations may take, where they are about to grow by ``more``."""
+        rest = self._idle + self._besides_activations()
+        return self.room(rest + self._activations.bytes + more) - rest
 
 
 class ActivationCache:
@@ -111,7 +136,8 @@ class ActivationCache:
     def put(self, batch: int, key: bytes, array: Array) -> None:
         whole = self.whole
         if (priority := whole._priorities.get(key)) is not None:
-            whole._activations.put((self.number, batch, key), array, priority, whole._capacity())
+            capacity = whole._capacity(array.nbytes)
+            whole._activations.put((self.number, batch, key), array, priority, capacity)
 
 
 def _allowance(graph: Graph) -> int:

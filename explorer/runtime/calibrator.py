@@ -215,9 +215,9 @@ class _Magnitudes:
             low, high = float(finite.min()), float(finite.max())
         self._low, self._high = min(self._low, low), max(self._high, high)
         if histogram:
-            bins = (device.download(x).reshape(-1).view(np.int32) & 0x7FFFFFFF) >> _DROPPED_BITS
-            counts = np.bincount(bins)[:_FINITE_BINS]
-            used = np.flatnonzero(counts)
+            bins = (x.reshape(-1).view(np.int32) & 0x7FFFFFFF) >> _DROPPED_BITS
+            counts = device.xp.bincount(bins)[:_FINITE_BINS]
+            used = device.xp.flatnonzero(counts)
             self._bins.update(dict(zip(used.tolist(), counts[used].tolist(), strict=True)))
 
     def extremes(self, percentile: float, room: float) -> tuple[float, float]:

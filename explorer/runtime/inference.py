@@ -10,6 +10,7 @@ from explorer.formats.floats import FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.graph.roles import roles_of
 from explorer.ops.narrow import upcast
+from explorer.quantize.packed import PackedWeight
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.executor import Executor
@@ -52,7 +53,10 @@ class _Resident(StoredReader):
 
     @property
     def bytes(self) -> int:
-        floats = {id(x): x.nbytes for x in self._held.values() if self._device.owns(x)}
+        held = (
+            x for x in self._held.values() if isinstance(x, PackedWeight) or self._device.owns(x)
+        )
+        floats = {id(x): x.nbytes for x in held}
         names = roles_of(self._graph).codes & self._graph.weights.keys()
         codes = (self._weights.master(name, self._device).nbytes for name in names)
         return sum(floats.values()) + sum(codes)
@@ -68,5 +72,7 @@ class _Resident(StoredReader):
     ) -> Array:
         key = name, fmt, layout, device
         if key not in self._held:
-            self._held[key] = super().read(compiled, name, fmt, layout, device, None)
-        return self._held[key]
+            packed = layout and self.packed(compiled, name, layout)
+            self._held[key] = packed or super().read(compiled, name, fmt, layout, device, None)
+        held = self._held[key]
+        return held.values(fmt) if isinstance(held, PackedWeight) else held

@@ -120,12 +120,12 @@ def _weight(compiled: CompiledPlan, copy: _Copy) -> QuantizedTensor:
 
 
 def _channel_scales(weight: QuantizedTensor) -> np.ndarray:
-    return np.asarray(weight.host_scales().first).reshape(-1)
+    return np.asarray(weight.scales.first).reshape(-1)
 
 
 def _raised(weight: QuantizedTensor, floors: np.ndarray) -> QuantizedTensor | None:
     """Return the weight with scales that suit its bias, or None if it has them."""
-    first, _, zeros = weight.host_scales()
+    first, _, zeros = weight.scales
     assert first is not None
     floors = np.broadcast_to(floors, first.size).reshape(first.shape)
     wrong = np.isfinite(floors) & (_SLACK * abs(first) < floors)

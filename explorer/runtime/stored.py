@@ -7,9 +7,12 @@ from explorer.devices.base import StatsRequest
 from explorer.formats.floats import FloatFormat
 from explorer.formats.layout import QuantLayout
 from explorer.graph.graph import Graph
+from explorer.quantize.packed import PackedWeight
 from explorer.runtime.compiled_plan import CompiledPlan
 from explorer.runtime.measurements import Measurements
-from explorer.runtime.weights import Weights
+from explorer.runtime.weights import Copy, Weights
+
+_PACKED = "packed"
 
 
 class StoredReader:
@@ -44,8 +47,8 @@ class StoredReader:
             return y
         x = self._weights.master(name, device) if exported is None else exported
         y = device.convert(device.upload(x), source, fmt, saturate=True, probe=probe)
-        if y is not x and self._keeps_copies:
-            self._weights.keep(key, y)
+        if y is not x:
+            self._keep(key, y)
         return y
 
     def late_format(
@@ -70,6 +73,12 @@ class StoredReader:
             self._device.measure(x, fmt, measurements.probe((name, fmt)))
         return x
 
+    def packed(self, compiled: CompiledPlan, name: str, layout: QuantLayout) -> PackedWeight | None:
+        found: PackedWeight | None = self._weights.copies.get((name, layout, _PACKED))
+        return found or PackedWeight.of(
+            self._weights.quantized(compiled, name, layout), self._device
+        )
+
     def _narrow_weight(
         self,
         compiled: CompiledPlan,
@@ -78,13 +87,27 @@ class StoredReader:
         fmt: FloatFormat,
         measurements: Measurements | None,
     ) -> Array:
-        key, tag = (name, layout, fmt), (name, layout)
+        tag, copies = (name, layout), self._weights.copies
         probe = measurements.probe(tag) if measurements and measurements.lacks(tag) else None
-        if not probe and (y := self._weights.copies.get(key)) is not None:
-            return y
-        resident = None if tag in compiled.fitted else self._weights.master(name, self._device)
-        weight = self._weights.quantized(compiled, name, layout, resident)
-        y = weight.dequantized(self._device, fmt, probe, resident)
+        held = copies.get((*tag, _PACKED))
+        if held is None:
+            held = copies.get((*tag, fmt))
+        if held is None or probe:
+            resident = None if tag in compiled.fitted else self._weights.master(name, self._device)
+            weight = self._weights.quantized(compiled, name, layout, resident)
+            if held is None and self._packs() and (held := PackedWeight.of(weight, self._device)):
+                self._keep((*tag, _PACKED), held)
+            if held is None or (probe and not weight.is_encoded):  # Only this counts what it clips.
+                y = weight.dequantized(self._device, fmt, probe, resident)
+                if held is not None:
+                    return y
+                self._keep((*tag, fmt), held := y)
+        return held.values(fmt) if isinstance(held, PackedWeight) else held
+
+    def _packs(self) -> bool:
+        """Packing pays only for a weight that is kept."""
+        return self._keeps_copies and self._weights.capacity > 0
+
+    def _keep(self, key: Copy, held: Array) -> None:
         if self._keeps_copies:
-            self._weights.keep(key, y)
-        return y
+            self._weights.keep(key, held)

@@ -77,7 +77,7 @@ class LocalWorker:
         reference_graph: Graph,
         reference_plan: Plan,
         device: Device,
-        cache_bytes: int,
+        cache_bytes: int | None,
     ) -> None:
         self.device, self.executor = device, Executor(graph, device)
         original = self.executor if reference_graph is graph else Executor(reference_graph, device)

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from explorer.analysis.result import (
+    Partial,
     Result,
     accuracy_doubt,
     drift_doubt,
@@ -53,6 +54,16 @@ def cards_of(result: Result) -> list[Card]:
     title = f"Ran {result.recomputed} of {len(result.layers)} layers"
     cards.append(Card("time", title, _duration(result.seconds), result.device))
     return cards
+
+
+def partial_values(found: Partial) -> dict[str, str]:
+    """Return the figures that a run has so far, by the keys of their cards."""
+    kl, agreement = found.kl_divergence, found.agreement
+    values = {"drift": format_drift(found.drift)}
+    if not math.isnan(found.drift):
+        values |= {} if kl is None else {"kl": format_drift(kl)}
+        values |= {} if agreement is None else {"agreement": _percent(agreement)}
+    return values
 
 
 def formats_of(result: Result) -> str:

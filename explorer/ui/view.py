@@ -50,7 +50,7 @@ class View(anywidget.AnyWidget):
     kept = _state()
     # These follow the figures, from detail_panels.py.
     own, detail, changes, code = _state(), _state(), _state(), _state()
-    rerun = _state()  # Empty when the figures are the plan's. Else an estimate, or an error.
+    rerun = _state()  # Empty once the figures are the plan's. Else an estimate, a part or an error.
     task = _state()  # The long job that is at work, if one is.
     outcomes = _state()  # How the latest job of each kind ended, or what it asks.
     pinned, changed = _positions(), _positions()  # `changed` by the latest Fix or search.

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from explorer.analysis.result import Partial
 from explorer.analysis.sensitivity.forecast import forecast
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Cancelled
@@ -17,20 +18,23 @@ from explorer.ui.edits import Edits
 from explorer.ui.jobs import Jobs
 from explorer.ui.sample_counts import SampleCounts
 from explorer.ui.snapshot import Snapshot
-from explorer.ui.summary import is_refined
+from explorer.ui.summary import is_refined, partial_values
 from explorer.ui.tasks import Tasks
 from explorer.ui.view import View
 from explorer.ui.wording import explain
 from explorer.ui.worker import LatestOnly
 
 _GAP = 0.02  # Seconds between refreshes, so that a loop of calls does not send every plan.
+_PARTIAL_GAP, _SLOW = 0.1, 1.0  # Seconds.
 
 
 class ExplorerWidget:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._wanted = backend, backend.editor.plan
         self._reference = backend.run(backend.evaluator.reference_plan)
-        self._shown = backend.run(self._wanted)
+        # A slow model shows its table at once, with the reference's figures dimmed.
+        is_slow = self._reference.seconds > _SLOW and self._wanted != self._reference.plan
+        self._shown = self._reference if is_slow else backend.run(self._wanted)
         self._writing = threading.RLock()  # Between a new plan and the figures of the one before.
         self._refreshes, self._runs, self._snapshot = LatestOnly(), LatestOnly(), Snapshot()
         self._samples, self._is_closed = SampleCounts(backend.evaluator), False
@@ -64,7 +68,10 @@ class ExplorerWidget:
         ]
         self.actions = {action.__name__: action for action in actions}
         view.on_msg(self._on_click)
-        panels.follow(self._shown)
+        if is_slow:
+            self._start(self._wanted)
+        else:
+            panels.follow(self._shown)
 
     def refresh(self) -> None:
         """Show the plan at once, and its figures when they are ready. Any thread may call it."""
@@ -72,11 +79,7 @@ class ExplorerWidget:
             if self._is_closed:
                 return
             if self._backend.editor.plan is not self._wanted:
-                self._wanted = plan = self._backend.editor.plan
-                self.view.rerun = {"estimate": self._estimate(plan)}
-                self._panels.follow(None)
-                self._snapshot.follow(self._backend.name, None)
-                self._runs.submit(functools.partial(self._rerun, plan))
+                self._start(self._backend.editor.plan)
             pinned = self.view.pinned
             for name, value in self._current_state().items():
                 setattr(self.view, name, value)
@@ -104,7 +107,8 @@ class ExplorerWidget:
             snapshot,
             functools.partial(setattr, self.view, "snapshot"),
         )
-        snapshot.follow(self._backend.name, self._shown)
+        with self._writing:
+            snapshot.follow(self._backend.name, None if self.view.rerun else self._shown)
 
     def wait(self) -> None:
         self.jobs.worker.join()
@@ -154,9 +158,29 @@ class ExplorerWidget:
         drift = forecast(graph, known, plan, reference=self._reference, latest=self._shown)
         return None if drift is None else state.number(drift)
 
+    def _start(self, plan: Plan) -> None:
+        self._wanted, self.view.rerun = plan, {"estimate": self._estimate(plan)}
+        self._panels.follow(None)
+        self._snapshot.follow(self._backend.name, None)
+        self._runs.submit(functools.partial(self._rerun, plan))
+
     def _rerun(self, plan: Plan, outdated: Cancel) -> None:
+        due = 0.0
+
+        def watch(found: Partial) -> None:
+            nonlocal due
+            # The run holds the engine's lock, for which a writer may be waiting.
+            if time.monotonic() >= due and self._writing.acquire(blocking=False):
+                try:
+                    if not outdated():
+                        shown = {"done": found.done, "batches": found.batches}
+                        self.view.rerun = {"partial": {**shown, "values": partial_values(found)}}
+                finally:
+                    self._writing.release()
+                due = time.monotonic() + _PARTIAL_GAP
+
         try:
-            result = self._backend.run(plan, outdated)
+            result = self._backend.run(plan, outdated, watch)
             _ = result.inference  # On a GPU it runs the model, which must not hold up a click.
             with self._writing:
                 if outdated():

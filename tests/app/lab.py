@@ -102,11 +102,15 @@ def notebook(page, folder, cells):
         yield
 
 
-def run_cell(page, index):
-    """Return the text that it printed."""
+def wait_for_kernel(page):
     page.wait_for_function(
         "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
     )
+
+
+def run_cell(page, index):
+    """Return the text that it printed."""
+    wait_for_kernel(page)
     return page.evaluate(
         """async (index) => {
             const notebook = jupyterapp.shell.currentWidget.content;

@@ -146,6 +146,32 @@ def test_only_an_earlier_export_is_replaced(ex, llama_folder, tmp_path):
     assert drift_of(loaded_logits(folder), ex.run().outputs["logits"]) < 1e-5
 
 
+def test_weights_that_were_edited_are_not_replaced(ex, tmp_path):
+    ex.target = "compressed-tensors"
+    ex.export(tmp_path / "folder")
+    edited = bytearray((weights := tmp_path / "folder/model.safetensors").read_bytes())
+    edited[-2] ^= 1
+    weights.write_bytes(edited)
+    with pytest.raises(explorer.ExplorerError, match="overwrite"):
+        ex.export(tmp_path / "folder")
+    assert weights.read_bytes() == edited
+
+
+def test_a_class_that_cannot_load_packed_weights_is_refused_them(torch, tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, ids = transformers.FalconForCausalLM(transformers.FalconConfig(**sizes)), [[3, 9, 4, 7]]
+    ex = explorer.load(model, inputs=torch.tensor(ids), device="cpu", target=TARGET)
+    ex.set("*dense*", "int8")
+    with pytest.raises(ExplorerError, match="cannot load a FalconForCausalLM"):
+        ex.export(tmp_path / "folder")
+    ex.set("*dense*", weights="int8", inputs="int8_dynamic")
+    ex.export(tmp_path / "folder")
+    loaded = transformers.FalconForCausalLM.from_pretrained(tmp_path / "folder")
+    assert drift_of(loaded(torch.tensor(ids)).logits.detach(), ex.run().outputs["logits"]) < 0.01
+
+
 def test_the_widget_writes_a_folder(ex, tmp_path):
     ex.set("*_proj", "int8")
     (outcome,) = run_job(ex, "export", path=str(tmp_path / "m")).values()

@@ -8,6 +8,7 @@ from explorer import ExplorerError
 from explorer.runtime.decoder import Decoder
 from tests.app.support import run_job, shown
 from tests.llama_cpp import models
+from tests.modules.support import module_of
 
 IDS = np.random.default_rng(0).integers(5, 90, (2, 6))
 
@@ -116,6 +117,18 @@ def test_a_model_that_mixes_tokens_outside_attention_goes_without_the_cache(torc
         tokens.append(int(module(torch.tensor([tokens]))[0, -1].argmax()))
     made = explorer.load(module, inputs=IDS, device="cpu").generate(IDS[0], 6)
     assert (made.tokens, cached) == (tuple(tokens[6:]), [False])
+
+
+def test_an_answer_is_refused_beyond_the_lengths_that_were_traced(torch):
+    def forward(self, ids):
+        x = self.table(ids).cumsum(1)
+        return self.head(x.sin() if ids.shape[1] > 8 else x)
+
+    module = module_of(forward, table=torch.nn.Embedding(100, 8), head=torch.nn.Linear(8, 100))
+    ex = explorer.load(module, inputs=IDS, device="cpu")
+    assert len(ex.generate(IDS[0], 3).tokens) == 3
+    with pytest.raises(ExplorerError, match=r"ids.shape\[1\] <= 8"):
+        ex.generate(IDS[0], 4)
 
 
 @pytest.mark.parametrize(

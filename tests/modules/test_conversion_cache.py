@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import explorer
+from explorer.importers.torch.adapter import Adapter
 from tests.modules.support import matching, module_of
 from tests.support import error_of
 
@@ -59,3 +60,32 @@ def test_damaged_conversion_is_made_again(conversions, tmp_path, monkeypatch):
         file.write_bytes(file.read_bytes()[:-1])
     matching(module, x)
     assert len(conversions) == 2
+
+
+def test_folder_is_checked_again_for_new_weights_or_data_and_else_runs_no_module(
+    torch, tmp_path, monkeypatch
+):
+    runs, attempt = [], Adapter._attempt
+    monkeypatch.setattr(Adapter, "_attempt", lambda *given: runs.append(1) or attempt(*given))
+
+    def runs_of_loading(ids):
+        runs.clear()
+        explorer.load(tmp_path, inputs=ids, device="cpu")
+        return len(runs)
+
+    tiny().save_pretrained(tmp_path)
+    assert runs_of_loading(IDS) > runs_of_loading(IDS) == 0
+    assert runs_of_loading(IDS + 1) > 0
+    with pytest.raises(explorer.ExplorerError, match="token id 9"):
+        runs_of_loading(IDS + 2)
+    tiny().save_pretrained(tmp_path)
+    assert runs_of_loading(IDS) > 0
+
+
+def test_users_module_is_checked_at_every_load(torch):
+    module = module_of(lambda self, x: x.relu() if x.shape[1] < self.short else x * 1, short=0)
+    batches = [-np.ones((2, length), "f4") for length in (5, 12)]
+    explorer.load(module, inputs=batches, device="cpu")
+    module.short = 8
+    with pytest.raises(explorer.ExplorerError, match="differs from the module"):
+        explorer.load(module, inputs=batches, device="cpu")

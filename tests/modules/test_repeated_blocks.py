@@ -1,5 +1,7 @@
 """Tracing one of some alike blocks gives the graph that tracing all of them does."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -72,8 +74,20 @@ def stack(torch, block, outer=None, **settings):
     return module_of(outer or in_turn, blocks=torch.nn.ModuleList(blocks))
 
 
-def test_block_that_uses_its_index_is_traced_however_small_the_effect(torch, repeats):
-    matching(stack(torch, lambda self, x: self.dense(x) * (1 + 1e-6 * (self.index == 2))), X)
+def test_block_that_reads_its_index_is_traced_though_it_shows_only_at_other_sizes(torch, repeats):
+    def block(self, x):
+        return self.dense(x).relu() if self.index == 2 and x.shape[1] > 16 else self.dense(x)
+
+    matching(stack(torch, block), X)
+    assert repeats == [{}]
+
+
+def test_block_with_another_constant_is_traced_however_small_the_effect(torch, repeats):
+    factors = [torch.tensor(1 + 1e-6 * (at == 2)) for at in range(4)]
+    module = stack(torch, lambda self, x: self.dense(x) * self.factor, factor=factors)
+    for each in module.blocks:  # As libraries that wrap a forward do.
+        each.forward = functools.partial(type(each).forward, each)
+    matching(module, X)
     assert repeats == [{"blocks.1": "blocks.0", "blocks.3": "blocks.0"}]
 
 
@@ -112,7 +126,7 @@ def test_blocks_that_change_their_arguments_or_share_weights_are_traced(torch, r
 
 def test_module_is_traced_whole_if_the_copies_differ_from_it(torch, repeats):
     def block(self, x):
-        calls.append(self.index)
+        calls.append(1)
         return self.dense(x)
 
     def outer(self, x):

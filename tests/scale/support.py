@@ -27,5 +27,7 @@ def figures(result):
     """All of a Result that does not depend on where and when it was run."""
     found = {name: value for name, value in vars(result).items() if not name.startswith("_")}
     for name in ("outputs", "reference"):
-        found[name] = {key: (y.dtype, y.shape, y.tobytes()) for key, y in found[name].items()}
+        found[name] = {
+            key: (y.dtype, y.shape, y.tobytes()) for key, y in getattr(result, name).items()
+        }
     return found | {"layers": dict(result.layers), "seconds": None, "recomputed": None}

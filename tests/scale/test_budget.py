@@ -12,8 +12,9 @@ import explorer
 from explorer.devices.cpu import memory as host_memory
 from explorer.runtime import cache
 from explorer.runtime.executor import Executor
+from explorer.runtime.shared_budget import SharedBudget
 from tests.scale.support import batches_of, figures, residual_network
-from tests.support import onnx_model
+from tests.support import f32, node, onnx_model
 
 CHANGES = [("*", "float16"), ("block1", "int4"), ("*", "bfloat16"), ("block2", "float64")]
 
@@ -189,3 +190,26 @@ def test_free_memory_is_within_the_containers_limit(tmp_path, line, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host_memory.free_bytes(tmp_path) == 3000
+
+
+def test_explorers_without_a_budget_share_one(explore, backend, monkeypatch, rng):
+    nodes = [node("Tanh", f"t{i}" if i else "x", f"t{i + 1}") for i in range(12)]
+    x = f32(rng.normal(size=(64, 256)))
+    shared, caches = SharedBudget(backend), []
+    monkeypatch.setattr("explorer.runtime.cache.shared_budget", lambda _: shared)
+    monkeypatch.setattr(
+        backend, "free_bytes", lambda: 160 * x.nbytes - sum(c.bytes for c in caches)
+    )
+    explorers = []
+    for _ in range(5):
+        explorers.append(explore(nodes, {"x": x}, outputs="t12"))
+        caches.append(explorers[-1]._evaluator.engine.worker.cache)
+    drifts = set()
+    for ex, own in [*zip(explorers, caches, strict=True)] * 2:
+        ex.set("*", "float16")
+        ex.set(ex.layers[-1], "bfloat16" if len(drifts) % 2 else "float32")
+        drifts.add((len(drifts), ex.run().drift))
+        assert sum(each.bytes for each in caches) <= 40 * x.nbytes
+        # The one in use has more than an equal share.
+        assert own.bytes > 12 * x.nbytes
+    assert len({drift for _, drift in drifts}) == 2

@@ -152,7 +152,7 @@ class Diagnostics:
             )
             measured &= bool(drift) or path not in self.coverage.blank_layers
             results[path] = LayerResult(
-                kind=_kind([node.op for node in nodes]),
+                kind=kind_of([node.op for node in nodes]),
                 dtype=program.plan[path].dtype,
                 precision=program.plan[path],
                 effective=operands_of(graph).effective(path, program.plan[path]),
@@ -188,7 +188,7 @@ def _entry(table: Callable[[], Mapping[str, float]], path: str) -> Callable[[], 
     return lambda: table()[path]
 
 
-def _kind(ops: list[str]) -> str:
+def kind_of(ops: list[str]) -> str:
     distinct = list(dict.fromkeys(ops))
     return " + ".join(distinct) if len(distinct) < 3 else f"{len(ops)} operators"
 

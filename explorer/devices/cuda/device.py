@@ -10,6 +10,7 @@ import numpy as np
 from explorer.devices.base import Array, Device, StatsRequest, is_16_bit
 from explorer.devices.cuda import cublas, scaling, windows
 from explorer.devices.cuda.launch import KINDS, THREADS, contiguous, is_shortage, kernel_in, launch
+from explorer.devices.cuda.packing import PackedCodes
 from explorer.devices.cuda.rounding import round_into
 from explorer.devices.fusion import Formula, Window2d
 from explorer.devices.statistics import ScoreRows
@@ -26,6 +27,7 @@ class Gpu(Device):
 
     def __init__(self) -> None:
         """Compile a kernel and call cuBLAS, so that a broken installation shows at once."""
+        self.packer = PackedCodes
         self._id = cupy.cuda.runtime.getDevice()
         properties = cupy.cuda.runtime.getDeviceProperties(self._id)
         self.label = f"GPU (CuPy on {properties['name'].decode()})"

@@ -76,7 +76,7 @@ def _module(code: str) -> Any:
     return cupy.RawModule(code=code)
 
 
-def launch(kernel: Any, threads: int, *arguments: Any) -> None:
+def launch(kernel: Any, threads: float, *arguments: Any) -> None:
     """Start up to so many threads. Each kernel loops over what they leave."""
     call_cuda(kernel, (min(math.ceil(threads / THREADS), MAX_BLOCKS),), (THREADS,), arguments)
 

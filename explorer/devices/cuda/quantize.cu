@@ -149,3 +149,59 @@ extern "C" __global__ void quantize(const void* x, long long x_kind, void* y, lo
   if (clipped) atomicAdd(row + OVERFLOWS, (double)clipped);
   if (blockIdx.x == 0 && threadIdx.x == 0) row[COUNT] = (double)count;
 }
+
+// Packed codes are a stream of `width` bits each, the first in the lowest. `places` has the code of
+// each value of a byte. A thread packs eight, which fill whole bytes.
+extern "C" __global__ void pack(const unsigned char* bytes, const unsigned char* places,
+                                long long count, long long width, unsigned char* codes) {
+  const long long stride = (long long)gridDim.x * blockDim.x;
+  for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; 8 * i < count; i += stride) {
+    u64 word = 0;
+    for (int at = 0; at < 8 && 8 * i + at < count; ++at) {
+      word |= (u64)places[bytes[8 * i + at]] << at * width;
+    }
+    for (int at = 0; at < width; ++at) codes[i * width + at] = (unsigned char)(word >> 8 * at);
+  }
+}
+
+// A float of each block, or else one for all.
+struct OfBlocks {
+  const void* values;
+  long long kind;
+  double otherwise;
+
+  __device__ double operator[](long long block) const {
+    return values ? from_bits(load_bits(values, kind, block)) : otherwise;
+  }
+};
+
+__device__ inline double signed_single(double value) {
+  return copysign(as_single(fmin(fabs(value), 1e39)), value);
+}
+
+// Gives (table[code] - zero) * scale + offset, rounded to `target`.
+extern "C" __global__ void unpack(const unsigned char* codes, long long width, const u32* table,
+                                  const OfBlocks scales, const OfBlocks zeros,
+                                  const OfBlocks offsets, void* y, long long y_kind,
+                                  long long count, long long length, long long inner,
+                                  long long block, const Grid target) {
+  const long long parts = (length + block - 1) / block;
+  const long long stride = (long long)gridDim.x * blockDim.x;
+  for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += stride) {
+    const long long first = i * width / 8, last = (i * width + width - 1) / 8;
+    const u32 pair = codes[first] | (u32)codes[last] << 8;
+    const u32 element = table[pair >> i * width % 8 & ((1u << width) - 1)];
+    if ((element & 0x7FFFFFFFu) > 0x7F800000u) {
+      store_bits(y, y_kind, i, element);
+      continue;
+    }
+    const long long line = i / inner;
+    const long long own = (line / length * parts + line % length / block) * inner + i % inner;
+    double value = signed_single(from_bits(element) - zeros[own]);
+    value = signed_single(signed_single(value * scales[own]) + offsets[own]);
+    const double size = rounded_to(fabs(value), target.mantissa_bits, target.smallest_normal);
+    u32 result;
+    convert(double_bits(copysign(fmin(size, target.max), value)), result);
+    store_bits(y, y_kind, i, result);
+  }
+}

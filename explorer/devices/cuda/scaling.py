@@ -100,8 +100,8 @@ def quantize(
         np.int64(KINDS[y.dtype]),
         *map(np.int64, (x.size, *x.shape[1:], block)),
         scaling,
-        _grid(element),
-        _grid(fmt),
+        grid_of(element),
+        grid_of(fmt),
         np.float64(element.lowest),
         np.int32(not element.is_integer),
         np.int32(rescale),
@@ -110,5 +110,5 @@ def quantize(
     return y
 
 
-def _grid(values: Element | FloatFormat) -> np.ndarray:
+def grid_of(values: Element | FloatFormat) -> np.ndarray:
     return record("qdd", values.mantissa_bits, values.smallest_normal, values.max)

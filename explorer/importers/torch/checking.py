@@ -14,6 +14,7 @@ from explorer.importers.torch.axis_names import with_named_axes
 from explorer.importers.torch.cache import Record
 from explorer.importers.torch.conversion import ConversionError
 from explorer.importers.torch.draws import with_one_seed
+from explorer.quantize.fit import fingerprint_of
 
 # Far above rounding, and far below what a wrong graph gives.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.1
@@ -28,19 +29,19 @@ def tolerance_for(graph: Graph) -> float:
 
 
 class Check:
-    """Compares a graph with its module. ``record`` has the shapes at which they have agreed."""
+    """Compares a graph with its module. ``record`` has the keys of batches that agreed."""
 
     def __init__(self, graph: Graph, adapter: Adapter, tolerance: float, record: Record) -> None:
         self._graph, self._adapter = with_one_seed(graph), adapter
         self._tolerance, self._record = tolerance, record
 
-    def fault(self, batch: Arrays) -> str | None:
+    def fault(self, batch: Arrays, key: object) -> str | None:
         """Say how they differ on a batch. Raise an InputError if the module refuses it."""
-        if self._record.get(shapes_of(batch)):
+        if self._record.get(key):
             return None
         expected = self._adapter.run(batch, one_seed=True)
         if not (fault := _fault(self._graph, batch, expected, self._tolerance)):
-            self._record.put(shapes_of(batch), True)
+            self._record.put(key, True)
         return fault
 
 
@@ -63,7 +64,7 @@ def checked(
         for choose in (min, max)
     }
     for batch in (x for at, x in enumerate(distinct) if at in {0, *ends} or at not in covered):
-        if fault := check.fault(batch):
+        if fault := check.fault(batch, fingerprint_of(batch)):
             raise ConversionError(
                 f"The module's graph differs from the module on inputs of shape "
                 f"{', '.join(map(str, shapes_of(batch)))}: {fault}. If its code branches on a "
@@ -149,7 +150,7 @@ class _SizeCheck:
             for port in self._graph.inputs
         }
         try:
-            return not self._check.fault(batch)
+            return not self._check.fault(batch, shapes_of(batch))
         except InputError:
             return None
 

@@ -9,7 +9,6 @@ from importlib import metadata
 
 import numpy as np
 
-from explorer.errors import ExplorerError
 from explorer.graph.graph import Graph
 from explorer.graph.reweighting import with_weights
 from explorer.importers.onnx.torch_export import graph_with_weights
@@ -70,7 +69,7 @@ class _Reader:
         self.announce("converting to a graph, once")
         entries = [own] if content else [own, shared]
         # If this fails in any way, a trace of the whole module decides.
-        with contextlib.suppress(ExplorerError):
+        with contextlib.suppress(Exception):
             if repeats := find_repeats(self.adapter, example):
                 conversion = convert(self.adapter, example, free, outputs, repeats)
                 graph = self._graph(conversion, example)
@@ -106,12 +105,15 @@ class _Reader:
         # It goes by the module's dtypes, so it comes before those of the weights replace them.
         tolerance = tolerance_for(graph)
         graph = with_weights(graph, deferred_values(owners))
-        code = (
-            hashlib.sha256(conversion.onnx).digest(),
+        # Only code that is known by name cannot have changed in a way that its trace does not show.
+        known = self.identity and (
+            self.identity,
             self.adapter.call,
             metadata.version("precision-explorer"),
+            hashlib.sha256(conversion.onnx).digest(),
+            fingerprint_of(graph.weights),
         )
-        check = Check(graph, self.adapter, tolerance, Record((code, fingerprint_of(graph.weights))))
+        check = Check(graph, self.adapter, tolerance, Record(known))
         return checked(graph, conversion.conditions, check, self.batches, example)
 
 

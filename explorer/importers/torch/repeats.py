@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from explorer.errors import UnsupportedError
 from explorer.graph.naming import join
 from explorer.importers.torch.adapter import Adapter
 from explorer.importers.torch.call_log import CallLog
@@ -25,7 +26,10 @@ _PLAIN = bool, int, float, str, type(None), torch.dtype, torch.device
 
 
 def find_repeats(adapter: Adapter, example: Mapping[str, np.ndarray]) -> dict[str, str]:
-    """Return, for the path of each block that repeats another, the path of the first such."""
+    """Return, for the path of each block that repeats another, the path of the first such.
+
+    It may raise anything, since the module's own code runs without some of its attributes.
+    """
     module, sharing = adapter.module, Sharing(adapter.module)
     kinds = {
         path: kind
@@ -37,6 +41,9 @@ def find_repeats(adapter: Adapter, example: Mapping[str, np.ndarray]) -> dict[st
     inputs = adapter.tensors(example)
     watch = _Watch(sharing, [*inputs, *tensors_of(module).values()])
     try:
+        # A block that reads its number could branch on it, at sizes that no run has.
+        for part, name in [x for pair in kinds.items() for x in _counters(module, *pair)]:
+            vars(part)[name] = _Unreadable()
         with torch.no_grad(), forwards_replaced(module, kinds, watch.run_block), watch:
             watch.note_reads(adapter(*inputs))
     finally:
@@ -111,6 +118,24 @@ def _are_alike(first: torch.nn.Module, other: torch.nn.Module, distance: int) ->
     )
 
 
+def _counters(module: torch.nn.Module, path: str, other: str) -> Iterator[tuple[Any, str]]:
+    """Yield the parts of two alike blocks that have different numbers, with their attributes."""
+    blocks = (module.get_submodule(each).modules() for each in (path, other))
+    for ours, theirs in zip(*blocks, strict=True):
+        for name, value in vars(ours).items():
+            if type(value) is int and value != vars(theirs)[name]:
+                yield from ((ours, name), (theirs, name))
+
+
+class _Unreadable:
+    """Fails in a test or a lookup, as any object does in arithmetic."""
+
+    def _fail(self, *_: object) -> Any:
+        raise UnsupportedError("A block reads its number.")
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __format__ = __str__ = _fail
+
+
 def _setting(value: Any) -> object:
     if isinstance(value, torch.Tensor):  # A run shows its values.
         return value.shape, value.dtype
@@ -119,7 +144,7 @@ def _setting(value: Any) -> object:
     if isinstance(value, functools.partial):
         return _setting((value.func, value.args, value.keywords))
     if isinstance(value, torch.nn.Module):  # It is no child, so only its code counts.
-        return repr(value), _setting(value.forward)
+        return repr(value), id(type(value).forward)
     leaves, structure = tree_flatten(value)
     if not structure.is_leaf():
         return structure, *map(_setting, leaves)

@@ -12,6 +12,7 @@ from explorer.importers.torch.repeats import forwards_replaced, tensors_in
 
 
 class _Template(NamedTuple):
+    path: str
     inputs: list[torch.Tensor]
     result: Any
     made: list[torch.Tensor]  # The tensors of the result that are not among its inputs,
@@ -26,7 +27,13 @@ def standing_in(
 
     def call(path: str, _block: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
-        if path not in repeats:
+        kind = repeats.get(path, path)
+        first = None if kind == path else templates[kind]
+        if first and _shapes(first.inputs) == _shapes(given):
+            # Reading the first block's outputs keeps its nodes in the graph.
+            read = [*given, *first.outputs]
+            outputs = _marked(COPY, read, first.made, block=path, first=first.path)
+        else:
             inputs = [
                 _marked(ENTER, [x], [x], block=path, slot=at)[0] for at, x in enumerate(given)
             ]
@@ -34,13 +41,7 @@ def standing_in(
             result = forward(*args, **kwargs)
             made = [y for y in tensors_in(result) if not any(y is x for x in inputs)]
             outputs = _marked(LEAVE, made, made, block=path)
-            templates[path] = first = _Template(inputs, result, made, outputs)
-        elif _shapes((first := templates[repeats[path]]).inputs) == _shapes(given):
-            # Reading the first block's outputs keeps its nodes in the graph.
-            read = [*given, *first.outputs]
-            outputs = _marked(COPY, read, first.made, block=path, first=repeats[path])
-        else:
-            return forward(*args, **kwargs)
+            templates[kind] = first = _Template(path, inputs, result, made, outputs)
         return _swapped(first.result, [*first.inputs, *first.made], [*given, *outputs])
 
     return forwards_replaced(module, {*repeats, *repeats.values()}, call)

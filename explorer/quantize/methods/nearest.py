@@ -13,13 +13,12 @@ from explorer.quantize.tensor import QuantizedTensor
 def nearest(
     name: str, weight: np.ndarray, layout: QuantLayout, resident: Array | None = None
 ) -> QuantizedTensor:
-    """Fit a weight. ``resident`` is the same weight on the device that is to read the result."""
+    """Fit a weight. ``resident`` is the same weight on a device, if that is at hand."""
     if layout.format.super_block:
         return gguf_fitting.fitted(name, weight, layout)
-    resident = weight if resident is None else resident
-    device = device_of(resident)
-    source = weight if layout.format.scale.is_searched else resident  # The search is on the host.
-    worker = device_of(source)
-    scales = scales_of(worker, worker.round(source, FLOAT32, saturate=True), layout)
-    placed = Scales(*(each if each is None else device.upload(each) for each in scales))
-    return QuantizedTensor(name, layout, placed, weight)
+    # A search is on the host.
+    source = weight if resident is None or layout.format.scale.is_searched else resident
+    device = device_of(source)
+    scales = scales_of(device, device.round(source, FLOAT32, saturate=True), layout)
+    found = Scales(*(x if x is None else np.asarray(device.download(x)) for x in scales))
+    return QuantizedTensor(name, layout, found, weight)

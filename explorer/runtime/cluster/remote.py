@@ -17,8 +17,8 @@ from explorer.devices import select_device
 from explorer.graph.graph import Graph
 from explorer.plan.plan import Plan
 from explorer.runtime.batch_pass import Batch
-from explorer.runtime.cache import CACHE_SHARE
 from explorer.runtime.padding import Padding
+from explorer.runtime.shared_budget import CACHE_SHARE
 from explorer.runtime.worker import Answers, BatchState, Job, LocalWorker
 
 _LOCK = threading.Lock()  # A worker takes one batch at a time, and so does its device.

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from explorer.errors import FileAccessError, listing
+from explorer.quantize.fit import fingerprint_of
 from explorer.storage.destinations import Destination, Kind, writing
 from explorer.storage.files import as_path, read_bytes, writing_errors
-from explorer.storage.safetensors import OWN_PREFIX, metadata_of, write_tensors
+from explorer.storage.safetensors import OWN_PREFIX, each_tensor, metadata_of, write_tensors
 
 WEIGHTS, CONFIG, GENERATION = "model.safetensors", "config.json", "generation_config.json"
 TOKENIZER = (
@@ -25,9 +26,11 @@ _LARGEST = 2**28  # Bytes of a file beside the weights.
 
 def _is_own(path: Path) -> bool:
     listed = (metadata_of(path.with_name(WEIGHTS)) or {}).get(_DIGESTS)
-    return listed is not None and (
-        path.name == WEIGHTS or _entry(path.name, read_bytes(path, _LARGEST)) in listed
-    )
+    if listed is None:
+        return False
+    if path.name == WEIGHTS:  # A program that edits the weights may well keep their metadata.
+        return _weights_entry(each_tensor(path, may_map=False)) in listed
+    return _entry(path.name, read_bytes(path, _LARGEST)) in listed
 
 
 _EXPORT = Kind("part of an earlier compressed-tensors export", _is_own, is_model=True)
@@ -53,7 +56,9 @@ def write(
         each.check()
     names = {as_path(each.path).name: each for each in places}
     used = [names.pop(name) for name in (WEIGHTS, *files)]
-    digests = json.dumps([_entry(*each) for each in files.items()])
+    digests = json.dumps(
+        [_weights_entry(sorted(tensors.items())), *(_entry(*each) for each in files.items())]
+    )
     with writing(*used) as (weights, *scratches):
         write_tensors(weights, tensors, {"format": "pt", _DIGESTS: digests})
         for scratch, content in zip(scratches, files.values(), strict=True):
@@ -66,3 +71,7 @@ def write(
 
 def _entry(name: str, content: bytes) -> str:
     return f"{name} {hashlib.sha256(content).hexdigest()}"
+
+
+def _weights_entry(tensors: Iterable[tuple[str, np.ndarray]]) -> str:
+    return _entry(WEIGHTS, "".join(fingerprint_of({name: x}) for name, x in tensors).encode())

@@ -46,7 +46,7 @@ def scheme_of(weights: QuantFormat, inputs: QuantFormat | None) -> dict[str, Any
 
 def tensors_of(weight: QuantizedTensor, inputs: QuantFormat | None) -> dict[str, np.ndarray]:
     """Return a Linear's tensors by their last names, with the codes first."""
-    fmt, codes, scales = weight.layout.format, weight.codes(), weight.host_scales().first
+    fmt, codes, scales = weight.layout.format, weight.codes(), weight.scales.first
     assert scales is not None
     shape = (len(codes), scales.shape[-1] if scales.ndim else 1) if _has_rows(fmt, inputs) else (1,)
     found = {"weight_scale": np.broadcast_to(scales, shape).astype(fmt.scale.dtype)}

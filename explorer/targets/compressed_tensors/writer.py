@@ -70,6 +70,9 @@ def write_folder(places: Sequence[Destination], compiled: CompiledPlan, origin: 
             codes, *others = (f"{path}.{key}" for key in own)
             entries[codes] = {"format": storage.name, "scales": others}
             groups.setdefault((storage.format, inputs), []).append(path)
+    _check_loading(
+        origin, [name.rpartition(".")[0] for name in tensors if name.endswith(".weight_packed")]
+    )
     config = blank_model(origin).config.to_diff_dict()
     config |= {"architectures": [origin.kind.rpartition(".")[2]], "dtype": widest(dtypes).name}
     if groups:
@@ -77,6 +80,20 @@ def write_folder(places: Sequence[Destination], compiled: CompiledPlan, origin: 
     files = {folder.CONFIG: _as_json(config), **_generation(origin), **_tokenizer(origin)}
     notes = [_NOTE] + [_NO_TOKENIZER] * files.keys().isdisjoint(folder.TOKENIZER)
     return Written(folder.write(places, tensors, files), tensors, notes, entries)
+
+
+def _check_loading(origin: Origin, packed: Sequence[str]) -> None:
+    """transformers initialises each module as it loads, and some classes then read ``weight``."""
+    blank = blank_model(origin)
+    for path in packed:
+        del blank.get_submodule(path).weight
+    try:
+        blank.initialize_weights()
+    except AttributeError as error:
+        raise _unwritable(
+            f"transformers cannot load a {type(blank).__name__} with packed integer weights. Use "
+            "float8_e4m3fn, or int8 weights with int8_dynamic inputs"
+        ) from error
 
 
 def _quantization_config(

@@ -39,7 +39,7 @@ def _objection(
             return "zero points"
         return None if fmt.is_static and element in ("int8", "float8_e4m3fn") else f"{fmt} inputs"
     if element == "int4" and fmt.block in _INT4_BLOCKS:
-        scales = compiled.fitted[name, layout].host_scales().first
+        scales = compiled.fitted[name, layout].scales.first
         return (
             "negative scales, which int4_absmax avoids"
             if scales is not None and (scales < 0).any()

@@ -65,7 +65,8 @@ export function connect(model, onChange) {
     if (connection.trouble !== before) onChange();
     // A message, its answer or a result may have been lost. Asking for the state settles it.
     const isSilent = connection.trouble === "silent";
-    const isAtWork = "estimate" in model.get("rerun") || model.get("task").running;
+    const isAtWork =
+      ["estimate", "partial"].some((key) => key in model.get("rerun")) || model.get("task").running;
     ticks = isSilent || (isAtWork && !isGone) ? ticks + 1 : 0;
     if (ticks < FIRST_RETRY || !Number.isInteger(Math.log2(ticks / FIRST_RETRY))) return;
     if (isSilent) connection.ask("sync");

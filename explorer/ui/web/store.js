@@ -45,6 +45,8 @@ export function createStore(model) {
     look: (format) => store.looks[presetOf(format)] ?? store.looks.custom,
     isStale: () =>
       unanswered(...CHANGES_OF_PLAN).length > 0 || Object.keys(model.get("rerun")).length > 0,
+    // The figures of the batches that are done, unless a click has outdated them.
+    partial: () => (unanswered(...CHANGES_OF_PLAN).length ? null : model.get("rerun").partial),
 
     // Returns each layer's format, with the changes that are on their way.
     formats(field) {

@@ -40,6 +40,7 @@ export function verdictCards(store) {
   const root = html(".pe-cards");
   store.watch("verdict rerun plan", () => {
     const { estimate, error } = store.get("rerun");
+    const partial = store.partial();
     const atWork = store.get("plan").refined ? "refining…" : "measuring…";
     const figures = store.get("verdict").cards.filter((card) => !isOfTheRun(card));
     const cards = figures.map((card) => {
@@ -53,7 +54,11 @@ export function verdictCards(store) {
           `≈ ${formatDrift(Number(estimate))}`,
           false,
         ];
-      const classes = `.pe-card.pe-card-${card.key}${bad ? ".pe-bad" : ""}${isEstimate ? ".pe-estimate" : ""}`;
+      const soFar = partial?.values[card.key];
+      if (soFar)
+        [value, detail, bad] = [soFar, `partial: ${partial.done} of ${partial.batches} batches`, false];
+      const mark = soFar ? ".pe-estimate.pe-so-far" : isEstimate ? ".pe-estimate" : "";
+      const classes = `.pe-card.pe-card-${card.key}${bad ? ".pe-bad" : ""}${mark}`;
       return html(classes, html("span", title), html("b", value), html("span", detail));
     });
     replaceIfChanged(root, cards);

@@ -1,0 +1,90 @@
+"""What stays on the GPU: packed weights, logits and the statistics of calibration."""
+
+import numpy as np
+import pytest
+
+from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from explorer.formats.gguf_types import GGUF_TYPES
+from explorer.formats.layout import QuantLayout
+from explorer.formats.presets import PRESETS
+from explorer.quantize.methods.nearest import nearest
+from explorer.quantize.packed import PackedWeight
+from tests.engine.test_gpu import counts, cupy  # noqa: F401
+from tests.support import f32, node
+
+FORMATS = [x for x in (PRESETS | GGUF_TYPES).values() if x.is_scaled and not x.per_token]
+WORDS = 600
+
+
+@pytest.mark.parametrize("fmt", FORMATS, ids=str)
+def test_packed_weight_has_the_bits_of_its_values_and_about_its_own_size(cupy, backend, fmt, rng):  # noqa: F811
+    for shape, axes in (((9, 256), (1,)), ((37, 5), (0,)))[: 1 if fmt.super_block else 2]:
+        x = f32(rng.normal(size=shape) * 10.0 ** rng.integers(-6, 4, (shape[0], 1)))
+        x[0, :2] = 0, -0.0
+        weight = nearest("w", x, layout := QuantLayout.of_weight(fmt, axes))
+        packed = PackedWeight.of(weight, backend)
+        for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64):
+            got, want = backend.download(packed.values(dtype)), weight.dequantized(fmt=dtype)
+            np.testing.assert_array_equal(got, want)
+            assert fmt.super_block or got.tobytes() == want.tobytes()  # With the signs of zeros.
+        if x.size > 1000:  # Its scales may be wider than a file's, and it has a table of elements.
+            assert packed.nbytes <= layout.bytes(shape) + x.size // 4 + 1024
+
+
+def test_pools_peak_shows_what_narrow_weights_save(cupy, explore, rng):  # noqa: F811
+    nodes = [node("MatMul", f"t{i} w{i}", f"t{i + 1}") for i in range(12)]
+    weights = {f"w{i}": f32(rng.normal(size=(64, 64)) / 8) for i in range(12)}
+    ex, peaks = explore(nodes, {"t0": f32(rng.normal(size=(1, 64)))}, weights, "t12"), {}
+    for name in (None, "int8", "int4"):
+        ex.set("*", "float16", weights=name)
+        result = ex.run()
+        peaks[name] = result.inference.peak_bytes
+        # One weight at a time is unpacked, and each has a table of its elements.
+        assert 0 < peaks[name] - result.memory.parameters < 2 * 64 * 64 + 12 * 1024 + 4096
+    assert peaks["int4"] < 0.4 * peaks[None] < peaks["int8"] < 0.75 * peaks[None]
+
+
+def language_model(rng):
+    """One causal attention between a table of tokens and its transpose."""
+    weights = {"table": f32(rng.normal(size=(WORDS, 8)))}
+    weights |= {name: f32(rng.normal(size=(8, 8)) / 3) for name in ("wq", "wk", "wv")}
+    nodes = [
+        node("Gather", "table ids", "e"),
+        *(node("MatMul", f"e w{name}", name) for name in "qkv"),
+        node("Attention", "q k v", "a", is_causal=1, q_num_heads=1, kv_num_heads=1),
+        node("Transpose", "table", "head"),
+        node("MatMul", "a head", "logits"),
+    ]
+    return (
+        nodes,
+        [{"ids": rng.integers(WORDS, size=(2, 12))} for _ in range(3)],
+        weights,
+        "logits",
+        23,
+    )
+
+
+def test_language_models_logits_are_reduced_on_the_device(counts, explore, rng):  # noqa: F811
+    given, one_batch = language_model(rng), 2 * 12 * WORDS * 4
+    counts.clear()
+    ex = explore(*given)
+    assert counts["bytes_to_host"] < one_batch
+    ex.set("*", "float16", weights="int8")
+    counts.clear()
+    result = ex.run()
+    ex.changes()
+    ex.sensitivity(["int8"])
+    assert counts["bytes_to_host"] < one_batch
+    assert result.perplexity > 1
+    assert result.kl_divergence > 0
+    assert result.outputs["logits"].shape == (2, 12, WORDS)
+
+
+def test_percentile_of_calibration_copies_no_activation(counts, explore, rng):  # noqa: F811
+    x = f32(rng.integers(-9, 9, (512, 64)))
+    ex = explore([node("MatMul", "x w", "y")], {"x": x}, {"w": f32(rng.normal(size=(64, 1)))})
+    counts.clear()
+    ex.calibrate(percentile=99)
+    ex.set("*", inputs="int8")
+    ex.run()
+    assert counts["bytes_to_host"] < x.nbytes / 10
