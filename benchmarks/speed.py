@@ -11,7 +11,6 @@ import argparse
 import copy
 import functools
 import logging
-import os
 import platform
 import statistics
 import tempfile
@@ -32,6 +31,7 @@ import transformers
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import explorer
+from explorer.devices.cpu.kernels.registers import VECTOR
 from explorer.importers.torch.cache import cache_folder
 
 Inputs = dict[str, np.ndarray]
@@ -177,6 +177,19 @@ def whole_pass(ex: explorer.Explorer, dtype: str, **narrow: str) -> Work:
     return ex.run
 
 
+def first_figures(model: Any, inputs: Inputs, device: str, toggles: int) -> float:
+    """Return how soon a toggle has partial figures, as a share of its time for 8 batches."""
+    ex, shares, times = explorer.load(model, inputs=[inputs] * 8, device=device), [], []
+    whole_pass(ex, "float16")()
+    for position in range(toggles):
+        ex.set(ex.layers[int((position + 0.5) / toggles * len(ex.layers))], "bfloat16")
+        times[:] = [time.perf_counter()]
+        ex._evaluator.run(ex.plan, watch=lambda _: times.append(time.perf_counter()))
+        shares.append((times[1] - times[0]) / (time.perf_counter() - times[0]))
+        ex.undo()
+    return statistics.mean(shares)
+
+
 def measure(name: str, device: str, options: argparse.Namespace) -> dict[str, str]:
     model, inputs = MODELS[name]()
     ex = explorer.load(model, inputs=inputs, device=device)
@@ -219,6 +232,9 @@ def measure(name: str, device: str, options: argparse.Namespace) -> dict[str, st
         ex.undo()
         watch.time_briefly("Back to a plan seen before", ex.run)
     figures |= {row: statistics.mean(ratios) for row, ratios in watch.ratios.items()}
+    ex.close()
+    row = "First figures of 8 batches, as a share of the toggle"
+    figures[row] = first_figures(model, inputs, device, 3)
 
     column = {row: f"{ratio:.{2 if ratio > 0.1 else 3}f}" for row, ratio in figures.items()}
     unit = f"PyTorch's {str(dtype).removeprefix('torch.')} forward pass"
@@ -230,6 +246,17 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return names[0] if names else platform.processor() or platform.machine()
+
+
+def machine() -> str:
+    """Name the processor, and the kernels that PyTorch, OpenBLAS and the engine chose for it."""
+    blas = threadpoolctl.ThreadpoolController().select(internal_api="openblas").info()
+    kernels = [
+        f"PyTorch {torch.backends.cpu.get_cpu_capability()}",
+        *{f"OpenBLAS {each['architecture']}" for each in blas},
+        f"ours {32 * VECTOR} bits",
+    ]
+    return f"{processor()}, {torch.get_num_threads()} threads ({', '.join(kernels)})"
 
 
 def print_table(corner: str, columns: dict[str, dict[str, str]]) -> None:
@@ -256,7 +283,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     threadpoolctl.threadpool_limits(options.threads)  # The engine takes as many as BLAS has.
 
-    corners = {"cpu": f"{processor()}, {options.threads} of {os.cpu_count()} threads"}
+    corners = {"cpu": machine()}
     if (has_gpu := explorer.demo().device == "gpu") and torch.cuda.is_available():
         corners["gpu"] = torch.cuda.get_device_name()
     elif has_gpu:

@@ -195,6 +195,10 @@ class Evaluator:
         with self.engine.lock:
             return find_sample_axes(self.engine.worker.reference, self.batches)
 
+    def output_size(self, port: Port) -> int:
+        """Return how many values an output has in the reference's first batch."""
+        return math.prod(self._reference_totals.shapes[port.name])
+
     @property
     def values_per_sample(self) -> int:
         """How many values a sample has in the smallest judged output."""

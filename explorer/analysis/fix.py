@@ -5,7 +5,7 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from explorer.analysis.diagnostics.ablations import TensorLocation, roundoff
 from explorer.analysis.diagnostics.branches import reach_of
@@ -15,7 +15,7 @@ from explorer.analysis.diagnostics.root_causes import BROKEN
 from explorer.analysis.diagnostics.streams import streams_of
 from explorer.analysis.diagnostics.violations import Fault, RangeViolation
 from explorer.analysis.evaluator import Evaluator
-from explorer.analysis.result import Result, format_bytes, format_drift
+from explorer.analysis.result import Result, format_bytes, format_drift, with_first_note
 from explorer.errors import InputError, listing
 from explorer.formats.floats import FLOAT32, FloatFormat, widest
 from explorer.graph.roles import roles_of
@@ -124,7 +124,7 @@ def fix(
         trouble = trouble and "The result is still broken."
     message = f"{changes} {trouble or caution}".strip()
     return Repair(
-        result=replace(result, notes=(message, *result.notes)),
+        result=with_first_note(result, message),
         widened=tuple(fixer.widened),
         runs=runs,
         broken=bool(trouble),

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,19 +43,28 @@ class Result:
     metric: float | None  # The mean of the user's own; None without one.
     reference_metric: float | None
     measured: Mapping[str, str]  # The output that "agreement", "kl_divergence" or "cosine" is of.
-    layers: Mapping[str, LayerResult]
     memory: Memory
     reference_memory: Memory
     findings: tuple[Finding, ...]
-    notes: tuple[str, ...]  # What a reader must know to trust the figures.
     seconds: float  # That this run took, statistics included. It is no inference time.
     recomputed: int  # How many layers this run computed; the rest were cached.
     device: str  # The library and the hardware.
     _inference: Callable[[], Inference | None]
+    _layers: Callable[[], Mapping[str, LayerResult]]
+    _notes: Callable[[], tuple[str, ...]]
     _outputs: FirstOutputs
     _reference: FirstOutputs
     _drifts: Sequence[Losses]  # Of each batch.
     _labels: int  # How many the accuracy is of.
+
+    @functools.cached_property
+    def layers(self) -> Mapping[str, LayerResult]:
+        return self._layers()
+
+    @functools.cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader must know to trust the figures."""
+        return self._notes()
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:
@@ -117,6 +126,10 @@ class Result:
             f"<Result: {headline}, parameters "
             f"{format_bytes(self.memory.parameters)} ({share:.0%} of the reference)>"
         )
+
+
+def with_first_note(result: Result, note: str) -> Result:
+    return replace(result, _notes=lambda: (note, *result.notes))
 
 
 class Partial(NamedTuple):

@@ -70,9 +70,10 @@ class ResultBuilder:
         """Return a run's Result. ``started`` is the ``time.perf_counter()`` before it."""
         engine, coverage, plan = self._engine, self._diagnostics.coverage, program.plan
         drifts = self._drift.by_output(totals.statistics)
-        findings, layers = self._diagnostics.diagnose(program, run.statistics, drifts, cancelled)
+        findings, build = self._diagnostics.diagnose(program, run.statistics, drifts, cancelled)
         findings += mismatch_findings(program.graph, self._drift.ports, totals.mismatches)
         unmeasured = self._unmeasured(plan)
+        layers = functools.cache(lambda: MappingProxyType(build()))
         notes = (
             *self._notes,
             *coverage.notes(unmeasured),
@@ -98,11 +99,11 @@ class ResultBuilder:
             metric=totals.metric.value,
             reference_metric=self._reference.metric.value,
             measured=MappingProxyType(totals.measured),
-            layers=MappingProxyType(layers),
+            _layers=layers,
             memory=self._memory(program),
             reference_memory=self._reference_memory,
             findings=tuple(sorted(findings, key=lambda each: each.harmless)),
-            notes=(*filter(None, [near_overflow(layers, findings)]), *notes),
+            _notes=lambda: (*filter(None, [near_overflow(layers(), findings)]), *notes),
             recomputed=run.recomputed,
             device=run.device,
             _outputs=FirstOutputs(totals.outputs, program, self._first, engine.lock),

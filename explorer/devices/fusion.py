@@ -20,6 +20,7 @@ POINTWISE = {
     "power": "powf(a, b)",
     "affine": "(a - b) * c + d",
     "over_root": "a / sqrtf(b + constant)",
+    "negate": "-a",
     "relu": "a < 0 ? 0 : a",
     "clip": "at_most(at_least(a, b), c)",
     "sigmoid": "1 / (1 + expf(-a))",

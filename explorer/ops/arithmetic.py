@@ -8,7 +8,7 @@ from explorer.devices.fusion import Formula
 from explorer.ops.helpers import fuse_as, pointwise
 from explorer.ops.registry import Function, op
 
-pointwise("Neg", lambda xp, x: -x, lambda xp, x, y: -1)
+pointwise("Neg", lambda xp, x: -x, lambda xp, x, y: -1, "negate")
 pointwise("Abs", lambda xp, x: xp.abs(x), lambda xp, x, y: xp.sign(x))
 pointwise("Sign", lambda xp, x: xp.sign(x), lambda xp, x, y: 0)
 pointwise("Floor", lambda xp, x: xp.floor(x), lambda xp, x, y: 0)

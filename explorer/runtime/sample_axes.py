@@ -76,7 +76,7 @@ def _are_apart(reference: Program, batch: Batch, axes: SampleAxes) -> bool:
     )
     verdicts = []
     for pair in zip(*runs, strict=True):
-        a, b = (np.asarray(executor.device.download(y)) for y in pair)
+        a, b = (executor.device.widen(executor.device.upload(y)) for y in pair)
         if a.shape != b.shape:  # As a detector's are, which tells nothing.
             continue
         with np.errstate(all="ignore"):

@@ -26,6 +26,7 @@ def batches_of(rng, count, samples=6, width=16):
 def figures(result):
     """All of a Result that does not depend on where and when it was run."""
     found = {name: value for name, value in vars(result).items() if not name.startswith("_")}
+    found["notes"] = result.notes
     for name in ("outputs", "reference"):
         found[name] = {
             key: (y.dtype, y.shape, y.tobytes()) for key, y in getattr(result, name).items()

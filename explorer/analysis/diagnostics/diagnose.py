@@ -68,8 +68,8 @@ class Diagnostics:
         found: Mapping[Tag, Statistics],
         drifts: Mapping[str, float],
         cancelled: Cancel,
-    ) -> tuple[list[Finding], dict[str, LayerResult]]:
-        """Return a run's findings and layers. ``drifts`` are its outputs', by name."""
+    ) -> tuple[list[Finding], Callable[[], dict[str, LayerResult]]]:
+        """Return a run's findings, and what builds its layers. ``drifts`` are by output."""
         graph = program.graph
         violations = RangeViolations(program, found, self._expected, self.ranges)
         by_tensor = {p.tensor: drifts[p.name] for p in graph.outputs if drifts.get(p.name, -1) >= 0}
@@ -102,7 +102,8 @@ class Diagnostics:
         clipped: Counter[str | None] = Counter()
         for clip in clips:
             clipped[graph.nodes[clip.node].layer] += int(clip.found.overflows)
-        return findings, self._layer_results(program, found, by_tensor, overflows, clipped)
+        given = program, found, by_tensor, overflows, clipped
+        return findings, lambda: self._layer_results(*given)
 
     def _headroom(self, program: Program, path: str, absmax: float) -> float:
         """Return a layer's headroom, by the reference's values or the run's if larger."""

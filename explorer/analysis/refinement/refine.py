@@ -4,13 +4,13 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from explorer.analysis.evaluator import Evaluator
 from explorer.analysis.refinement.refiner import Refiner
 from explorer.analysis.refinement.sites import sites_of
-from explorer.analysis.result import Result
+from explorer.analysis.result import Result, with_first_note
 from explorer.errors import PlanError
 from explorer.objectives.base import Objective
 from explorer.plan.calibration import BALANCE, BIAS, METHODS, ROUNDING, Refinement
@@ -99,7 +99,7 @@ def refine(
 
 
 def _told(result: Result, helped: bool, message: str) -> Refined:
-    return Refined(replace(result, notes=(message, *result.notes)), helped, message)
+    return Refined(with_first_note(result, message), helped, message)
 
 
 def _held_out_errors(

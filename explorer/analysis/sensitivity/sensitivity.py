@@ -120,8 +120,7 @@ def _base_error(probing: Probing) -> float:
 def _probes_for_few_samples(probing: Probing) -> int:
     evaluator = probing.evaluator
     samples = probing.samples if evaluator.has_samples else len(probing.states)
-    reference = evaluator.run(evaluator.reference_plan).reference
-    size = sum(reference[port.name].size for port in probing.objective.ports)
+    size = sum(evaluator.output_size(port) for port in probing.objective.ports)
     return min(_DIRECTIONS // max(samples, 1), _SEED_VALUES // max(size, 1))
 
 

@@ -27,9 +27,9 @@ def evaluate(
     first, spare = formula.operands[0], formula.spare
     fits = first.shape == formula.shape and first.flags.carray
     if formula.name == "copy" and fits and fmt is FLOAT32:
-        if probe is None:
-            return first
-        spare = True  # Measuring writes each value back as it was.
+        if probe:
+            _run(formula, _NOWHERE, fmt, limits, probe)
+        return first
     y = first if spare and fits else buffers.empty(formula.shape)
     _run(formula, y.ravel(), fmt, limits, probe)
     return y

@@ -12,7 +12,7 @@ from explorer.devices.fusion import POINTWISE
 
 (
     COPY, ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _OVER_CONSTANT, _POWER, _AFFINE, _OVER_ROOT,
-    _RELU, _CLIP, _SIGMOID, _SWISH, _HARD_SWISH, _ERF, _GELU, _GELU_TANH,
+    _NEGATE, _RELU, _CLIP, _SIGMOID, _SWISH, _HARD_SWISH, _ERF, _GELU, _GELU_TANH,
 ) = range(len(POINTWISE))  # fmt: skip
 AFFINE_BY_CHANNEL = len(POINTWISE)  # BatchNorm on images, without repeating its operands.
 _ZERO, _HALF, _ONE = map(np.float32, (0, 0.5, 1))
@@ -45,6 +45,9 @@ def apply(code: int, a: Any, b: Any, c: Any, d: Any, constant: Any, y: Any, coun
     elif code == _OVER_ROOT:
         for i in range(count):
             y[i] = a[i] / math.sqrt(b[i] + constant)
+    elif code == _NEGATE:
+        for i in range(count):
+            y[i] = -a[i]
     elif code == _RELU:
         for i in range(count):
             y[i] = _ZERO if a[i] <= _ZERO else a[i]
