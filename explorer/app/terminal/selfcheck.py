@@ -47,6 +47,7 @@ def _run(given: argparse.Namespace) -> int:
         _rounding(gpu),
         _kernels(gpu),
         _products(gpu),
+        _scores(gpu),
         _statistics(gpu, given.samples),
         _demo(given.samples),
     ):
@@ -99,6 +100,13 @@ def _products(gpu: Device) -> Iterator[_Check]:
                 differences.append(_difference(gpu.download(ours), exact))
         detail = f"the worst differs from float64 by {max(differences):.1e}"
         yield _Check(f"products of {fmt}", detail, max(differences) <= _NOISE)
+
+
+def _scores(gpu: Device) -> Iterator[_Check]:
+    y, reference = np.random.default_rng(0).standard_normal((2, 5, 3001), np.float32)
+    ours, theirs = (d.compare_scores(*map(d.upload, (y, reference)), -np.inf) for d in (gpu, CPU))
+    worst = max(map(_difference, ours.T, theirs.T))
+    yield _Check("figures of logits", f"the worst differs by {worst:.1e}", worst <= _NOISE)
 
 
 def _statistics(gpu: Device, samples: int) -> Iterator[_Check]:
