@@ -104,7 +104,7 @@ def _products(gpu: Device) -> Iterator[_Check]:
 
 def _scores(gpu: Device) -> Iterator[_Check]:
     y, reference = np.random.default_rng(0).standard_normal((2, 5, 3001), np.float32)
-    ours, theirs = (d.compare_scores(*map(d.upload, (y, reference)), -np.inf) for d in (gpu, CPU))
+    ours, theirs = (d.compare_scores(d.upload(y), d.upload(reference), -np.inf) for d in (gpu, CPU))
     worst = max(map(_difference, ours.T, theirs.T))
     yield _Check("figures of logits", f"the worst differs by {worst:.1e}", worst <= _NOISE)
 
