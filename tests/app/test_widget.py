@@ -143,7 +143,7 @@ def test_reruns_leave_the_main_thread_and_the_newest_wins(ex, monkeypatch):
 def test_failed_run_shows_in_the_widget_and_clears(ex, monkeypatch):
     view = shown(ex)
 
-    def fail(*_, **_):
+    def fail(*_, **_options):
         raise DeviceError("It ran out of memory.")
 
     with monkeypatch.context() as patch:

@@ -45,6 +45,7 @@ class Adapter(torch.nn.Module):
         super().__init__()
         self.module, self.call, self.snapshot = module, call, snapshot
         self.record = record or Record()  # The batches that it took, with its outputs' names.
+        self._first: dict[str, dict[str, np.ndarray]] = {}  # A trial's outputs, for the check.
         self.training = False  # Not eval(), which would reach the user's module.
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -52,6 +53,8 @@ class Adapter(torch.nn.Module):
 
     def run(self, batch: Arrays, *, one_seed: bool = False) -> dict[str, np.ndarray]:
         """Return the outputs by name. Random draws are seeded: see ``SeededDraws``."""
+        if one_seed and self._first and (known := self._first.pop(fingerprint_of(batch), None)):
+            return known
         outputs, error, _ = self._attempt(batch, one_seed)
         if error is not None:
             given = ", ".join(f"{name} {x.dtype} {x.shape}" for name, x in batch.items())
@@ -73,8 +76,9 @@ class Adapter(torch.nn.Module):
         """Count the PyTorch calls before the module fails, or return None if it does not."""
         if self.record.get(key := (self.call, fingerprint_of(batch))):
             return None
-        outputs, error, steps = self._attempt(batch)
+        outputs, error, steps = self._attempt(batch, one_seed=True)
         if outputs:
+            self._first = self._first or {key[1]: outputs}
             self.record.put(key, list(outputs))
         return None if error is None else steps
 
@@ -89,7 +93,7 @@ class Adapter(torch.nn.Module):
         )
 
     def _attempt(
-        self, batch: Arrays, one_seed: bool = False
+        self, batch: Arrays, one_seed: bool
     ) -> tuple[dict[str, np.ndarray], Exception | None, int]:
         tensors = self.tensors(batch)
         watch = _Watch(self.module, dict(zip(self.call.names, tensors, strict=True)))

@@ -83,6 +83,17 @@ def _pack_transposed(b: Any, depth: int, count: int, step: int, panels: Any) -> 
 
 
 @helper
+def _copy_strip(a: Any, rows: int, depth: int, stride: int, step: int, strip: Any) -> None:
+    """Copy rows that are too few for a tile, or whose values lie apart. The last one repeats."""
+    whole = depth // SQUARE * SQUARE if stride == 1 and rows == SQUARE else 0
+    for index in range(0, whole, SQUARE):
+        transpose(at(a, index * step), step, at(strip, index), depth)
+    for index in range(whole, depth):
+        for row in range(TILE_ROWS):
+            strip[row * depth + index] = a[min(row, rows - 1) * stride + index * step]
+
+
+@helper
 def _spread(tile: Any, y: Any, rows: int, left: int, stop: int, shape: Any, adds: bool) -> None:
     """Write a tile that is not whole, or whose columns belong to several images."""
     column, size = left, shape.width * shape.height
@@ -138,10 +149,7 @@ def multiply(
                 rows, stride = min(TILE_ROWS, shape.m - row), shape.a_stride
                 source = at(a, row * stride + done * shape.a_step)
                 if rows < TILE_ROWS or shape.a_step != 1:
-                    for index in range(depth):
-                        for line in range(TILE_ROWS):
-                            place = min(line, rows - 1) * stride + index * shape.a_step
-                            strip[line * depth + index] = source[place]
+                    _copy_strip(source, rows, depth, stride, shape.a_step, strip)
                     source, stride = strip, depth
                 image, inner = divmod(first, size)
                 for left in range(first, stop, TILE_COLUMNS):
