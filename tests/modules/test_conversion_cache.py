@@ -66,7 +66,7 @@ def test_folder_is_checked_again_for_new_weights_or_data_and_else_runs_no_module
     torch, tmp_path, monkeypatch
 ):
     runs, attempt = [], Adapter._attempt
-    monkeypatch.setattr(Adapter, "_attempt", lambda *given: runs.append(1) or attempt(*given))
+    monkeypatch.setattr(Adapter, "_attempt", lambda *a, **k: runs.append(1) or attempt(*a, **k))
 
     def runs_of_loading(ids):
         runs.clear()

@@ -13,8 +13,8 @@ X = np.random.default_rng(0).normal(size=(2, 5, 4)).astype("f4")
 SIZES = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
 MODELS = {
     "Gemma3ForCausalLM": SIZES
-    | {"num_hidden_layers": 6, "head_dim": 8, "num_key_value_heads": 1, "sliding_window": 99}
-    | {"layer_types": ["sliding_attention", "full_attention"] * 3},
+    | {"num_hidden_layers": 4, "head_dim": 8, "num_key_value_heads": 1, "sliding_window": 99}
+    | {"layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2]},
     "T5EncoderModel": {"vocab_size": 20, "d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 4},
 }
 
@@ -41,7 +41,7 @@ def outline(ex):
     return nodes, graph.inputs, graph.plan
 
 
-@pytest.mark.parametrize(("name", "count"), [("Gemma3ForCausalLM", 4), ("T5EncoderModel", 2)])
+@pytest.mark.parametrize(("name", "count"), [("Gemma3ForCausalLM", 2), ("T5EncoderModel", 2)])
 def test_graph_is_that_of_a_whole_trace(repeats, monkeypatch, tmp_path, name, count):
     import transformers
 

@@ -80,7 +80,7 @@ def test_a_16_bit_folder_is_held_to_float32s_tolerance(torch, widening, saved, m
     run = checking.run_reference
     monkeypatch.setattr(checking, "run_reference", lambda *a: [y * 1.002 for y in run(*a)])
     with pytest.raises(explorer.ExplorerError, match=r"is off by 0\.002"):
-        explorer.load(folder, inputs=ids, device="cpu")
+        explorer.load(folder, inputs=ids + 1, device="cpu")  # The others' check is remembered.
 
 
 def test_a_16_bit_folder_may_have_saved_buffers(torch, widening, tmp_path, rng):
