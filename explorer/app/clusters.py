@@ -40,4 +40,6 @@ class Clusters:
 
     def close(self) -> None:
         """Let the workers free the model."""
+        for backend in self._backends:
+            backend.close()
         self._backends = []

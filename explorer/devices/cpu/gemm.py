@@ -20,7 +20,7 @@ IS_QUICKER = VECTOR > 4  # Than BLAS. It has been timed only with AVX2 and AVX-5
 _DEPTH = 512  # A tile's rows of so many values stay in the first-level cache,
 _PANELS = 2**13 * VECTOR  # and so many values of panels in the second.
 _TASK = 2**20  # Multiplications that pay for another thread.
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD, _FEW_ROWS = 4, 64
 _STAGED_PART = 2**15  # Values.
 
 Shape = tuple[int, ...]
@@ -83,7 +83,8 @@ def _division(count: int, m: int, k: int, n: int, threads: int) -> tuple[Divisio
     depth = math.ceil(k / math.ceil(k / _DEPTH))
     panels, tiles = math.ceil(n / TILE_COLUMNS), math.ceil(m / TILE_ROWS)
     wanted = math.ceil(threads * _TASKS_PER_THREAD / count) if threads > 1 else 1
-    widest = _PANELS // (max(depth, _DEPTH // 4) * TILE_COLUMNS)
+    room = _PANELS if m > _FEW_ROWS else _PANELS // 2  # Few rows gain little from a wide task.
+    widest = room // (max(depth, _DEPTH // 4) * TILE_COLUMNS)
     across = max(math.ceil(panels / widest), min(wanted // 2, math.ceil(panels / 2)))
     columns = math.ceil(panels / across) * TILE_COLUMNS
     across = math.ceil(n / columns)

@@ -99,6 +99,15 @@ class DaskBackend:
             for task in window:
                 task.future = None  # Dask drops a task that no one waits for.
 
+    def close(self) -> None:
+        """Drop the futures now. Dask's timeouts leave cycles that would hold them for a while."""
+        with self._lock:
+            for worker in self._workers.values():
+                worker.model = None
+                worker.states.clear()
+                worker.jobs.clear()
+            self._workers = {}
+
     def _find_workers(self, cancelled: Cancel) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not (addresses := self.client.nthreads()):
