@@ -80,6 +80,15 @@ def test_language_models_logits_are_reduced_on_the_device(counts, explore, rng):
     assert result.outputs["logits"].shape == (2, 12, WORDS)
 
 
+def test_generating_copies_a_few_numbers_for_each_token(counts, explore, rng):  # noqa: F811
+    ex = explore(*language_model(rng))
+    ex.set("*", "float16", weights="int8")
+    ex.run()
+    counts.clear()
+    assert len(ex.generate([1, 2, 3], 10).tokens) == 10
+    assert counts["bytes_to_host"] <= 2 * 10 * 32
+
+
 def test_percentile_of_calibration_copies_no_activation(counts, explore, rng):  # noqa: F811
     x = f32(rng.integers(-9, 9, (512, 64)))
     ex = explore([node("MatMul", "x w", "y")], {"x": x}, {"w": f32(rng.normal(size=(64, 1)))})
