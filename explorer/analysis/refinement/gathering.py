@@ -139,8 +139,10 @@ class Gatherer:
                 uses: Problem(uses[0], self._graph.weights[uses[0].weight], found.pop(uses))
                 for uses in dict.fromkeys(itertools.chain.from_iterable(stage))
             }
-            yield {group: [problems[uses] for uses in group] for group in stage}
+            ready = {group: [problems[uses] for uses in group] for group in stage}
             del problems
+            yield ready
+            del ready
 
     def _start(self, group: Group) -> int:
         return min(self._positions[use.node] for uses in group for use in uses)

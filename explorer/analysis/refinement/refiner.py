@@ -113,6 +113,7 @@ class Refiner:
                     problem = task[1][task[0].index(site.uses)]
                     chosen = _chosen(site, problem, task[1], methods, scalings)
                     found[site] = _fit(keys[site], site, problem, chosen, compiled[site])
+                task[1].clear()  # Its Hessians need not wait for the rest of the stage.
 
             def work() -> None:
                 with serial_blas(), contextlib.closing(Spill(self._worker.device)) as spill:

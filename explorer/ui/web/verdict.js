@@ -55,8 +55,10 @@ export function verdictCards(store) {
           false,
         ];
       const soFar = partial?.values[card.key];
-      if (soFar)
-        [value, detail, bad] = [soFar, `partial: ${partial.done} of ${partial.batches} batches`, false];
+      if (soFar) {
+        detail = `partial: ${partial.done} of ${partial.batches} batches`;
+        [value, bad] = [soFar, false];
+      }
       const mark = soFar ? ".pe-estimate.pe-so-far" : isEstimate ? ".pe-estimate" : "";
       const classes = `.pe-card.pe-card-${card.key}${bad ? ".pe-bad" : ""}${mark}`;
       return html(classes, html("span", title), html("b", value), html("span", detail));
