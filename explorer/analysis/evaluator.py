@@ -111,7 +111,6 @@ class Evaluator:
             of_original = functools.partial(reduce_original, self._reducer) if original else None
             run, totals = self._measure(reference, never, of_original)
             self._reference_totals = totals
-            self._judged_shapes = [totals.shapes[port.name] for port in settings.outputs]
             scores = [p for p in settings.outputs if p.name == totals.measured.get("kl_divergence")]
             self.divergence = Divergence(self.drift, scores[0]) if scores else None
             self.diagnostics = Diagnostics(
@@ -187,7 +186,8 @@ class Evaluator:
     def has_samples(self) -> bool:
         """Whether inputs and outputs can be told apart by sample, and not just by batch."""
         count = samples_in(self.batches[0])
-        has_rows = count == 1 or any(shape[:1] == (count,) for shape in self._judged_shapes)
+        shapes = (self._reference_totals.shapes[port.name] for port in self.settings.outputs)
+        has_rows = count == 1 or any(shape[:1] == (count,) for shape in shapes)
         return has_rows and bool(self._axes.of) and self._axes.is_first
 
     @functools.cached_property
@@ -203,7 +203,7 @@ class Evaluator:
     def values_per_sample(self) -> int:
         """How many values a sample has in the smallest judged output."""
         count = samples_in(self.batches[0]) if self.has_samples else 1
-        return min(map(math.prod, self._judged_shapes)) // count
+        return min(map(self.output_size, self.settings.outputs)) // count
 
     @property
     def answers_with_a_distribution(self) -> bool:
