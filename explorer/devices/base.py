@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -113,6 +113,7 @@ class Device(abc.ABC):
         saturate: bool = False,
         probe: StatsRequest | None = None,
         overwrite: bool = False,
+        later: bool = False,
     ) -> Array:
         """Round floats to ``fmt``, to nearest even, and measure them in the same pass.
 
@@ -145,6 +146,7 @@ class Device(abc.ABC):
         rescale: bool = True,
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
+        later: bool = False,
     ) -> Array:
         """Divide each block by its scale, round to an element, saturate, and multiply back.
 
@@ -154,12 +156,12 @@ class Device(abc.ABC):
         """
 
     @abc.abstractmethod
-    def matmul(self, a: Array, b: Array) -> Array:
+    def matmul(self, a: Array, b: Array, *, later: bool = False) -> Array:
         """Return ``a @ b``, accumulated and returned in float32 if they are 16-bit floats."""
 
     @abc.abstractmethod
     def convolve(self, x: Array, weight: Array, window: Window2d, group: int) -> Array:
-        """Return the float32 convolution of images. Operands are as a Formula's must be."""
+        """Return the float32 convolution of images, for later. Operands are as a Formula's."""
 
     @abc.abstractmethod
     def pool(self, x: Array, window: Window2d, *, largest: bool) -> Array:
@@ -184,6 +186,32 @@ class Device(abc.ABC):
         from explorer.devices import select_device
 
         return select_device, (self.name,)
+
+    def queueing(self, wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Let work that is asked for ``later`` go on behind Python, until the block ends.
+
+        Such a result may go to this device's methods, and have views taken of it. Any other use
+        must ``wait`` first. A GPU orders all work by itself, and needs none of this.
+        """
+        return contextlib.nullcontext()
+
+    def wait(self, *arrays: Array) -> None:  # noqa: B027
+        """Return once ``xp`` may read some arrays."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Return once ``xp`` may read any array, and the row of any probe."""
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        """Call a function once the work so far is sure to be done. An error may drop both."""
+        callback()
+
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        """Return ``x``, which is as a Formula's operand, in another shape, for later."""
+        return x.reshape(shape)
+
+    def concatenate(self, pieces: Sequence[Array], axis: int) -> Array:
+        """Join such arrays for later. Their shapes agree, and the axis is not negative."""
+        return self.xp.concatenate(pieces, axis)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the work that was asked for is done."""
@@ -211,14 +239,15 @@ class Device(abc.ABC):
         *,
         saturate: bool = False,
         probe: StatsRequest | None = None,
+        later: bool = False,
     ) -> Array:
         """Take values from one format to another. ``probe`` is filled only if that can lose."""
         if target.holds(source):
             return self.hold(x, target)
-        return self.round(x, target, saturate=saturate, probe=probe)
+        return self.round(x, target, saturate=saturate, probe=probe, later=later)
 
     def measure(self, x: Array, fmt: FloatFormat, probe: StatsRequest) -> None:
-        """Find what rounding with saturation would do to ``x``, which stays as it is."""
+        """Find, for later, what rounding with saturation would do to ``x``."""
         self.round(x, fmt, saturate=True, probe=probe)
 
     def from_float32(self, x: Array, fmt: FloatFormat) -> Array:

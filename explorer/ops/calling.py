@@ -1,6 +1,5 @@
 """Calling one operator, forward or backward. The executor and Blocks both go through here."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,10 +34,12 @@ def compute(
     With ``fuse``, an output may be a Formula, for ``device.round`` to compute. It may then take
     the memory of an input that is ``spare``.
     """
-    if fuse and count == 1 and (formula := _formula(operator, inputs, attributes, device)):
-        if any(x is formula.operands[0] for x in spare):
-            formula = dataclasses.replace(formula, spare=True)
-        return [formula]
+    if fuse and count == 1 and (y := _fused(operator, inputs, attributes, device)) is not None:
+        if isinstance(y, Formula) and not y.spare and any(x is y.operands[0] for x in spare):
+            y = Formula(y.name, y.operands, y.shape, y.constant, spare=True)
+        return [y]
+    if not operator.restrides:
+        device.wait(*[x for slot, x in enumerate(inputs) if slot not in operator.shapes])
     arguments = [_argument(operator, slot, x, device) for slot, x in enumerate(inputs)]
     if operator.variadic or operator.counts_outputs:
         attributes = {**attributes, "count": count}
@@ -53,21 +54,26 @@ def compute(
     return [on_each(device.upload, y) for y in outputs[:count]]
 
 
-def _formula(
+def _fused(
     operator: Operator, inputs: Sequence[Array], attributes: Mapping[str, Any], device: Device
-) -> Formula | None:
+) -> Any:
     if operator.fused is None:
         return None
-    largest = 0
-    for x in inputs:
-        if x is not None:
+    largest, arguments = 0, list(inputs)
+    for slot, x in enumerate(inputs):
+        if x is not None and slot not in operator.sizes:
             if x.dtype not in _FUSED_DTYPES or not x.size:
                 return None
             largest = max(largest, x.size)
     if largest < device.fuses_from:
         return None
+    for slot, x in enumerate(inputs):
+        if x is not None:
+            arguments[slot] = (
+                device_of(x).download(x) if slot in operator.sizes else device.upload(x)
+            )
     with np.errstate(all="ignore"):
-        return operator.fused(*[x if x is None else device.upload(x) for x in inputs], **attributes)
+        return operator.fused(*arguments, **attributes)
 
 
 def gradients_of(

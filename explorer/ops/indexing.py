@@ -22,7 +22,7 @@ def _subscript(x: Array, starts: Any, ends: Any, axes: Any, steps: Any) -> tuple
     return tuple(subscript)
 
 
-@op("Slice", moves=True, sizes=(1, 2, 3, 4))
+@op("Slice", moves=True, restrides=True, sizes=(1, 2, 3, 4))
 def take_slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
     return x[_subscript(x, starts, ends, axes, steps)]
 

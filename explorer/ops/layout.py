@@ -11,15 +11,23 @@ from explorer.ops.helpers import along, checked_shape, ints, positive_axis
 from explorer.ops.registry import op
 
 
-@op("Identity", moves=True, views=True)
+@op("Identity", moves=True, views=True, restrides=True)
 def identity(x: Array) -> Array:
     return x
 
 
 @op("Reshape", since=5, moves=True, views=True, sizes=(1,))
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
-    sizes = ints(shape)
-    return x.reshape([n if n or allowzero else x.shape[axis] for axis, n in enumerate(sizes)])
+    return x.reshape(_new_shape(x, shape, allowzero))
+
+
+@reshape.fusion
+def _(x: Array, shape: Array, *, allowzero: int) -> Array:
+    return device_of(x).reshape(x, _new_shape(x, shape, allowzero))
+
+
+def _new_shape(x: Array, shape: Array, allowzero: int) -> list[int]:
+    return [n if n or allowzero else x.shape[axis] for axis, n in enumerate(ints(shape))]
 
 
 @op("Flatten", moves=True, views=True)
@@ -27,13 +35,13 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@op("Squeeze", moves=True, views=True, sizes=(1,))
+@op("Squeeze", moves=True, views=True, restrides=True, sizes=(1,))
 def squeeze(x: Array, axes: Any = None) -> Array:
     # The spec leaves an empty list open. ONNX Runtime takes it for no list.
     return x.squeeze(None if axes is None else ints(axes) or None)
 
 
-@op("Unsqueeze", moves=True, views=True, sizes=(1,))
+@op("Unsqueeze", moves=True, views=True, restrides=True, sizes=(1,))
 def unsqueeze(x: Array, axes: Any) -> Array:
     return namespace(x).expand_dims(x, ints(axes))
 
@@ -47,7 +55,7 @@ def _(dy: Array, y: Array, x: Array, *_sizes: Any) -> tuple[Array]:
     return (dy.reshape(x.shape),)
 
 
-@op("Transpose", moves=True)
+@op("Transpose", moves=True, restrides=True)
 def transpose(x: Array, *, perm: list[int] | None = None) -> Array:
     return namespace(x).transpose(x, perm)
 
@@ -58,7 +66,7 @@ def _(dy: Array, y: Array, x: Array, *, perm: list[int] | None) -> tuple[Array]:
     return (transpose(dy, perm=inverse),)
 
 
-@op("Expand", moves=True, sizes=(1,))
+@op("Expand", moves=True, restrides=True, sizes=(1,))
 def expand(x: Array, shape: Array) -> Array:
     target = checked_shape(np.broadcast_shapes(x.shape, checked_shape(shape)))
     return namespace(x).broadcast_to(x, target)
@@ -86,12 +94,19 @@ def concatenate(*parts: Array, axis: int) -> Array:
     return namespace(parts[0]).concatenate(parts, axis)
 
 
+@concatenate.fusion
+def _(*parts: Array, axis: int) -> Array | None:
+    axis = positive_axis(axis, parts[0].ndim)
+    others = {(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}
+    return device_of(*parts).concatenate(parts, axis) if len(others) == 1 else None
+
+
 @concatenate.gradient
 def _(dy: Array, y: Array, *parts: Array, axis: int) -> Any:
     return divide(dy, [part.shape[axis] for part in parts], axis=axis, count=len(parts))
 
 
-@op("Split", moves=True, sizes=(1,), variadic=True)
+@op("Split", moves=True, restrides=True, sizes=(1,), variadic=True)
 def divide(
     x: Array, split: Any = None, *, axis: int = 0, num_outputs: int | None = None, count: int
 ) -> tuple[Array, ...]:

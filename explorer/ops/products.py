@@ -16,9 +16,18 @@ from explorer.ops.registry import op
 
 @op("MatMul", product=True)
 def matmul(a: Array, b: Array) -> Array:
+    return _product(a, b, later=False)
+
+
+@matmul.fusion
+def _(a: Array, b: Array) -> Formula | None:
+    return with_bias(_product(a, b, later=True), None) if min(a.ndim, b.ndim) > 1 else None
+
+
+def _product(a: Array, b: Array, *, later: bool) -> Array:
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ValueError(f"a product of {a.shape} with {b.shape} needs equal inner sizes")
-    return device_of(a).matmul(a, b)
+    return device_of(a).matmul(a, b, later=later)
 
 
 @matmul.gradient
@@ -67,11 +76,14 @@ def gemm(
 
 @gemm.fusion
 def _(
-    a: Array, b: Array, c: Array = None, *, alpha: float, beta: float, **transposes: int
+    a: Array, b: Array, c: Array = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Formula | None:
-    if c is None or beta != 1:
+    if a.ndim < 2 or b.ndim != 2 or (c is not None and beta != 1):
         return None
-    return with_bias(gemm(a, b, alpha=alpha, **transposes), c)
+    y = _product(_transposed(a, transA), _transposed(b, transB), later=alpha == 1)
+    if alpha != 1:
+        y *= alpha
+    return with_bias(y, c)
 
 
 @gemm.gradient
@@ -129,6 +141,7 @@ def _(*operands: Array, equation: str) -> Formula | None:
         x = x.transpose([term.index(c) for group in groups for c in group])
         return x.reshape([math.prod(sizes[c] for c in group) for group in groups])
 
+    device_of(*operands).wait(*operands)
     a = matrices(operands[0], left, batch, rows, summed)
     b = matrices(operands[1], right, batch, summed, columns)
     order = batch + rows + columns

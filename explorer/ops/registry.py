@@ -34,6 +34,7 @@ class Operator:
     joins: bool = False
     opens: bool = False  # An If or a Loop: the nodes of its region follow it.
     views: bool = False  # Its output is the memory of its first input.
+    restrides: bool = False  # It returns views of its input, and reads none of its values.
     # A Cast: it makes no layer, and may return its input itself, for the engine to round a copy.
     converts: bool = False
     product: bool = False  # Gets its inputs as the device stores them, for 16-bit products.
@@ -79,7 +80,8 @@ class Operator:
         """Register a fused version, which gives the first output through the device's kernels.
 
         ``fused`` takes the arguments of ``forward``, as floats of at most 32 bits that are neither
-        empty nor widened. It returns a Formula, or None to leave the work to ``forward``.
+        empty nor widened. Their values may be yet to come: see ``Device.queueing``. It returns a
+        Formula, an array if it only moves data, or None to leave the work to ``forward``.
         """
         self.fused = self._with_attributes(fused)
         return fused

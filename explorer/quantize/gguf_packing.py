@@ -84,6 +84,7 @@ class GgufTensor(QuantizedTensor):
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
         resident: Array | None = None,
+        later: bool = False,
     ) -> Array:
         own = self.layout.format
         length = self.source.shape[1] // own.super_block_bytes * own.super_block

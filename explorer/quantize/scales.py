@@ -62,6 +62,7 @@ def fake_quantize(
     probe: StatsRequest | None = None,
     fmt: FloatFormat = FLOAT32,
     scales: Scales | None = None,
+    later: bool = False,
 ) -> Array:
     """Round ``x`` to a quantised format, and return those values in ``fmt``.
 
@@ -76,7 +77,7 @@ def fake_quantize(
     fixed = None if layout.range is None else static_scale(layout)
     if scales is None and (y := device.fused_quantize(x, layout, fixed, fmt, probe)) is not None:
         return y
-    x = device.round(x, FLOAT32, saturate=True)
+    x = device.round(x, FLOAT32, saturate=True, later=later and bool(scales or fixed))
     if not layout.format.is_scaled:
         return device.from_float32(device.round(x, TF32_VALUES, saturate=True, probe=probe), fmt)
     if not x.size:
@@ -91,6 +92,7 @@ def fake_quantize(
         zeros=zeros,
         fmt=fmt if is_single else FLOAT32,
         probe=probe,
+        later=later and is_single,
     ).reshape(x.shape)
     return y if is_single else device.from_float32(y, fmt)
 

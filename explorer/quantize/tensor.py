@@ -65,12 +65,13 @@ class QuantizedTensor:
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
         resident: Array | None = None,
+        later: bool = False,
     ) -> Array:
         """Return the values that it stands for. ``resident`` is ``source``, if on the device."""
         layout, shape = self.layout, self.source.shape
         if not self.is_encoded:
             x = device.upload(self.source) if resident is None else resident
-            return fake_quantize(device, x, layout, probe, fmt, self.scales)
+            return fake_quantize(device, x, layout, probe, fmt, self.scales, later)
         values = self.source.astype(np.float32)
         if layout.format.is_scaled and values.size:
             steps, zeros = self.scales.per_value(layout, shape)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ Shapes = dict[str, tuple[int, ...]]
 # Their first output never shares memory with an input. Overwriting it spares the next operator a
 # stream through memory.
 _FRESH = frozenset(
-    ("Add", "BatchNormalization", "Conv", "Div", "Gemm", "MatMul", "Mul", "Relu", "Sub")
+    "Add BatchNormalization Conv Div Gelu Gemm MatMul Mul Neg Pow Relu Sigmoid Softmax Sub".split()
 )
 
 
@@ -60,7 +61,7 @@ class BatchPass:
         self.shapes: Shapes = {}
         self.tasks: list[Task] = []
         self._reference, self._cache, self._batch = reference, cache, batch
-        self._unknown = unknown
+        self._unknown, self._device = unknown, program.executor.device
         self._layer_outputs = roles_of(program.graph).layer_outputs
         self._static = roles_of(program.graph).static
         self._costs = RecomputeCosts(program.graph)
@@ -71,6 +72,10 @@ class BatchPass:
 
     def run(self, feeds: Batch, measurements: Measurements, cancelled: Callable[[], bool]) -> None:
         self._feed(feeds)
+        with self._device.queueing():
+            self._run_tasks(measurements, cancelled)
+
+    def _run_tasks(self, measurements: Measurements, cancelled: Callable[[], bool]) -> None:
         for program, unit, measured, read, compared in self.tasks:
             if cancelled():
                 raise Cancelled
@@ -79,7 +84,8 @@ class BatchPass:
             references = {name: self._values[key] for name, key in compared.items()}
             probes = measurements if measured else None
             if len(unit.nodes) > 1:
-                self._run_region(program, unit, values, references, probes, cancelled)
+                with self._device.queueing(False):  # It reads its conditions.
+                    self._run_region(program, unit, values, references, probes, cancelled)
             else:
                 outputs = program.executor.run_node(
                     program.compiled,
@@ -99,7 +105,7 @@ class BatchPass:
                 if self._readers.get(keys[name]):
                     self._values[keys[name]] = y
                 if len(unit.nodes) > 1 or self._is_worth_keeping(program, unit, name, y, read):
-                    self._cache.put(self._batch, keys[name], y)
+                    self._device.when_done(partial(self._cache.put, self._batch, keys[name], y))
                 elif self._readers.get(keys[name]) == 1 and _is_fresh(program, unit):
                     self._private.add(keys[name])
             for key in (*read.values(), *compared.values()):
@@ -109,11 +115,12 @@ class BatchPass:
 
     def _measure_between_layers(self, values: dict[str, Array], measurements: Measurements) -> None:
         """Find the ranges of what layers read, where no layer has measured just those values."""
-        roles, device = roles_of(self.program.graph), self.program.executor.device
+        roles, device = roles_of(self.program.graph), self._device
         for name in roles.reselected.intersection(values):
             if not isinstance(x := values[name], TensorSequence):
                 probe = measurements.probe(name, floor=MASK_FLOOR if name in roles.masks else None)
-                device.round(device.upload(x), self.program.compiled.formats[name], probe=probe)
+                fmt = self.program.compiled.formats[name]
+                device.round(device.upload(x), fmt, probe=probe, later=True)
 
     def _run_region(
         self,
@@ -188,7 +195,7 @@ class BatchPass:
             key, given = self.program.keys[port.tensor], feeds[port.name]
             self.shapes[port.tensor] = given.shape
             if self._is_missing(key):
-                self._values[key] = x = self.program.executor.device.upload(upcast(given))
+                self._values[key] = x = self._device.upload(upcast(given))
                 if x is not given:
                     self._cache.put(self._batch, key, x)
 

@@ -155,6 +155,7 @@ class Executor:
             attributes = {**attributes, "stream": stream}
         for cached in step.cached:
             if held_in := step.reads[cached.slot]:
+                device.wait(inputs[cached.slot])
                 inputs[cached.slot] = through_cache(device, inputs[cached.slot], cached, held_in)
         for slot, layout in step.narrows.items():
             held_in = step.reads[max(slot, 0)]
@@ -163,7 +164,7 @@ class Executor:
             if slot == PROBABILITIES:
                 attributes = {**attributes, "narrow": narrow}
             elif node.inputs[slot] not in self.graph.stored:
-                inputs[slot] = narrow(inputs[slot])
+                inputs[slot] = narrow(inputs[slot], later=True)
         if step.kernel.input:
             inputs[0] = fake_quantize(device, inputs[0], step.kernel.input)
         try:
@@ -196,7 +197,12 @@ class Executor:
             if fmt and (node.layer is not None or not operator.moves or node.op == "LoopStack"):
                 saturate = name in self._roles.saturating
                 outputs[position] = device.round(
-                    y, fmt, saturate=saturate, probe=probe, overwrite=not operator.converts
+                    y,
+                    fmt,
+                    saturate=saturate,
+                    probe=probe,
+                    overwrite=not operator.converts,
+                    later=True,
                 )
         return outputs
 
@@ -243,10 +249,9 @@ class Executor:
         if measurements and not fmt.holds(source):
             # A mask that saturates is reported, like any stored value.
             probe = measurements.probe((index, slot), floor=None if saturate else self._floor(name))
-        return on_each(
-            lambda x: device.convert(device.upload(x), source, fmt, saturate=saturate, probe=probe),
-            x,
-        )
+        later = not isinstance(x, TensorSequence)
+        convert = partial(device.convert, saturate=saturate, probe=probe, later=later)
+        return on_each(lambda x: convert(device.upload(x), source, fmt), x)
 
     def _narrow(
         self,
@@ -255,10 +260,11 @@ class Executor:
         fmt: FloatFormat,
         measurements: Measurements | None,
         x: Array,
+        later: bool = False,
     ) -> Array:
         """Take an activation through a narrow format, and back to ``fmt``."""
         probe = measurements.probe((*place, NARROWED)) if measurements else None
-        return fake_quantize(self.device, x, layout, probe, fmt)
+        return fake_quantize(self.device, x, layout, probe, fmt, later=later)
 
     @cached_property
     def _random(self) -> dict[int, int]:

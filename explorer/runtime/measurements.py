@@ -61,6 +61,7 @@ class Measurements:
             probe.row[COLUMNS["scale"]] = 1
 
     def collect(self) -> dict[Tag, Statistics]:
+        self._device.flush()
         rows = self._device.download(self._table).tolist() if self._rows else []
         for tag, row in zip(self._rows, rows, strict=False):
             before, found = self._totals[tag], Statistics.from_row(row)

@@ -24,6 +24,7 @@ class Observer(Executor):
         fmt: FloatFormat,
         measurements: Measurements | None,
         x: Array,
+        later: bool = False,
     ) -> Array:
         self._observe(place, x)
         return x

@@ -49,9 +49,8 @@ class RecomputeCosts:
         if node.layer is None:
             return 0 if node.operator.views else 1
         # Nothing is known of the speed of the others.
-        return (
-            1 if node.op == "Where" or (node.operator.fused and not _multiplies(node)) else math.inf
-        )
+        is_quick = node.op == "Where" or (node.operator.fused and not _multiplies(node))
+        return 1 if is_quick else math.inf
 
 
 def _multiplies(node: Node) -> bool:

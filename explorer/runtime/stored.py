@@ -1,6 +1,7 @@
 """Reading a stored tensor in the format that a node needs, and measuring that rounding once."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from explorer.devices import Array, Device
 from explorer.devices.base import StatsRequest
@@ -46,7 +47,7 @@ class StoredReader:
         if not probe and (y := self._weights.copies.get(key)) is not None:
             return y
         x = self._weights.master(name, device) if exported is None else exported
-        y = device.convert(device.upload(x), source, fmt, saturate=True, probe=probe)
+        y = device.convert(device.upload(x), source, fmt, saturate=True, probe=probe, later=True)
         if y is not x:
             self._keep(key, y)
         return y
@@ -98,7 +99,7 @@ class StoredReader:
             if held is None and self._packs() and (held := PackedWeight.of(weight, self._device)):
                 self._keep((*tag, _PACKED), held)
             if held is None or (probe and not weight.is_encoded):  # Only this counts what it clips.
-                y = weight.dequantized(self._device, fmt, probe, resident)
+                y = weight.dequantized(self._device, fmt, probe, resident, later=True)
                 if held is not None:
                     return y
                 self._keep((*tag, fmt), held := y)
@@ -110,4 +111,4 @@ class StoredReader:
 
     def _keep(self, key: Copy, held: Array) -> None:
         if self._keeps_copies:
-            self._weights.keep(key, held)
+            self._device.when_done(partial(self._weights.keep, key, held))

@@ -88,8 +88,10 @@ def test_kernels_threads_and_a_sparse_cache_change_no_bit(tmp_path, monkeypatch,
     monkeypatch.setattr(cpu_scaling, "_SHARED_PART", 64)
     monkeypatch.setattr(cpu_windows, "_SLIDING_TASK", 64)
     monkeypatch.setattr(gemm, "_TASK", 64)
-    shared, run = [], ThreadPool.run
-    monkeypatch.setattr(ThreadPool, "run", lambda *given: shared.append(run(*given)))
+    shared = []
+    for name in ("run", "start"):
+        call = getattr(ThreadPool, name)
+        monkeypatch.setattr(ThreadPool, name, lambda *given, f=call: shared.append(f(*given)))
     rng = np.random.default_rng(seed)
     nodes, batches, weights, output = random_network(rng)
     onnx.save(onnx_model(nodes, batches[0], weights, output), path := tmp_path / "model.onnx")

@@ -44,7 +44,7 @@ def empty(shape: tuple[int, ...], dtype: type | np.dtype = np.float32) -> np.nda
     # Views refer to this array, and not to the block, since a memoryview lies between them.
     lease = np.frombuffer(block, dtype, count)
     watch = weakref.ref(lease, _give_back)
-    _lent[id(watch)] = watch, block, min([_idle_limit(), *_limits])
+    _lent[id(watch)] = watch, block, idle_limit()
     return lease.reshape(shape)
 
 
@@ -81,8 +81,12 @@ def _trim(limit: int) -> None:
         excess -= size
 
 
+def idle_limit() -> int:
+    return min([_most_idle(), *_limits])
+
+
 @functools.cache
-def _idle_limit() -> int:
+def _most_idle() -> int:
     return min(MOST_IDLE, int(free_bytes() * _IDLE_SHARE))
 
 

@@ -1,13 +1,13 @@
 """The CPU, which holds 16-bit values in float32 arrays so that BLAS can multiply them."""
 
-import functools
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from explorer.devices.base import Array, Device, StatsRequest
-from explorer.devices.cpu import buffers, memory, products
+from explorer.devices.cpu import buffers, memory, products, queueing
 from explorer.devices.fusion import Formula, Window2d
 from explorer.devices.statistics import COLUMNS
 from explorer.formats.elements import Element
@@ -39,21 +39,24 @@ class Cpu(Device):
         saturate: bool = False,
         probe: StatsRequest | None = None,
         overwrite: bool = False,
+        later: bool = False,
     ) -> Array:
         if isinstance(x, Formula) or self._is_large(x, fmt, probe):
             from explorer.devices.cpu.formulas import evaluate
 
             x = x if isinstance(x, Formula) else Formula.of("copy", x, spare=overwrite)
             if _is_single(fmt, probe):
-                return evaluate(x, fmt, _limits(fmt, FLOAT32.dtype, saturate), probe)
+                return evaluate(x, fmt, saturate, probe, later)
             x, overwrite = self.round(x, FLOAT32), True
         x = self.upload(x)
         dtype = np.promote_types(x.dtype, fmt.arithmetic)
         exact = dtype == fmt.dtype and fmt.is_native
+        if not (later and exact and probe is None and x.dtype == dtype and x.flags.c_contiguous):
+            queueing.wait(x, probe and probe.reference)
         if exact and probe is None:
             return np.asarray(x, dtype, order="C")
         # numba takes a moment to import, and a float32 Block never needs it.
-        from explorer.devices.cpu.kernels.rounding import round_and_measure
+        from explorer.devices.cpu.kernels.rounding import limits_of, round_and_measure
 
         in_place = (overwrite or exact) and x.flags.writeable
         y = np.array(x, dtype, order="C", copy=None if in_place else True)
@@ -61,7 +64,7 @@ class Cpu(Device):
         reference = np.empty(0, dtype) if probe.reference is None else probe.reference
         round_and_measure(
             y.reshape(-1),
-            _limits(fmt, dtype, saturate),
+            limits_of(fmt, dtype, saturate),
             np.require(reference, requirements=["C", "W"]).reshape(-1),
             _KEEP_ALL if probe.keep is None else probe.keep.reshape(-1),
             dtype.type(math.nan if probe.floor is None else probe.floor),
@@ -75,14 +78,39 @@ class Cpu(Device):
             return super().measure(x, fmt, probe)
         from explorer.devices.cpu.formulas import measure
 
-        measure(x, fmt, _limits(fmt, FLOAT32.dtype, True), probe)
+        measure(x, fmt, probe)
 
     def hold(self, x: Array, fmt: FloatFormat) -> Array:
+        if x.dtype != fmt.arithmetic:
+            queueing.wait(x)
         return x.astype(fmt.arithmetic, copy=False)
+
+    def queueing(self, wanted: bool = True) -> AbstractContextManager[None]:
+        return queueing.queueing(wanted)
+
+    def wait(self, *arrays: Array) -> None:
+        queueing.wait(*arrays)
+
+    def flush(self) -> None:
+        queueing.flush()
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        queueing.when_done(callback)
+
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        from explorer.devices.cpu import copying
+
+        return copying.reshaped(x, shape)
+
+    def concatenate(self, pieces: Sequence[Array], axis: int) -> Array:
+        from explorer.devices.cpu import copying
+
+        return copying.joined(pieces, axis)
 
     def block_absmax(self, x: Array, block: int) -> Array:
         from explorer.devices.cpu import scaling
 
+        queueing.wait(x)
         return scaling.block_absmax(x, block)
 
     def quantize(
@@ -96,18 +124,14 @@ class Cpu(Device):
         rescale: bool = True,
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
+        later: bool = False,
     ) -> Array:
         from explorer.devices.cpu import scaling
 
-        limits = _limits(fmt, FLOAT32.dtype, True)
-        y, absmax, clipped = scaling.quantize(x, scales, zeros, block, element, rescale, limits)
-        if probe:
-            for name, value in (("absmax", absmax), ("overflows", clipped), ("count", x.size)):
-                probe.row[COLUMNS[name]] = value
-        return y
+        return scaling.quantize(x, scales, zeros, block, element, rescale, fmt, probe, later)
 
-    def matmul(self, a: Array, b: Array) -> Array:
-        return products.matmul(a, b)
+    def matmul(self, a: Array, b: Array, *, later: bool = False) -> Array:
+        return products.matmul(a, b, later)
 
     def gram(self, rows: Array, total: Array) -> None:
         products.add_gram(rows, total)
@@ -116,12 +140,14 @@ class Cpu(Device):
         from explorer.devices.cpu import gemm, windows
 
         if group > 1 and group == x.shape[1]:
+            queueing.wait(x, weight)
             return windows.slide(x, weight.reshape(len(weight), -1), window)
         return gemm.convolve(x, weight, window, group)
 
     def pool(self, x: Array, window: Window2d, *, largest: bool) -> Array:
         from explorer.devices.cpu import windows
 
+        queueing.wait(x)
         ones = None if largest else np.ones((x.shape[1], math.prod(window.kernel)), np.float32)
         return windows.slide(x, ones, window)
 
@@ -142,39 +168,12 @@ class Cpu(Device):
         """Whether the kernel of formulas is the quicker way to round an array."""
         if x.size < self.fuses_from or x.dtype != np.float32 or not _is_single(fmt, probe):
             return False
-        return fmt is not FLOAT32 or probe is not None
+        return fmt is not FLOAT32 or probe is not None or not x.flags.c_contiguous
 
 
 def _is_single(fmt: FloatFormat, probe: StatsRequest | None) -> bool:
     reference = probe.reference if probe else None
     return fmt.arithmetic == np.float32 and (reference is None or reference.dtype == np.float32)
-
-
-@functools.cache
-def _limits(fmt: FloatFormat, dtype: np.dtype[Any], saturate: bool) -> np.ndarray:
-    """Describe ``fmt`` to the kernel, in the bit patterns of ``dtype``."""
-    integer = np.dtype(f"i{dtype.itemsize}").type
-    info = np.finfo(dtype)
-    dropped = info.nmant - fmt.mantissa_bits
-
-    def bits(value: float) -> Any:
-        return dtype.type(value).view(integer)
-
-    # Where both have the same exponents, dropping bits rounds the subnormals too.
-    same_range = fmt.exponent_bits == info.nexp
-    return np.array(
-        [
-            integer((1 << dropped) // 2 - 1 if dropped else 0),
-            integer(1 << dropped if dropped else 0),
-            integer(-1 << dropped),
-            bits(0 if same_range else fmt.smallest_normal),
-            bits(0 if same_range else fmt.smallest_subnormal * 2.0**info.nmant),
-            bits(fmt.max),
-            bits(fmt.max if saturate else math.inf),
-            bits(math.inf),
-            integer(np.iinfo(integer).max),
-        ]
-    )
 
 
 CPU = Cpu()

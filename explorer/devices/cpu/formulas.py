@@ -6,121 +6,107 @@ import math
 import numpy as np
 
 from explorer.devices.base import StatsRequest
-from explorer.devices.cpu import buffers
+from explorer.devices.cpu import queueing
+from explorer.devices.cpu.copying import aligned, contiguous, layout_of, partition_of
 from explorer.devices.cpu.kernels import formulas, pointwise, rows
-from explorer.devices.cpu.kernels.compiling import flattened, readable
-from explorer.devices.cpu.parallel import parallel_kernel
-from explorer.devices.fusion import POINTWISE, Formula, Pair, merged_axes
-from explorer.devices.statistics import COLUMNS
+from explorer.devices.cpu.kernels.rounding import limits_of
+from explorer.devices.fusion import POINTWISE, Formula
 from explorer.formats.floats import FLOAT32, FloatFormat
 
-_NOTHING, _KEEP_ALL = readable(np.empty(0, np.float32)), readable(np.ones(1, bool))
-_NOWHERE = np.empty(0, np.float32)
+_KEEP_ALL = np.ones(1, bool)
+_CODES = {name: code for code, name in enumerate(POINTWISE)}
+_ABSENT = (None,) * pointwise.OPERANDS
 
 
 def evaluate(
-    formula: Formula, fmt: FloatFormat, limits: np.ndarray, probe: StatsRequest | None
+    formula: Formula, fmt: FloatFormat, saturate: bool, probe: StatsRequest | None, later: bool
 ) -> np.ndarray:
     """Return a formula's values in a format of at most 32 bits. A reference must be float32."""
     if formula.name not in POINTWISE:
         formula = Formula("copy", (_over_rows(formula),), formula.shape, spare=True)
-    first, spare = formula.operands[0], formula.spare
+    first = formula.operands[0]
     fits = first.shape == formula.shape and first.flags.carray
     if formula.name == "copy" and fits and fmt is FLOAT32:
         if probe:
-            _run(formula, _NOWHERE, fmt, limits, probe)
+            _run(formula, None, fmt, saturate, probe, later)
+        if not later:
+            queueing.wait(first)
         return first
-    y = first if spare and fits else buffers.empty(formula.shape)
-    _run(formula, y.ravel(), fmt, limits, probe)
+    y = first if formula.spare and fits else queueing.empty(formula.shape)
+    _run(formula, y, fmt, saturate, probe, later)
     return y
 
 
-def measure(x: np.ndarray, fmt: FloatFormat, limits: np.ndarray, probe: StatsRequest) -> None:
-    _run(Formula("copy", (x,), x.shape), _NOWHERE, fmt, limits, probe)
+def measure(x: np.ndarray, fmt: FloatFormat, probe: StatsRequest) -> None:
+    _run(Formula("copy", (x,), x.shape), None, fmt, True, probe, True)
 
 
 def _run(
     formula: Formula,
-    y: np.ndarray,
+    y: np.ndarray | None,
     fmt: FloatFormat,
-    limits: np.ndarray,
+    saturate: bool,
     probe: StatsRequest | None,
+    later: bool,
 ) -> None:
-    flat, shapes = [_NOTHING] * pointwise.OPERANDS, []
-    for slot, x in enumerate(formula.operands):
-        x = x if x.flags.c_contiguous else _without_repeats(x)
-        flat[slot] = flattened(x)
-        shapes.append(x.shape)
+    shape, operands = formula.shape, [aligned(x) for x in formula.operands]
+    code = _CODES[formula.name]
+    if formula.name == "affine" and _is_by_channel(shape, operands[1:]):
+        code = formulas.AFFINE_BY_CHANNEL
+    parts, partition = partition_of(shape)
+    layout = layout_of(code, shape, *[(x.shape, x.strides) for x in operands])
+    found, stretch = np.zeros((parts, pointwise.ROW)), 0
     reference, keep, floor = (probe.reference, probe.keep, probe.floor) if probe else [None] * 3
-    shape, size = formula.shape, formula.size
-    parts = math.ceil(size / pointwise.PART)
-    found = np.zeros((parts, 2 * len(COLUMNS)))  # Far enough apart to share no cache line.
-    run = functools.partial(
+    if reference is not None:
+        reference, keep = contiguous(reference), _KEEP_ALL if keep is None else keep.ravel()
+        stretch = partition.size // keep.size
+    queueing.launch(
         pointwise.evaluate,
-        _code(formula.name, shape, *shapes),
-        tuple(flat),
-        _axes(shape, *shapes),
-        float(formula.constant),
-        size,
+        parts,
         y,
-        fmt is not FLOAT32 or probe is not None,
-        _quick_limits(fmt),
-        limits,
-        _NOTHING if reference is None else flattened(reference),
-        _KEEP_ALL if keep is None else flattened(keep),
-        math.nan if floor is None else float(floor),
+        *operands,
+        *_ABSENT[len(operands) :],
+        reference,
+        keep,
+        stretch,
         found,
+        _limits(fmt, saturate),
+        layout,
+        formula.constant,
+        math.nan if floor is None else floor,
+        y is not None,
+        fmt is not FLOAT32 or probe is not None,
+        partition=partition,
+        then=functools.partial(pointwise.add_up, found, probe.row) if probe else None,
+        later=later,
     )
-    parallel_kernel(run, parts)
-    if probe:
-        pointwise.add_up(found, probe.row)
 
 
-@functools.lru_cache(maxsize=4096)
-def _code(name: str, shape: tuple[int, ...], *operands: tuple[int, ...]) -> int:
-    if name == "affine" and math.prod(shape[2:]) > 1:
-        per_channel = (shape[1], *[1] * (len(shape) - 2))
-        if set(operands[1:]) == {per_channel}:
-            return formulas.AFFINE_BY_CHANNEL
-    return list(POINTWISE).index(name)
+def _is_by_channel(shape: tuple[int, ...], operands: list[np.ndarray]) -> bool:
+    wanted = (*shape[1:2], *[1] * (len(shape) - 2))
+    is_each = all(x.shape == wanted and x.flags.c_contiguous for x in operands)
+    return is_each and math.prod(shape[2:]) > 1
 
 
 def _over_rows(formula: Formula) -> np.ndarray:
-    x, *others = map(readable, formula.operands)
-    x = x.reshape(-1, x.shape[-1])
-    y = buffers.empty(x.shape)
-    if formula.name == "softmax":
-        run = functools.partial(rows.softmax, x, y)
-    else:
-        scale, bias = (*others, _NOTHING)[:2]
-        run = functools.partial(rows.layer_norm, x, scale, bias, np.float32(formula.constant), y)
-    each = max(pointwise.PART // x.shape[1], 1)
-    parallel_kernel(functools.partial(run, each), math.ceil(len(x) / each))
-    return y.reshape(formula.shape)
-
-
-def _without_repeats(x: np.ndarray) -> np.ndarray:
-    """Undo an Expand, which the kernel does again without a copy."""
-    return x[tuple(slice(None if step else 1) for step in x.strides)]
-
-
-@functools.lru_cache(maxsize=4096)
-def _axes(shape: tuple[int, ...], *operands: tuple[int, ...]) -> np.ndarray:
-    table = np.zeros((len(operands), 2 * len(shape) + 3), np.int64)
-    for row, own in zip(table, operands, strict=True):
-        steps = tuple(math.prod(own[axis + 1 :]) for axis in range(len(own)))
-        axes: tuple[Pair, ...] = merged_axes(shape, own, steps)
-        row[: 2 * len(axes) + 1] = len(axes), *np.ravel(axes)
-    return table
+    x, *learned = map(contiguous, formula.operands)
+    y = x if formula.spare and x.flags.writeable else queueing.empty(x.shape)
+    parts, partition = partition_of(x.shape, whole_rows=True)
+    kernel, given = rows.softmax, [y, x, *partition, x.shape[-1]]
+    if formula.name == "layer_norm":
+        kernel = rows.layer_norm
+        given += [formula.constant, len(learned) > 1, *(*learned, None)[:2]]
+    queueing.launch(kernel, parts, *given, partition=partition, later=True)
+    return y
 
 
 @functools.cache
-def _quick_limits(fmt: FloatFormat) -> np.ndarray:
-    """Describe ``fmt`` to the rounding of ordinary values, in the bit patterns of float32.
+def _limits(fmt: FloatFormat, saturate: bool) -> np.ndarray:
+    """Describe ``fmt`` to the rounding of ordinary values, and then to that of any.
 
-    They are a mask for the exponent, the smallest normal number, what to add to the exponent so
-    that the last bit is the format's, the largest ordinary magnitude, and the largest that rounds
-    to zero, with its sign set.
+    The first five are bit patterns of float32: a mask for the exponent, the smallest normal number,
+    what to add to the exponent so that the last bit is the format's, the largest ordinary
+    magnitude, and the largest that rounds to zero, with its sign set.
     """
     dropped = FLOAT32.mantissa_bits - fmt.mantissa_bits
     ordinary, vanishing = min(fmt.max, 2.0**100), -fmt.smallest_subnormal / 2
@@ -130,4 +116,4 @@ def _quick_limits(fmt: FloatFormat) -> np.ndarray:
         limits[:2] = 0
     elif not dropped:
         limits[3] = -1  # Adding a number cannot round to it, so no value is ordinary.
-    return limits
+    return np.r_[limits, limits_of(fmt, FLOAT32.dtype, saturate)]

@@ -1,6 +1,6 @@
 """Handing float32 products and convolutions to the CPU's own kernel.
 
-It needs no copy of a convolution's columns, and no return to Python between tasks.
+It needs no copy of a convolution's columns. The work is for ``later``, as ``queueing`` describes.
 """
 
 import functools
@@ -8,12 +8,13 @@ import math
 
 import numpy as np
 
-from explorer.devices.cpu import buffers
+from explorer.devices.cpu import queueing
+from explorer.devices.cpu.copying import contiguous
 from explorer.devices.cpu.kernels import products, windows
-from explorer.devices.cpu.kernels.compiling import readable
+from explorer.devices.cpu.kernels.instructions import SCRATCH
 from explorer.devices.cpu.kernels.products import Division, Geometry
 from explorer.devices.cpu.kernels.registers import TILE_COLUMNS, TILE_ROWS, VECTOR
-from explorer.devices.cpu.parallel import parallel_kernel, thread_count
+from explorer.devices.cpu.parallel import thread_count
 from explorer.devices.fusion import Window2d
 
 IS_QUICKER = VECTOR > 4  # Than BLAS. It has been timed only with AVX2 and AVX-512.
@@ -29,10 +30,10 @@ Shape = tuple[int, ...]
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Return ``a @ b`` for aligned float32 arrays with equal batch axes. Neither is empty."""
     if b.itemsize not in b.strides[-2:]:
-        b = np.ascontiguousarray(b)
+        b = contiguous(b)
     (*batch, m, k), n = a.shape, b.shape[-1]
     a_steps, b_steps = (tuple(step // 4 for step in x.strides) for x in (a, b))
-    y = buffers.empty((*batch, m, n))
+    y = queueing.empty((*batch, m, n))
     shape = Geometry(m, n, a_steps[-2], a_steps[-1], b_steps[-1], n, 1, 0, 0, 0)
     y_steps = tuple(step // 4 for step in y.strides[:-2])
     offsets = _offsets(tuple(batch), a_steps[:-2], b_steps[:-2], y_steps)
@@ -42,19 +43,17 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def convolve(x: np.ndarray, weight: np.ndarray, window: Window2d, group: int) -> np.ndarray:
     (samples, channels), (height, width) = x.shape[:2], window.output
-    x, weight, size = readable(x), readable(weight), height * width
+    x, weight, size = contiguous(x), contiguous(weight), height * width
     if window.is_identity:
         width, height, pitch, taps = size, 1, 0, (0,)
     else:
         staging = windows.staging(window)
-        planes, each = (
-            buffers.empty((samples * channels, staging.size)),
-            _STAGED_PART // staging.size + 1,
-        )
-        run = functools.partial(windows.stage, x, staging.sizes, staging.corners, planes, each)
-        parallel_kernel(run, math.ceil(len(planes) / each))
+        planes = queueing.empty((samples * channels, staging.size))
+        each = _STAGED_PART // staging.size + 1
+        given = planes, x, staging.sizes, staging.corners, len(staging.corners), len(planes), each
+        queueing.launch(windows.stage, math.ceil(len(planes) / each), *given, later=True)
         x, pitch, taps = planes, int(staging.sizes[5]), tuple(staging.taps.tolist())
-    y = buffers.empty((samples, len(weight), *window.output))
+    y = queueing.empty((samples, len(weight), *window.output))
     filters, depth, plane = len(weight) // group, weight[0].size, x.size // (samples * channels)
     lines = width, height, pitch, channels * plane, len(weight) * size
     offsets = _offsets((group,), (filters * depth,), (weight.shape[1] * plane,), (filters * size,))
@@ -71,15 +70,16 @@ def _multiply(
     starts: np.ndarray,
     shape: Geometry,
 ) -> None:
-    task, parts = _division(len(offsets), shape.m, len(starts), shape.n, thread_count())
-    addresses = a.ctypes.data, b.ctypes.data, y.ctypes.data
-    run = functools.partial(products.multiply, addresses, offsets, starts, shape, task)
-    parallel_kernel(run, parts, fewest=max(_TASK * parts // (y.size * len(starts)), 1))
+    sizes, parts = _division(len(offsets), shape, len(starts), thread_count())
+    given = y, a, b, offsets, starts, len(starts), sizes
+    fewest = max(_TASK * parts // (y.size * len(starts)), 1)
+    queueing.launch(products.multiply, parts, *given, fewest=fewest, later=True)
 
 
 @functools.lru_cache(maxsize=1024)
-def _division(count: int, m: int, k: int, n: int, threads: int) -> tuple[Division, int]:
-    """Return the size of a task, and their number. Tasks of the same columns each copy them."""
+def _division(count: int, shape: Geometry, k: int, threads: int) -> tuple[np.ndarray, int]:
+    """Return the kernel's sizes, and the number of tasks. Each copies the columns that it takes."""
+    m, n = shape.m, shape.n
     depth = math.ceil(k / math.ceil(k / _DEPTH))
     panels, tiles = math.ceil(n / TILE_COLUMNS), math.ceil(m / TILE_ROWS)
     wanted = math.ceil(threads * _TASKS_PER_THREAD / count) if threads > 1 else 1
@@ -89,7 +89,9 @@ def _division(count: int, m: int, k: int, n: int, threads: int) -> tuple[Divisio
     columns = math.ceil(panels / across) * TILE_COLUMNS
     across = math.ceil(n / columns)
     rows = math.ceil(tiles / math.ceil(wanted / across)) * TILE_ROWS
-    return Division(rows, columns, depth), count * across * math.ceil(m / rows)
+    assert (depth + 1) * (columns + TILE_ROWS) + (TILE_ROWS + 4) * TILE_COLUMNS <= SCRATCH
+    sizes = np.array([*shape, *Division(rows, columns, depth)], np.int64)
+    return sizes, count * across * math.ceil(m / rows)
 
 
 @functools.lru_cache(maxsize=256)

@@ -90,7 +90,7 @@ def thread_count() -> int:
     return _blas.threads()
 
 
-_pool = functools.cache(ThreadPool)
+pool = functools.cache(ThreadPool)
 _worker = threading.local()
 
 
@@ -98,7 +98,7 @@ def _forget_threads() -> None:
     """Start afresh after a fork: the parent's threads are gone, and one may have held the lock."""
     global _blas
     _blas = _Blas()
-    _pool.cache_clear()
+    pool.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -135,7 +135,7 @@ def parallel_kernel(work: Work, parts: int, *, fewest: int = 4) -> None:
     argument is a work counter. There is at most one thread for every ``fewest`` parts.
     """
     if parts >= 2 * fewest and (threads := min(_blas.threads(), parts // fewest)) > 1:
-        _pool().run(work, threads - 1, parts)
+        pool().run(work, threads - 1, parts)
     else:
         work(work_counter_for(parts))
 

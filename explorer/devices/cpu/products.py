@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices.cpu import buffers
+from explorer.devices.cpu import buffers, queueing
 from explorer.devices.cpu.parallel import parallel_for, pieces, serial_blas
 
 TASK = 2**23  # Multiplications that pay for handing work to another thread.
@@ -18,12 +18,15 @@ _THIN = 16  # Fewer rows or columns would not pay for the panels of our own kern
 Tile = tuple[tuple[Any, ...], ...]  # The subscripts of both operands and of the result.
 
 
-def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def matmul(a: np.ndarray, b: np.ndarray, later: bool = False) -> np.ndarray:
     if a.ndim > 2 and b.ndim == 2:
+        if not a.flags.c_contiguous:
+            queueing.wait(a)
         # One large product is much faster than NumPy's loop over the batch.
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
+        return matmul(rows, b, later).reshape(*a.shape[:-1], b.shape[1])
     if a.ndim < 2 or b.ndim < 2 or max(a.size * b.shape[-1], b.size * a.shape[-2]) <= TASK:
+        queueing.wait(a, b)
         with serial_blas():
             return a @ b
 
@@ -36,7 +39,11 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         from explorer.devices.cpu import gemm  # numba takes a moment to import.
 
         if gemm.IS_QUICKER:
-            return gemm.matmul(a, b)
+            y = gemm.matmul(a, b)
+            if not later:
+                queueing.wait(y)
+            return y
+    queueing.wait(a, b)
     y = buffers.empty((*batch, m, n), np.result_type(a, b))
 
     def multiply(tile: Tile) -> None:

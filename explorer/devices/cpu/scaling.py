@@ -5,15 +5,19 @@ import math
 
 import numpy as np
 
-from explorer.devices.cpu import buffers
+from explorer.devices.base import StatsRequest
+from explorer.devices.cpu import queueing
+from explorer.devices.cpu.copying import contiguous
 from explorer.devices.cpu.kernels import quantize as kernels
 from explorer.devices.cpu.kernels.compiling import readable
-from explorer.devices.cpu.parallel import parallel_for, parallel_kernel, pieces
+from explorer.devices.cpu.kernels.rounding import limits_of
+from explorer.devices.cpu.parallel import parallel_for, pieces
 from explorer.devices.cpu.products import slices
+from explorer.devices.statistics import COLUMNS
 from explorer.formats.elements import Element
+from explorer.formats.floats import FloatFormat
 
 _PART, _SHARED_PART = 2**18, 2**14  # Values.
-_NO_ZEROS = np.empty((0, 0, 0), np.float32)
 
 Subscript = tuple[slice, ...]
 
@@ -34,16 +38,37 @@ def quantize(
     block: int,
     element: Element,
     rescale: bool,
-    limits: np.ndarray,
-) -> tuple[np.ndarray, float, float]:
-    """Return the rounded values, their largest finite magnitude before, and the count clipped."""
-    y, each = buffers.empty(x.shape), max(_SHARED_PART // x.shape[2], 1)
+    fmt: FloatFormat,
+    probe: StatsRequest | None,
+    later: bool,
+) -> np.ndarray:
+    x, size = contiguous(x), x.size
+    y, each = queueing.empty(x.shape), max(_SHARED_PART // x.shape[2], 1)
     found = np.empty((math.ceil(x.shape[0] * x.shape[1] / each), 2))
-    scales = scales.astype(np.float32, order="C")
-    zeros = _NO_ZEROS if zeros is None else zeros.astype(np.float32, order="C")
-    given = readable(x), scales, zeros, block, described(element), rescale
-    parallel_kernel(functools.partial(kernels.quantize, *given, limits, y, found, each), len(found))
-    return y, found[:, 0].max(), found[:, 1].sum()
+
+    def report(row: np.ndarray) -> None:
+        row[COLUMNS["absmax"]], row[COLUMNS["overflows"]] = found[:, 0].max(), found[:, 1].sum()
+        row[COLUMNS["count"]] = size
+
+    queueing.launch(
+        kernels.quantize,
+        len(found),
+        y,
+        x,
+        *x.shape,
+        scales.astype(np.float32, order="C"),
+        None if zeros is None else zeros.astype(np.float32, order="C"),
+        zeros is not None,
+        block,
+        np.array(described(element)),
+        rescale,
+        limits_of(fmt, y.dtype, True),
+        found,
+        each,
+        then=functools.partial(report, probe.row) if probe else None,
+        later=later,
+    )
+    return y
 
 
 @functools.cache

@@ -48,7 +48,8 @@ class ThreadPool:
         self._kernels = work_counter
         # Compiled here: a worker would do it after its job, and hold numba's lock across a fork.
         work_counter.finish(work_counter_for(0), work_counter_for(0), False)
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Job | Work | None] = queue.SimpleQueue()
+        self._runs = np.zeros(1, np.int64)
         self._threads: list[threading.Thread] = []
         # The next job's counter exists before the job does, so that workers can spin on it.
         self._upcoming = collections.deque([work_counter_for(0)])
@@ -60,14 +61,12 @@ class ThreadPool:
 
         All get the same work counter. Spinning workers start once a part has been claimed.
         """
-        self._upcoming.append(work_counter_for(0))
-        job = _Job(work, self._upcoming.popleft())
+        job = _Job(work, self._next_counter(workers))
         job.counter[0] = parts
-        if len(self._threads) < workers:
-            self._spawn(workers)
         try:
             for _ in self._threads[:workers]:
                 self._jobs.put(job)
+            self._runs += 1
             work(job.counter)
         finally:
             job.work = None
@@ -79,6 +78,22 @@ class ThreadPool:
         if job.errors:
             raise job.errors[0]
 
+    def start(self, work: Work, workers: int, threads: int) -> None:
+        """Call ``work`` in some workers, of a pool that has at least so many ``threads``.
+
+        It gets an array with the number of runs so far, and should make way when that changes.
+        """
+        counter = self._next_counter(threads)
+        for _ in self._threads[:workers]:
+            self._jobs.put(work)
+        counter[1] = 1  # As a kernel's first claim does, it starts the spinning workers.
+
+    def _next_counter(self, workers: int) -> np.ndarray:
+        if len(self._threads) < workers:
+            self._spawn(workers)
+        self._upcoming.append(work_counter_for(0))
+        return self._upcoming.popleft()
+
     def _spawn(self, count: int) -> None:
         with contextlib.suppress(RuntimeError):  # No thread can start.
             while len(self._threads) < count and not self._is_shut_down:
@@ -88,8 +103,12 @@ class ThreadPool:
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            job.run_in_worker()
-            self._kernels.finish(job.counter, self._upcoming[0], self._jobs.empty())
+            if isinstance(job, _Job):
+                job.run_in_worker()
+                self._kernels.finish(job.counter, self._upcoming[0], self._jobs.empty())
+            else:
+                job(self._runs)
+            del job  # It may hold large arrays.
 
     def _shutdown(self) -> None:
         """Stop the workers: none may be in compiled code while the interpreter exits."""

@@ -60,6 +60,7 @@ class Gpu(Device):
         saturate: bool = False,
         probe: StatsRequest | None = None,
         overwrite: bool = False,
+        later: bool = False,
     ) -> Array:
         is_single = fmt.arithmetic == np.float32
         if isinstance(x, Formula):
@@ -96,6 +97,7 @@ class Gpu(Device):
         rescale: bool = True,
         fmt: FloatFormat = FLOAT32,
         probe: StatsRequest | None = None,
+        later: bool = False,
     ) -> Array:
         given = scaling.scaling_by("given", of_blocks=scales, zeros=zeros)
         return scaling.quantize(x, given, block, element, rescale, fmt, probe)
@@ -113,7 +115,7 @@ class Gpu(Device):
             return None
         return scaling.fake_quantize(x, layout, fixed, fmt, probe)
 
-    def matmul(self, a: Array, b: Array) -> Array:
+    def matmul(self, a: Array, b: Array, *, later: bool = False) -> Array:
         if format_of(a.dtype) is None:
             return cupy.matmul(a, b)
         if a.dtype != b.dtype or (a.dtype == BFLOAT16.dtype and not self._multiplies_bfloat16):

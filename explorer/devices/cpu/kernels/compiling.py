@@ -4,52 +4,55 @@ The operations are LLVM's own, so they compile for any CPU. Inner loops take poi
 slices and negative indices would cost more than a short row does, and keep it from vectorising.
 """
 
+import functools
 import hashlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import cfunc, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
-_OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "fastmath": False}
 
 
 def kernel(function: Any) -> Any:
     """Compile a function for Python to call, at its first call, and keep it on disk."""
+    return _kept(function, functools.partial(njit, nogil=True, no_cfunc_wrapper=True))
+
+
+def c_function(function: Any, signature: Any) -> Any:
+    """Compile a function now, to be called by its address, and keep it on disk."""
+    return _kept(function, functools.partial(cfunc, signature))
+
+
+def _kept(function: Any, decorator: Any) -> Any:
     # numba names its cache after the function, and sees no change in a helper's file.
-    function.__qualname__ += f"_{_VERSION}"
+    function.__qualname__ = f"{function.__name__}_{_VERSION}"
     try:
-        return njit(function, nogil=True, cache=True, **_OPTIONS)
+        return decorator(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # No folder can be written.
-        return njit(function, nogil=True, **_OPTIONS)
+        return decorator(**_OPTIONS)(function)
 
 
-def helper(function: Any) -> Any:
+def helper(function: Any, **options: bool) -> Any:
     """Compile a function for kernels to call."""
-    return njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options, **_OPTIONS)
 
 
 def inlined(function: Any) -> Any:
     """Compile a function of single values, to become part of each loop that calls it."""
-    return njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    return helper(function, forceinline=True)
 
 
 def readable(x: np.ndarray) -> np.ndarray:
     """Return a read-only array in C order, since numba compiles anew for each kind of array."""
     x = x.view() if x.flags.c_contiguous and x.flags.aligned else x.copy()
     x.flags.writeable = False
-    return x
-
-
-def flattened(x: np.ndarray) -> np.ndarray:
-    """Return ``x`` as a read-only vector."""
-    x = x.ravel() if x.flags.aligned else x.flatten()
-    x.setflags(write=False)
     return x
 
 

@@ -69,10 +69,11 @@ def apply(code: int, a: Any, b: Any, c: Any, d: Any, constant: Any, y: Any, coun
 
 
 @helper
-def affine_by_channel(a: Any, operands: Any, run: int, start: int, y: Any, count: int) -> None:
-    """Compute ``(a - b) * c + d``, with one ``b``, ``c`` and ``d`` for each ``run`` values."""
+def affine_by_channel(a: Any, operands: Any, axes: Any, start: int, y: Any, count: int) -> None:
+    """Compute ``(a - b) * c + d``, with vectors ``b``, ``c`` and ``d`` that have these axes."""
     _, b, c, d = operands
-    channel, inner, done = start // run % b.size, start % run, 0
+    run, channels = axes[1], axes[3] if axes[0] > 1 else 1
+    channel, inner, done = start // run % channels, start % run, 0
     while done < count:
         length, source, target = min(run - inner, count - done), at(a, done), at(y, done)
         mean, factor, bias = b[channel], c[channel], d[channel]
@@ -80,7 +81,7 @@ def affine_by_channel(a: Any, operands: Any, run: int, start: int, y: Any, count
             store(at(target, line * WIDTH), (load(at(source, line * WIDTH)) - mean) * factor + bias)
         for i in range(length // WIDTH * WIDTH, length):
             target[i] = (source[i] - mean) * factor + bias
-        done, inner, channel = done + length, 0, channel + 1 if channel + 1 < b.size else 0
+        done, inner, channel = done + length, 0, channel + 1 if channel + 1 < channels else 0
 
 
 @helper

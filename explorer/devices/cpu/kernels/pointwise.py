@@ -8,14 +8,32 @@ import math
 from typing import Any
 
 import numpy as np
+from numba import carray
 
-from explorer.devices.cpu.kernels.compiling import at, helper, kernel, prefetch, reinterpret
+from explorer.devices.cpu.kernels.compiling import (
+    at,
+    helper,
+    inlined,
+    kernel,
+    prefetch,
+    reinterpret,
+)
 from explorer.devices.cpu.kernels.formulas import (
     ADD,
     AFFINE_BY_CHANNEL,
     COPY,
     affine_by_channel,
     apply,
+)
+from explorer.devices.cpu.kernels.instructions import (
+    Doubles,
+    Flags,
+    Floats,
+    Instruction,
+    Ints,
+    Longs,
+    Output,
+    Singles,
 )
 from explorer.devices.cpu.kernels.lanes import (
     WIDTH,
@@ -31,24 +49,30 @@ from explorer.devices.cpu.kernels.lanes import (
     total,
 )
 from explorer.devices.cpu.kernels.rounding import compare_chunk, round_chunk
-from explorer.devices.cpu.kernels.work_counter import claim
 
 CHUNK = 1024
-PART = 32 * CHUNK
 OPERANDS = 4
+ROW = 24  # Doubles for a part's statistics, far enough apart to share no cache line.
 _MAGNITUDE = 2**31 - 1
 _SLOT = CHUNK + 8 * WIDTH  # A chunk and room to overrun it. Slots then differ in their cache sets.
-_SPARE = (OPERANDS + 2) * _SLOT + WIDTH
+
+
+@inlined
+def _copy(source: Any, target: Any, count: int) -> None:
+    for line in range(count // WIDTH):
+        store(at(target, line * WIDTH), load(at(source, line * WIDTH)))
+    for index in range(count // WIDTH * WIDTH, count):
+        target[index] = source[index]
 
 
 @helper
 def _read(values: Any, axes: Any, start: int, count: int, spare: Any) -> Any:
-    """Return a pointer to a chunk of an operand, which is copied to ``spare`` if it repeats.
+    """Return a pointer to a chunk of an operand, which is copied to ``spare`` unless adjacent.
 
     ``axes`` holds their number, then each one's length and stride, as ``merged_axes`` gives them.
     """
     run, step, done = axes[1], axes[2], 0
-    if step and axes[0] == 1 and run > 1:
+    if step == 1 and axes[0] == 1 and run > 1:
         return at(values, start)
     outer, inner = start // run, start % run
     offset = runs_left = 0
@@ -63,11 +87,13 @@ def _read(values: Any, axes: Any, start: int, count: int, spare: Any) -> Any:
                 rest //= axes[2 * axis + 1]
         source, target = at(values, offset + inner * step), at(spare, done)
         length = min(run - inner, count - done)
-        if step and length == count:
+        if step == 1 and length == count:
             return source
-        if step:
+        if step == 1:
+            _copy(source, target, length)
+        elif step:
             for index in range(length):
-                target[index] = source[index]
+                target[index] = source[index * step]
         else:
             # What this writes past the run's end, the next run replaces.
             repeated = splat(source[0])
@@ -133,81 +159,94 @@ def _round_ordinary(
     return True
 
 
-@kernel
+@Instruction
 def evaluate(
-    code: int,
-    operands: Any,
-    axes: Any,
-    constant: Any,
-    size: int,
-    y: Any,
-    rounds: bool,
-    quick_limits: Any,
-    limits: Any,
-    reference: Any,
-    keep: Any,
-    floor: Any,
-    rows: Any,
-    counter: Any,
+    part: int,
+    scratch: Singles,
+    y: Output,
+    first: Floats,
+    second: Floats,
+    third: Floats,
+    fourth: Floats,
+    reference: Floats,
+    keep: Flags,
+    stretch: int,
+    rows: Doubles,
+    limits: Ints,
+    layout: Longs,
+    constant: float,
+    floor: float,
+    writes: int,
+    rounds: int,
 ) -> None:
-    """Fill ``y``, which may be an operand, and a row for each PART.
+    """Fill ``y``, which may be an operand, and a row of statistics for each part.
 
-    An empty ``y`` gets nothing, and an empty reference is none.
+    ``keep`` has a flag for each ``stretch`` of values, and a stretch of 0 compares nothing.
+    ``layout`` holds the formula's code, the size, a part's span, the number of operands, the words
+    for each, and then their axes.
     """
-    constant, floor, scratch = np.float32(constant), np.float32(floor), np.empty(_SPARE, np.float32)
-    span, aligned = size // keep.size, -(np.int64(scratch.ctypes.data) // 4) % WIDTH
-    last_slot = aligned + OPERANDS * _SLOT
-    part = claim(counter)
-    start = part * PART
-    while part >= 0:
-        # Inside the loop, or numba would free ``scratch`` before it.
-        spare, result = at(scratch, aligned), at(scratch, last_slot)
-        row, end = at(rows, part * rows.shape[1]), min((part + 1) * PART, size)
-        stop, flag = min(start + CHUNK, end), start // span
-        compares, edge = keep[flag] and reference.size > 0, (flag + 1) * span
-        while edge < stop and keep[edge // span] == keep[flag]:
-            edge += span
-        stop = min(stop, edge)
-        count, target = stop - start, at(y, start) if y.size else at(result, _SLOT)
+    code, size, span, count_of_operands, words = (
+        layout[0],
+        layout[1],
+        layout[2],
+        layout[3],
+        layout[4],
+    )
+    factor, lowest = np.float32(reinterpret(constant)), np.float32(reinterpret(floor))
+    operands, axes = (first, second, third, fourth), at(layout, 5)
+    result, row = at(scratch, OPERANDS * _SLOT), at(rows, part * ROW)
+    start, end = part * span, min((part + 1) * span, size)
+    while start < end:
+        stop, compares = min(start + CHUNK, end), False
+        if stretch:
+            flag = start // stretch
+            compares, edge = keep[flag] != 0, (flag + 1) * stretch
+            while edge < stop and keep[edge // stretch] == keep[flag]:
+                edge += stretch
+            stop = min(stop, edge)
+        count, target = stop - start, at(y, start) if writes else at(result, _SLOT)
 
-        a = b = c = d = _read(at(operands[0], 0), at(axes, 0), start, count, at(spare, 0))
-        for slot in range(1, 1 if code == AFFINE_BY_CHANNEL else len(axes)):
-            own = at(axes, slot * axes.shape[1])
-            d = _read(at(operands[slot], 0), own, start, count, at(spare, slot * _SLOT))
+        a = b = c = d = _read(first, axes, start, count, scratch)
+        for slot in range(1, 1 if code == AFFINE_BY_CHANNEL else count_of_operands):
+            d = _read(
+                operands[slot], at(axes, slot * words), start, count, at(scratch, slot * _SLOT)
+            )
             b, c = d if slot == 1 else b, d if slot == 2 else c
         done, expected = count // WIDTH * WIDTH, at(reference, start)
         x, adds = a, code == ADD
         if code == AFFINE_BY_CHANNEL:
-            affine_by_channel(a, operands, axes[1, 1], start, result, count)
+            affine_by_channel(a, operands, at(axes, words), start, result, count)
             x = result
         elif not (rounds and done == count and (code == ADD) | (code == COPY)):
-            apply(code, a, b, c, d, constant, result, count)
+            apply(code, a, b, c, d, factor, result, count)
             x, adds = result, False
         if not rounds or not _round_ordinary(
-            x,
-            adds,
-            result,
-            target,
-            expected,
-            compares,
-            done,
-            at(quick_limits, 0),
-            floor,
-            row,
-            (a, b),
+            x, adds, result, target, expected, compares, done, limits, lowest, row, (a, b)
         ):
             done = 0
         if rounds and done < count:
-            rest = scratch[last_slot + done : last_slot + count]
-            round_chunk(rest, limits, floor, row)
+            rest = carray(at(result, done), count - done)
+            round_chunk(rest, carray(at(limits, 5), 9), lowest, row)
             if compares:
-                compare_chunk(rest, reference[start + done : stop], floor, 1.0, row)
-        for i in range(done, count):
-            target[i] = result[i]
+                compare_chunk(rest, at(expected, done), lowest, 1.0, row)
+        _copy(at(result, done), at(target, done), count - done)
         start = stop
-        if start == end:
-            part = claim(counter)
-            start = part * PART
+
+
+@Instruction
+def place(
+    part: int, scratch: Singles, y: Output, x: Floats, layout: Longs, run: int, pitch: int
+) -> None:
+    """Copy the values of ``x`` in their order, to runs that start ``pitch`` apart."""
+    size, span = layout[1], layout[2]
+    for start in range(part * span, min((part + 1) * span, size), CHUNK):
+        count = min(CHUNK, (part + 1) * span - start, size - start)
+        values, done = _read(x, at(layout, 5), start, count, scratch), 0
+        outer, inner = divmod(start, run)
+        while done < count:
+            length = min(run - inner, count - done)
+            _copy(at(values, done), at(y, outer * pitch + inner), length)
+            done, outer, inner = done + length, outer + 1, 0
 
 
 @kernel

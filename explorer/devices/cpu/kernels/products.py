@@ -7,22 +7,24 @@ same bits.
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from explorer.devices.cpu.kernels.compiling import at, helper, kernel
+from explorer.devices.cpu.kernels.compiling import at, helper
+from explorer.devices.cpu.kernels.instructions import (
+    Floats,
+    Instruction,
+    Longs,
+    Output,
+    Singles,
+    words_at,
+)
 from explorer.devices.cpu.kernels.registers import (
     SQUARE,
     TILE_COLUMNS,
     TILE_ROWS,
     VECTOR,
     copy_vector,
-    floats_at,
     multiply_tile,
     transpose,
 )
-from explorer.devices.cpu.kernels.work_counter import claim
-
-_LINE = 16  # Values in a line of the cache.
 
 
 class Geometry(NamedTuple):
@@ -108,62 +110,73 @@ def _spread(tile: Any, y: Any, rows: int, left: int, stop: int, shape: Any, adds
         column += count
 
 
-@kernel
+@Instruction
 def multiply(
-    addresses: Any, offsets: Any, starts: Any, shape: Any, task: Any, counter: Any
+    part: int,
+    scratch: Singles,
+    results: Output,
+    firsts: Floats,
+    seconds: Floats,
+    offsets: Longs,
+    starts: Longs,
+    k: int,
+    sizes: Longs,
 ) -> None:
-    """Compute some products, each of which has a row of ``offsets`` for its three ``addresses``.
+    """Compute a task of some products, each of which has ``offsets`` for a, b and y.
 
-    ``starts`` has the offset of each row of the second operand.
+    ``starts`` has the offset of each of b's ``k`` rows, and ``sizes`` a Geometry and a Division.
     """
-    size, k = shape.width * shape.height, starts.size
-    across, down = -(-shape.n // task.columns), -(-shape.m // task.rows)
-    room = (task.depth + 1) * task.columns
-    scratch = np.empty(room + TILE_ROWS * (TILE_COLUMNS + task.depth) + _LINE, np.float32)
-    aligned = -(np.int64(scratch.ctypes.data) // 4) % _LINE
-    pieces, part = np.empty(2 * TILE_COLUMNS, np.int64), claim(counter)
-    while part >= 0:
-        # Inside the loop, or numba would free ``scratch`` before it.
-        panels, tile = at(scratch, aligned), at(scratch, aligned + room)
-        strip, own = at(tile, TILE_ROWS * TILE_COLUMNS), at(offsets, part // (across * down) * 3)
-        a, b = at(floats_at(addresses[0]), own[0]), at(floats_at(addresses[1]), own[1])
-        y = at(floats_at(addresses[2]), own[2])
-        first, top = part // down % across * task.columns, part % down * task.rows
-        stop = min(first + task.columns, shape.n)
-        for done in range(0, k, task.depth):
-            depth = min(task.depth, k - done)
-            last = (stop - first) // TILE_COLUMNS * TILE_COLUMNS
-            for index in range(depth * TILE_COLUMNS if first + last < stop else 0):
-                panels[last * (depth + 1) + index] = 0  # Leftovers may be subnormal, and so slow.
-            if shape.b_step == 1:
-                for left in range(first, stop, TILE_COLUMNS):
-                    panel = at(panels, (left - first) * (depth + 1))
-                    right = min(left + TILE_COLUMNS, stop)
-                    _pack_lines(
-                        b, at(starts, done), depth, left, right, shape, at(pieces, 0), panel
-                    )
-            else:
-                source = at(b, first * shape.b_step + done)
-                _pack_transposed(source, depth, stop - first, shape.b_step, panels)
-            for row in range(top, min(top + task.rows, shape.m), TILE_ROWS):
-                rows, stride = min(TILE_ROWS, shape.m - row), shape.a_stride
-                source = at(a, row * stride + done * shape.a_step)
-                if rows < TILE_ROWS or shape.a_step != 1:
-                    _copy_strip(source, rows, depth, stride, shape.a_step, strip)
-                    source, stride = strip, depth
-                image, inner = divmod(first, size)
-                for left in range(first, stop, TILE_COLUMNS):
-                    panel = at(panels, (left - first) * (depth + 1))
-                    count = min(TILE_COLUMNS, stop - left)
-                    fits = rows == TILE_ROWS and count % VECTOR == 0 and inner + count <= size
-                    target = at(y, image * shape.y_image + row * size + inner) if fits else tile
-                    pitch, vectors = size if fits else TILE_COLUMNS, (count + VECTOR - 1) // VECTOR
-                    multiply_tile(
-                        vectors, source, stride, panel, depth, target, pitch, fits and done > 0
-                    )
-                    if not fits:
-                        _spread(tile, at(y, row * size), rows, left, left + count, shape, done > 0)
-                    inner += count
-                    while inner >= size:
-                        image, inner = image + 1, inner - size
-        part = claim(counter)
+    shape = Geometry(
+        sizes[0], sizes[1], sizes[2], sizes[3], sizes[4],
+        sizes[5], sizes[6], sizes[7], sizes[8], sizes[9],
+    )  # fmt: skip
+    task = Division(sizes[10], sizes[11], sizes[12])
+    size, across, down = (
+        shape.width * shape.height,
+        -(-shape.n // task.columns),
+        -(-shape.m // task.rows),
+    )
+    pieces = words_at(scratch)
+    tile = at(scratch, 2 * TILE_COLUMNS * 2)
+    panels = at(tile, TILE_ROWS * TILE_COLUMNS)
+    strip, own = (
+        at(panels, (task.depth + 1) * task.columns),
+        at(offsets, part // (across * down) * 3),
+    )
+    a, b, y = at(firsts, own[0]), at(seconds, own[1]), at(results, own[2])
+    first, top = part // down % across * task.columns, part % down * task.rows
+    stop = min(first + task.columns, shape.n)
+    for done in range(0, k, task.depth):
+        depth = min(task.depth, k - done)
+        last = (stop - first) // TILE_COLUMNS * TILE_COLUMNS
+        for index in range(depth * TILE_COLUMNS if first + last < stop else 0):
+            panels[last * (depth + 1) + index] = 0  # Leftovers may be subnormal, and so slow.
+        if shape.b_step == 1:
+            for left in range(first, stop, TILE_COLUMNS):
+                panel = at(panels, (left - first) * (depth + 1))
+                right = min(left + TILE_COLUMNS, stop)
+                _pack_lines(b, at(starts, done), depth, left, right, shape, pieces, panel)
+        else:
+            source = at(b, first * shape.b_step + done)
+            _pack_transposed(source, depth, stop - first, shape.b_step, panels)
+        for row in range(top, min(top + task.rows, shape.m), TILE_ROWS):
+            rows, stride = min(TILE_ROWS, shape.m - row), shape.a_stride
+            source = at(a, row * stride + done * shape.a_step)
+            if rows < TILE_ROWS or shape.a_step != 1:
+                _copy_strip(source, rows, depth, stride, shape.a_step, strip)
+                source, stride = strip, depth
+            image, inner = divmod(first, size)
+            for left in range(first, stop, TILE_COLUMNS):
+                panel = at(panels, (left - first) * (depth + 1))
+                count = min(TILE_COLUMNS, stop - left)
+                fits = rows == TILE_ROWS and count % VECTOR == 0 and inner + count <= size
+                target = at(y, image * shape.y_image + row * size + inner) if fits else tile
+                pitch, vectors = size if fits else TILE_COLUMNS, (count + VECTOR - 1) // VECTOR
+                multiply_tile(
+                    vectors, source, stride, panel, depth, target, pitch, fits and done > 0
+                )
+                if not fits:
+                    _spread(tile, at(y, row * size), rows, left, left + count, shape, done > 0)
+                inner += count
+                while inner >= size:
+                    image, inner = image + 1, inner - size

@@ -8,6 +8,14 @@ from typing import Any
 import numpy as np
 
 from explorer.devices.cpu.kernels.compiling import as_type_of, at, inlined, kernel, reinterpret
+from explorer.devices.cpu.kernels.instructions import (
+    Doubles,
+    Floats,
+    Instruction,
+    Ints,
+    Output,
+    Singles,
+)
 from explorer.devices.cpu.kernels.lanes import (
     WIDTH,
     counted,
@@ -21,7 +29,6 @@ from explorer.devices.cpu.kernels.lanes import (
     total,
     where,
 )
-from explorer.devices.cpu.kernels.work_counter import claim
 
 _UNSIGNED, _INFINITY = np.int32(0x7FFFFFFF), np.int32(0x7F800000)
 _LARGEST = np.finfo(np.float32).max
@@ -93,62 +100,63 @@ def _in_dtype(values: Any, dtype: Any) -> Any:
     return where(size > _INFINITY, values, reinterpreted(rounded ^ size ^ reinterpreted(values)))
 
 
-@kernel
+@Instruction
 def quantize(
-    x: Any,
-    scales: Any,
-    zeros: Any,
+    part: int,
+    scratch: Singles,
+    y: Output,
+    x: Floats,
+    outer: int,
+    length: int,
+    inner: int,
+    scales: Singles,
+    zeros: Singles,
+    has_zeros: int,
     block: int,
-    element: Any,
-    rescale: bool,
-    limits: Any,
-    y: Any,
-    found: Any,
+    element: Singles,
+    rescale: int,
+    limits: Ints,
+    found: Doubles,
     each: int,
-    counter: Any,
 ) -> None:
     """Fill ``y``, with results that are rounded once more, to the dtype that ``limits`` describe.
 
-    A part is ``each`` places along the first two axes. Its row of ``found`` gets the largest finite
-    magnitude and the count clipped. ``zeros`` is empty if there are no zero points.
+    A part is ``each`` places along the first two axes. Its pair in ``found`` gets the largest
+    finite magnitude and the count clipped.
     """
-    outer, length, inner = x.shape
+    described = element[0], element[1], element[2], element[3], element[4]
     dtype = limits[0], limits[1], limits[2], limits[3], limits[4], limits[5]
     # No bit is dropped, and no exponent either.
-    spare, is_float32 = np.empty(3 * WIDTH, np.float32), limits[1] == 0 and limits[3] == 0
-    has_zeros, nothing = zeros.size > 0, splat(np.float32(0))
-    part = claim(counter)
-    while part >= 0:
-        place, stop = part * each, min((part + 1) * each, outer * length)
-        position, sizes = place % length, splat(np.int32(0))
-        own = (place // length * scales.shape[1] + position // block) * inner
-        block_end, clips = min((position // block + 1) * block, length), sizes
-        while place < stop:
-            places = min(block_end - position, stop - place) if inner == 1 else 1
-            count = places * inner
-            for start in range(0, count, WIDTH):
-                source, target = at(x, place * inner + start), at(y, place * inner + start)
-                first, rest = own + (start if inner > 1 else 0), count - start
-                across, points = at(scales, first), at(zeros if has_zeros else scales, first)
-                if rest < WIDTH:
-                    for lane in range(WIDTH):
-                        spare[lane] = source[lane] if lane < rest else 0
-                        other = lane if lane < min(rest, inner) else 0
-                        spare[WIDTH + lane], spare[2 * WIDTH + lane] = across[other], points[other]
-                    source, across, points = at(spare, 0), at(spare, WIDTH), at(spare, 2 * WIDTH)
-                values, divisors = load(source), load(across) if inner > 1 else splat(across[0])
-                shifts = nothing
-                if has_zeros:
-                    shifts = load(points) if inner > 1 else splat(points[0])
-                results, clipped = _quantized(values, divisors, shifts, element, rescale)
-                results = results if is_float32 else _in_dtype(results, dtype)
-                sizes, clips = larger(sizes, _finite_sizes(values)), clips + counted(clipped)
-                store(target if rest >= WIDTH else at(spare, 0), results)
-                for lane in range(rest if rest < WIDTH else 0):
-                    target[lane] = spare[lane]
-            place, position = place + places, position + places
-            if position == block_end:
-                position = position if position < length else 0
-                own, block_end = own + inner, min(position + block, length)
-        found[part, 0], found[part, 1] = reinterpret(largest(sizes)), total(clips)
-        part = claim(counter)
+    is_float32, nothing = limits[1] == 0 and limits[3] == 0, splat(np.float32(0))
+    place, stop = part * each, min((part + 1) * each, outer * length)
+    position, sizes = place % length, splat(np.int32(0))
+    own = (place // length * ((length - 1) // block + 1) + position // block) * inner
+    block_end, clips = min((position // block + 1) * block, length), sizes
+    while place < stop:
+        places = min(block_end - position, stop - place) if inner == 1 else 1
+        count = places * inner
+        for start in range(0, count, WIDTH):
+            source, target = at(x, place * inner + start), at(y, place * inner + start)
+            first, rest = own + (start if inner > 1 else 0), count - start
+            across, points = at(scales, first), at(zeros if has_zeros else scales, first)
+            if rest < WIDTH:
+                for lane in range(WIDTH):
+                    scratch[lane] = source[lane] if lane < rest else 0
+                    other = lane if lane < min(rest, inner) else 0
+                    scratch[WIDTH + lane], scratch[2 * WIDTH + lane] = across[other], points[other]
+                source, across, points = at(scratch, 0), at(scratch, WIDTH), at(scratch, 2 * WIDTH)
+            values, divisors = load(source), load(across) if inner > 1 else splat(across[0])
+            shifts = nothing
+            if has_zeros:
+                shifts = load(points) if inner > 1 else splat(points[0])
+            results, clipped = _quantized(values, divisors, shifts, described, rescale > 0)
+            results = results if is_float32 else _in_dtype(results, dtype)
+            sizes, clips = larger(sizes, _finite_sizes(values)), clips + counted(clipped)
+            store(target if rest >= WIDTH else at(scratch, 0), results)
+            for lane in range(rest if rest < WIDTH else 0):
+                target[lane] = scratch[lane]
+        place, position = place + places, position + places
+        if position == block_end:
+            position = position if position < length else 0
+            own, block_end = own + inner, min(position + block, length)
+    found[2 * part], found[2 * part + 1] = reinterpret(largest(sizes)), total(clips)

@@ -46,16 +46,6 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-@intrinsic
-def floats_at(_context: Any, address: Any) -> Any:
-    """Return a pointer to an address. It serves arrays of any rank and strides with one kernel."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
-
-    return _POINTER(types.intp), generate
-
-
 def _multiply(builder: Any, across: int, *arguments: Any) -> None:
     a, a_stride, panel, depth, y, y_stride, adds = arguments
     columns, rows = range(0, across * VECTOR, VECTOR), _rows(builder, a, a_stride, TILE_ROWS)

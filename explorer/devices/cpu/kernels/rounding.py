@@ -3,6 +3,7 @@
 The loops have no branches and use no half-precision instructions, so they vectorise on any CPU.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -15,8 +16,36 @@ from explorer.devices.cpu.kernels.compiling import (
     kernel,
     reinterpret,
 )
+from explorer.formats.floats import FloatFormat
 
 _CHUNK = 4096  # Values that stay in the first-level cache from rounding to comparing.
+
+
+@functools.cache
+def limits_of(fmt: FloatFormat, dtype: np.dtype[Any], saturate: bool) -> np.ndarray:
+    """Describe ``fmt`` to the kernel, in the bit patterns of ``dtype``."""
+    integer = np.dtype(f"i{dtype.itemsize}").type
+    info = np.finfo(dtype)
+    dropped = info.nmant - fmt.mantissa_bits
+
+    def bits(value: float) -> Any:
+        return dtype.type(value).view(integer)
+
+    # Where both have the same exponents, dropping bits rounds the subnormals too.
+    same_range = fmt.exponent_bits == info.nexp
+    return np.array(
+        [
+            integer((1 << dropped) // 2 - 1 if dropped else 0),
+            integer(1 << dropped if dropped else 0),
+            integer(-1 << dropped),
+            bits(0 if same_range else fmt.smallest_normal),
+            bits(0 if same_range else fmt.smallest_subnormal * 2.0**info.nmant),
+            bits(fmt.max),
+            bits(fmt.max if saturate else math.inf),
+            bits(math.inf),
+            integer(np.iinfo(integer).max),
+        ]
+    )
 
 
 @helper

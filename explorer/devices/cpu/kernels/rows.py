@@ -1,6 +1,6 @@
 """Softmax and layer norm, of each row of a matrix while it is in the cache.
 
-A part is ``each`` rows.
+A part is ``span`` values, which are whole rows.
 """
 
 import math
@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices.cpu.kernels.compiling import at, helper, inlined, kernel
+from explorer.devices.cpu.kernels.compiling import at, helper, inlined, reinterpret
 from explorer.devices.cpu.kernels.elementary import exp
+from explorer.devices.cpu.kernels.instructions import Floats, Instruction, Output, Singles
 from explorer.devices.cpu.kernels.lanes import (
     WIDE,
     WIDTH,
@@ -20,10 +21,10 @@ from explorer.devices.cpu.kernels.lanes import (
     load,
     load_wide,
     splat,
+    splat_wide,
     store,
     total,
 )
-from explorer.devices.cpu.kernels.work_counter import claim
 
 _BLOCK = 2048  # Short rows go through each step together, so that its loop is long.
 
@@ -56,28 +57,28 @@ def _sum(values: Any, length: int, centre: Any, squares: bool) -> Any:
     return np.float32(found)
 
 
-@kernel
-def softmax(x: Any, y: Any, each: int, counter: Any) -> None:
-    length = x.shape[1]
-    step = max(_BLOCK // length, 1)
-    spare = np.zeros(WIDE, np.float32)
-    part = claim(counter)
-    while part >= 0:
-        first, stop = part * each, min((part + 1) * each, len(y))
-        for start in range(first, stop, step):
-            rows = range(start, min(start + step, stop))
-            for row in rows:
-                source, target = at(x, row * length), at(y, row * length)
-                peak = _peak(source, length)
-                for index in range(length):
-                    target[index] = source[index] - peak
-            _exponentiate(at(y, start * length), len(rows) * length, at(spare, 0))
-            for row in rows:
-                target = at(y, row * length)
-                factor = np.float32(1) / _sum(target, length, np.float32(0), False)
-                for index in range(length):
-                    target[index] *= factor
-        part = claim(counter)
+@Instruction
+def softmax(
+    part: int, scratch: Singles, y: Output, x: Floats, size: int, span: int, length: int
+) -> None:
+    step, stop = max(_BLOCK // length, 1) * length, min((part + 1) * span, size)
+    store(scratch, splat_wide(np.float32(0)))
+    for first in range(part * span, stop, step):
+        starts = range(first, min(first + step, stop), length)
+        for start in starts:
+            source, target = at(x, start), at(y, start)
+            peak = _peak(source, length)
+            # In lanes, since the compiler's own loop is scalar if both are the same memory.
+            for line in range(length // WIDTH):
+                store(at(target, line * WIDTH), load(at(source, line * WIDTH)) - peak)
+            for index in range(length // WIDTH * WIDTH, length):
+                target[index] = source[index] - peak
+        _exponentiate(at(y, first), len(starts) * length, scratch)
+        for start in starts:
+            target = at(y, start)
+            factor = np.float32(1) / _sum(target, length, np.float32(0), False)
+            for index in range(length):
+                target[index] *= factor
 
 
 @helper
@@ -92,22 +93,30 @@ def _exponentiate(values: Any, count: int, spare: Any) -> None:
         rest[index] = spare[index]
 
 
-@kernel
+@Instruction
 def layer_norm(
-    x: Any, scale: Any, bias: Any, epsilon: Any, y: Any, each: int, counter: Any
+    part: int,
+    scratch: Singles,
+    y: Output,
+    x: Floats,
+    size: int,
+    span: int,
+    length: int,
+    epsilon: float,
+    has_bias: int,
+    scale: Floats,
+    bias: Floats,
 ) -> None:
-    """Normalise each row. An empty ``bias`` means none. Sums overflow as float32's do."""
-    length = x.shape[1]
-    count = np.float32(length)
-    part = claim(counter)
-    while part >= 0:
-        first, stop = part * each, min((part + 1) * each, len(y))
-        for row in range(first, stop):
-            source, target = at(x, row * length), at(y, row * length)
-            mean = _sum(source, length, np.float32(0), False) / count
-            factor = np.float32(1) / math.sqrt(_sum(source, length, mean, True) / count + epsilon)
-            for index in range(length):
-                target[index] = (source[index] - mean) * factor * scale[index]
-            for index in range(bias.size):
-                target[index] += bias[index]
-        part = claim(counter)
+    """Normalise each row. Sums overflow as float32's do."""
+    count, added = np.float32(length), np.float32(reinterpret(epsilon))
+    for start in range(part * span, min((part + 1) * span, size), length):
+        source, target = at(x, start), at(y, start)
+        mean = _sum(source, length, np.float32(0), False) / count
+        factor = np.float32(1) / math.sqrt(_sum(source, length, mean, True) / count + added)
+        for line in range(length // WIDTH):
+            i = line * WIDTH
+            store(at(target, i), (load(at(source, i)) - mean) * factor * load(at(scale, i)))
+        for index in range(length // WIDTH * WIDTH, length):
+            target[index] = (source[index] - mean) * factor * scale[index]
+        for index in range(length if has_bias else 0):
+            target[index] += bias[index]

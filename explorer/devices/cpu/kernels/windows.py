@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from explorer.devices.cpu.kernels.compiling import at, helper, kernel, multiply_add
+from explorer.devices.cpu.kernels.instructions import Floats, Instruction, Longs, Output, Singles
 from explorer.devices.cpu.kernels.lanes import WIDTH, load, store
-from explorer.devices.cpu.kernels.work_counter import claim
 from explorer.devices.fusion import Window2d
 
 _BLOCK = 1024  # Sums that stay in the first-level cache while every tap is added.
@@ -65,18 +65,25 @@ def _stage(image: Any, sizes: Any, corners: Any, count: int, planes: Any) -> Non
                     target[index] = source[across * index]
 
 
-@kernel
-def stage(x: Any, sizes: Any, corners: Any, planes: Any, each: int, counter: Any) -> None:
-    """Give each image a row of ``planes``, with zeros as padding. A part is ``each`` images."""
-    size, part = planes.shape[1], claim(counter)
-    while part >= 0:
-        for image in range(part * each, min((part + 1) * each, len(planes))):
-            target = at(planes, image * size)
-            for index in range(size):
-                target[index] = 0
-            source = at(x, image * sizes[0] * sizes[1])
-            _stage(source, at(sizes, 0), at(corners, 0), len(corners), target)
-        part = claim(counter)
+@Instruction
+def stage(
+    part: int,
+    scratch: Singles,
+    planes: Output,
+    x: Floats,
+    sizes: Longs,
+    corners: Longs,
+    count: int,
+    images: int,
+    each: int,
+) -> None:
+    """Give each image ``count`` planes, with zeros as padding. A part is ``each`` images."""
+    size = count * sizes[4] * sizes[5]
+    for image in range(part * each, min((part + 1) * each, images)):
+        target = at(planes, image * size)
+        for index in range(size):
+            target[index] = 0
+        _stage(at(x, image * sizes[0] * sizes[1]), sizes, corners, count, target)
 
 
 @kernel
