@@ -11,7 +11,7 @@ import threadpoolctl
 import explorer
 from explorer.devices import CPU
 from explorer.devices.base import StatsRequest
-from explorer.devices.cpu import buffers, copying, instruction_queue, products
+from explorer.devices.cpu import buffers, copying, instruction_queue, products, scaling
 from explorer.devices.fusion import Formula
 from explorer.formats.floats import FLOAT16, FLOAT32
 from explorer.ops import find_operator
@@ -38,6 +38,7 @@ def everything_is_queued(monkeypatch, fusing):
 
     monkeypatch.setattr(buffers, "empty", spoiled)
     monkeypatch.setattr(copying, "PART", 32)
+    monkeypatch.setattr(scaling, "_SHARED_PART", 16)
     monkeypatch.setattr(products, "TASK", 1)
     monkeypatch.setattr(products, "_THIN", 1)
     clear()
@@ -96,9 +97,13 @@ def single_nodes():
         opset = min(case.model.opset_import[0].version, OPSET)
         operator = None if others or node.domain else find_operator(node.op_type, opset)
         if operator and all(isinstance(x, np.ndarray) for x in inputs) and not operator.draws:
+            inputs = [f32(x) if x.dtype == np.float64 else x for x in inputs]
             given = dict(zip((each.name for each in case.model.graph.input), inputs, strict=True))
             found.append((node, operator, [given.get(name) for name in node.input]))
-    return found
+    # None of its own cases makes an Einsum copy an operand.
+    einsum = onnx.helper.make_node("Einsum", ["a", "b"], ["y"], equation="ijk,kjl->il")
+    operands = list(f32(np.random.default_rng(0).normal(size=(2, 5, 5, 5))))
+    return [*found, (einsum, find_operator("Einsum"), operands)]
 
 
 @pytest.mark.parametrize("view", [lambda x: x, np.transpose], ids=["contiguous", "transposed"])
