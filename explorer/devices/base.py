@@ -26,7 +26,7 @@ class StatsRequest:
 
     row: Array  # Zeros on the device, which receive the Statistics.
     reference: Array | None = None  # The same tensor in the reference run.
-    floor: float | None = None  # Values at or below it are attention masks, and are left out.
+    floor: float | None = None  # At most -1. Values up to it are attention masks, and left out.
     keep: Array | None = None  # A flag for each place on the leading axes: false on padding.
 
 

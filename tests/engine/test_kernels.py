@@ -152,7 +152,8 @@ def test_softmax_underflows_gradually():
 @pytest.mark.parametrize(
     "bits", [(5, 10), (8, 7), (8, 10), (2, 1), (4, 3), (8, 22), (7, 23), (8, 23)], ids=str
 )
-def test_ordinary_values_round_as_all_others_do(bits, rng, monkeypatch):
+@pytest.mark.parametrize(("floor", "saturate"), [(None, False), (-1e4, False), (-2.0, True)])
+def test_ordinary_values_and_masks_round_as_all_others_do(bits, floor, saturate, rng, monkeypatch):
     """The general kernel, which judges here, is checked bit for bit in test_devices.py."""
     fmt = FloatFormat(exponent_bits=bits[0], mantissa_bits=bits[1])
     dropped = 23 - fmt.mantissa_bits
@@ -161,14 +162,32 @@ def test_ordinary_values_round_as_all_others_do(bits, rng, monkeypatch):
     )
     # Sorted, so that most chunks hold nothing out of range.
     x = np.sort(np.concatenate([ties - 1, ties, ties + 1, ties & 0xFF7F0000])).view("f4")
-    x = np.concatenate([f32([0, -0.0]), x, -x])
+    x = np.concatenate([f32([0, -0.0]), x, -x, f32([-np.inf] * 4096)])
     found = []
     for fuses_from in (0, math.inf):
         monkeypatch.setattr(CPU, "fuses_from", fuses_from)
         row = CPU.statistics_table(1)[0]
-        found.append((CPU.round(x, fmt, probe=StatsRequest(row)).view("u4"), row))
+        y = CPU.round(x, fmt, saturate=saturate, probe=StatsRequest(row, floor=floor))
+        found.append((y.view("u4"), row))
     for got, want in zip(*found, strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -3e38, -np.inf])
+@pytest.mark.parametrize("fmt", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
+def test_masked_scores_are_left_out_of_the_drift(backend, fmt, mask, rng):
+    scores, hidden = f32(rng.normal(size=(64, 64))), np.triu(np.ones((64, 64), bool), 1)
+    reference = np.where(hidden, f32(mask), scores + f32(0.01))
+    row = backend.statistics_table(1)[0]
+    formula = Formula.of("add", *map(backend.upload, (scores, f32(np.where(hidden, 2 * mask, 0)))))
+    probe = StatsRequest(row, backend.upload(reference), -1e4)
+    y = backend.download(backend.round(formula, fmt, probe=probe)).astype(float)
+    found = Statistics.from_row(backend.download(row))
+    drift = np.linalg.norm(y[~hidden] - reference[~hidden]) / np.linalg.norm(
+        reference[~hidden].astype(float)
+    )
+    assert found.drift == pytest.approx(drift, rel=1e-12)
+    assert (found.absmax, found.overflows, found.infinities) == (abs(scores[~hidden]).max(), 0, 0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

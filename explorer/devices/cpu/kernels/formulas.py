@@ -11,7 +11,7 @@ from explorer.devices.cpu.kernels.lanes import WIDE, WIDTH, load, load_wide, sto
 from explorer.devices.fusion import POINTWISE
 
 (
-    COPY, ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _OVER_CONSTANT, _POWER, _AFFINE, _OVER_ROOT,
+    COPY, ADD, _SUBTRACT, MULTIPLY, _DIVIDE, _OVER_CONSTANT, _POWER, _AFFINE, _OVER_ROOT,
     _NEGATE, _RELU, _CLIP, _SIGMOID, _SWISH, _HARD_SWISH, _ERF, _GELU, _GELU_TANH,
 ) = range(len(POINTWISE))  # fmt: skip
 AFFINE_BY_CHANNEL = len(POINTWISE)  # BatchNorm on images, without repeating its operands.
@@ -28,7 +28,7 @@ def apply(code: int, a: Any, b: Any, c: Any, d: Any, constant: Any, y: Any, coun
     elif code == _SUBTRACT:
         for i in range(count):
             y[i] = a[i] - b[i]
-    elif code == _MULTIPLY:
+    elif code == MULTIPLY:
         for i in range(count):
             y[i] = a[i] * b[i]
     elif code == _DIVIDE:

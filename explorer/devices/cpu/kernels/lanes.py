@@ -96,6 +96,7 @@ _define(operator.xor, _arithmetic("xor"))
 _define(operator.lshift, _arithmetic("shl"))
 _define(operator.rshift, _arithmetic("ashr"))
 _define(operator.lt, _comparison("<"), types.boolean)
+_define(operator.le, _comparison("<="), types.boolean)
 _define(operator.gt, _comparison(">"), types.boolean)
 
 

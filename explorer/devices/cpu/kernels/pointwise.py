@@ -22,6 +22,7 @@ from explorer.devices.cpu.kernels.formulas import (
     ADD,
     AFFINE_BY_CHANNEL,
     COPY,
+    MULTIPLY,
     affine_by_channel,
     apply,
 )
@@ -44,16 +45,18 @@ from explorer.devices.cpu.kernels.lanes import (
     largest,
     load,
     reinterpreted,
+    smaller,
     splat,
     store,
     total,
+    where,
 )
 from explorer.devices.cpu.kernels.rounding import compare_chunk, round_chunk
 
 CHUNK = 1024
 OPERANDS = 4
 ROW = 24  # Doubles for a part's statistics, far enough apart to share no cache line.
-_MAGNITUDE = 2**31 - 1
+_MAGNITUDE, _INFINITY = 2**31 - 1, 0x7F800000
 _SLOT = CHUNK + 8 * WIDTH  # A chunk and room to overrun it. Slots then differ in their cache sets.
 
 
@@ -105,8 +108,9 @@ def _read(values: Any, axes: Any, start: int, count: int, spare: Any) -> Any:
 
 @helper
 def _round_ordinary(
+    code: int,
     x: Any,
-    adds: bool,
+    operands: Any,
     unrounded: Any,
     y: Any,
     reference: Any,
@@ -115,15 +119,15 @@ def _round_ordinary(
     limits: Any,
     floor: Any,
     row: Any,
-    operands: Any,
 ) -> bool:
-    """Round and measure whole Lanes, unless a value is huge, masked or not finite.
+    """Round and measure whole Lanes, unless a value that is no mask is huge or not finite.
 
-    The values are ``x``, or with ``adds`` its sum with the second operand. ``unrounded`` gets
-    them, since ``y`` may replace ``x``. This loop has the most arithmetic, so the next chunk's
-    memory is fetched behind it.
+    The values are ``x``, or by the ``code`` its sum or product with the second operand.
+    ``unrounded`` gets them, since ``y`` may replace ``x``. This loop has the most arithmetic, so
+    the next chunk's memory is fetched behind it.
     """
     exponent, normal, shift, vanishing = limits[0], limits[1], limits[2], limits[4]
+    of_masks, has_masks = (limits[5], limits[6], limits[7], limits[10], limits[11]), floor < 0
     sizes = zeros = splat(np.int32(0))
     errors = norms = splat(0.0)
     for line in range(count // WIDTH):
@@ -131,32 +135,53 @@ def _round_ordinary(
         prefetch(at(operands[0], i + CHUNK))
         prefetch(at(operands[1], i + CHUNK))
         prefetch(at(y, i + CHUNK))
-        value = load(at(x, i)) + load(at(operands[1], i)) if adds else load(at(x, i))
-        store(at(unrounded, i), value)
-        bits = reinterpreted(value)
+        given = load(at(x, i))
+        if code == ADD:
+            given = given + load(at(operands[1], i))
+        elif code == MULTIPLY:
+            given = given * load(at(operands[1], i))
+        store(at(unrounded, i), given)
+        value, bits = given, reinterpreted(given)
         size = bits & _MAGNITUDE
-        # Adding a number whose last bit is the format's makes the FPU do the rounding.
-        shifter = reinterpreted(larger(bits & exponent, normal) + shift)
-        rounded = reinterpreted((reinterpreted(size) + shifter) - shifter)
-        store(at(y, i), reinterpreted(rounded ^ bits ^ size))
+        if exponent:  # Float32 has nothing to round.
+            # Adding a number whose last bit is the format's makes the FPU do the rounding.
+            shifter = reinterpreted(larger(bits & exponent, normal) + shift)
+            rounded = reinterpreted((reinterpreted(size) + shifter) - shifter)
+            value = reinterpreted(rounded ^ bits ^ size)
+            # The sum wraps round for all but zero, so one comparison finds what vanishes.
+            zeros = zeros + counted(size + _MAGNITUDE < vanishing)
+        if has_masks:
+            if exponent:
+                value = where(given <= floor, _rounded_mask(size, of_masks), value)
+            size = where(given <= floor, 0, size)
         sizes = larger(sizes, size)
-        # The sum wraps round for all but zero, so one comparison finds what vanishes.
-        zeros = zeros + counted(size + _MAGNITUDE < vanishing)
+        store(at(y, i), value)
         if compares:
             prefetch(at(reference, i + CHUNK))
-            expected = doubles(load(at(reference, i)))
-            error = doubles(load(at(y, i))) - expected
-            errors, norms = fused(error, error, errors), fused(expected, expected, norms)
-    absmax, norm = largest(sizes), total(norms)
-    if absmax > limits[3] or not norm < math.inf:
-        return False
-    if -reinterpret(absmax) <= floor or -math.sqrt(norm) <= floor:
+            expected = load(at(reference, i))
+            if has_masks:
+                value = where(expected <= floor, 0, value)
+                expected = where(expected <= floor, 0, expected)
+            wanted = doubles(expected)
+            error = doubles(value) - wanted
+            errors, norms = fused(error, error, errors), fused(wanted, wanted, norms)
+    absmax, squared_error = largest(sizes), total(errors)
+    if absmax > limits[3] or not squared_error < math.inf:
         return False
     row[0] = max(row[0], reinterpret(absmax))
     row[2] += total(zeros)
-    row[6] += total(errors)
-    row[7] += norm
+    row[6] += squared_error
+    row[7] += total(norms)
     return True
+
+
+@inlined
+def _rounded_mask(size: Any, limits: Any) -> Any:
+    """Round negative values that are far from subnormal, as ``round_chunk`` does."""
+    below_half, last_kept, kept, most, beyond = limits
+    rounded = (size + below_half + smaller(size & last_kept, 1)) & kept
+    rounded = where(size < _INFINITY, where(rounded > most, beyond, rounded), size)
+    return reinterpreted(rounded | ~_MAGNITUDE)
 
 
 @Instruction
@@ -213,15 +238,15 @@ def evaluate(
             )
             b, c = d if slot == 1 else b, d if slot == 2 else c
         done, expected = count // WIDTH * WIDTH, at(reference, start)
-        x, adds = a, code == ADD
+        x, left = result, COPY
         if code == AFFINE_BY_CHANNEL:
             affine_by_channel(a, operands, at(axes, words), start, result, count)
-            x = result
-        elif not (rounds and done == count and (code == ADD) | (code == COPY)):
+        elif rounds and done == count and (code == ADD) | (code == MULTIPLY) | (code == COPY):
+            x, left = a, code
+        else:
             apply(code, a, b, c, d, factor, result, count)
-            x, adds = result, False
         if not rounds or not _round_ordinary(
-            x, adds, result, target, expected, compares, done, limits, lowest, row, (a, b)
+            left, x, (a, b), result, target, expected, compares, done, limits, lowest, row
         ):
             done = 0
         if rounds and done < count:

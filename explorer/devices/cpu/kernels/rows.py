@@ -77,7 +77,9 @@ def softmax(
         for start in starts:
             target = at(y, start)
             factor = np.float32(1) / _sum(target, length, np.float32(0), False)
-            for index in range(length):
+            for line in range(length // WIDTH):
+                store(at(target, line * WIDTH), load(at(target, line * WIDTH)) * factor)
+            for index in range(length // WIDTH * WIDTH, length):
                 target[index] *= factor
 
 
@@ -115,8 +117,9 @@ def layer_norm(
         factor = np.float32(1) / math.sqrt(_sum(source, length, mean, True) / count + added)
         for line in range(length // WIDTH):
             i = line * WIDTH
-            store(at(target, i), (load(at(source, i)) - mean) * factor * load(at(scale, i)))
+            scaled = (load(at(source, i)) - mean) * factor * load(at(scale, i))
+            store(at(target, i), scaled + load(at(bias, i)) if has_bias else scaled)
         for index in range(length // WIDTH * WIDTH, length):
             target[index] = (source[index] - mean) * factor * scale[index]
-        for index in range(length if has_bias else 0):
-            target[index] += bias[index]
+            if has_bias:
+                target[index] += bias[index]
