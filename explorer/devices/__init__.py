@@ -12,7 +12,16 @@ from explorer.devices.cpu.device import CPU
 from explorer.devices.cuda import installation
 from explorer.errors import DeviceError, InputError
 
-__all__ = ["CPU", "Array", "Device", "device_of", "is_on_gpu", "namespace", "select_device"]
+__all__ = [
+    "CPU",
+    "Array",
+    "Device",
+    "device_of",
+    "is_on_gpu",
+    "moved",
+    "namespace",
+    "select_device",
+]
 
 _NO_DRIVER, _NO_DEVICE = 35, 100  # cudaErrorInsufficientDriver, cudaErrorNoDevice
 
@@ -44,6 +53,11 @@ def device_of(*arrays: Array) -> Device:
 
 def is_on_gpu(array: object) -> bool:
     return not isinstance(array, np.ndarray) and type(array).__module__.startswith("cupy")
+
+
+def moved(array: Array, device: Device) -> Array:
+    """Return an array on a device, wherever it is now."""
+    return array if device.owns(array) else device.upload(device_of(array).download(array))
 
 
 def namespace(array: Array) -> ModuleType:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from explorer.devices.fitting import Fitting
 from explorer.devices.fusion import Window2d
 from explorer.devices.statistics import COLUMNS
 from explorer.errors import DeviceError
@@ -174,6 +175,10 @@ class Device(abc.ABC):
         They are as a Formula's operands must be. A reference at or below ``floor`` is banned.
         """
 
+    @property
+    @abc.abstractmethod
+    def fitting(self) -> Fitting: ...
+
     @abc.abstractmethod
     def erf(self, x: Array) -> Array: ...
 
@@ -212,6 +217,11 @@ class Device(abc.ABC):
     def concatenate(self, pieces: Sequence[Array], axis: int) -> Array:
         """Join such arrays for later. Their shapes agree, and the axis is not negative."""
         return self.xp.concatenate(pieces, axis)
+
+    def for_each(self, work: Callable[[Any], object], tasks: Sequence[Any]) -> None:
+        """Do independent tasks, side by side if that is quicker."""
+        for task in tasks:
+            work(task)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the work that was asked for is done."""

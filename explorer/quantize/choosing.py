@@ -6,17 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from explorer.devices import CPU
 from explorer.formats.layout import QuantLayout
 from explorer.formats.quantized import QuantFormat
 from explorer.plan.calibration import BALANCE, BIAS, ROUNDING
 from explorer.quantize.methods.bias import with_corrected_bias
 from explorer.quantize.methods.compensation import compensated
-from explorer.quantize.methods.nearest import nearest
+from explorer.quantize.methods.nearest import nearest_values
 from explorer.quantize.problem import UNSCALED, Candidate, Problem, Scaling
 from explorer.quantize.rows import as_matrices, weight_balance
 from explorer.quantize.scales import scales_of
-from explorer.quantize.tensor import QuantizedTensor, encode
+from explorer.quantize.tensor import Draft, encode
 
 _MARGIN = 1.02  # A further method must lower the squared error at least so much.
 _CONFIDENCE = 0.97
@@ -32,29 +31,31 @@ def best_candidate(
 ) -> Candidate:
     """Return the best of what ``methods`` allow. ``scaling`` is what balancing has proposed."""
 
-    def candidate(used: tuple[str, ...], how: Scaling, weight: QuantizedTensor | None) -> Candidate:
-        if weight is None:
+    def candidate(used: tuple[str, ...], how: Scaling, weight: Draft | None) -> Candidate:
+        if layout is None:
             return Candidate(used, how)
-        difference = as_matrices(problem.use, weight.dequantized() - problem.weight)
-        return Candidate(used, how, weight, difference)
+        difference = plain if weight is None else weight.values() - problem.weight
+        return Candidate(used, how, weight, as_matrices(problem.use, difference))
 
-    plain = nearest(problem.use.weight, problem.weight, layout) if layout else None
-    tried = [(used := tuple[str, ...](), UNSCALED, plain)]
+    tried: list[tuple[tuple[str, ...], Scaling, Draft | None]] = [((), UNSCALED, None)]
+    used: tuple[str, ...] = ()
     if scaling is not UNSCALED:
         used, is_same = (BALANCE,), layout is None or scaling.factors is None
-        tried.append((used, scaling, plain if is_same else _balanced(problem, layout, scaling)))
+        tried.append((used, scaling, None if is_same else _balanced(problem, layout, scaling)))
     corrects = BIAS in methods and layout is not None
     if layout and ROUNDING in methods and problem.inputs.upper is not None:
         weight = compensated(problem, layout, scaling, centred=corrects)
         tried.append(((*used, ROUNDING), scaling, weight))
-    candidates = [candidate(*each) for each in tried]  # Last, since each is a copy in float32.
+    # These come last, since each is a copy in float32.
+    plain = layout and nearest_values(problem.use.weight, problem.weight, layout) - problem.weight
+    candidates = [candidate(*each) for each in tried]
     if corrects:
         candidates += [with_corrected_bias(problem, each) for each in candidates]
     errors = {each: problem.row_errors(each, inputs) for each in candidates}
     unfitted = errors[candidates[0]]
     proven = [x for x in candidates if not x.methods or _is_lower(errors[x], unfitted)]
     best = min(proven, key=lambda x: errors[x].sum() * _MARGIN ** len(x.methods))
-    return replace(best, weight=None if best.weight is plain else best.weight, difference=None)
+    return replace(best, difference=None)
 
 
 def _is_lower(errors: np.ndarray, others: np.ndarray) -> bool:
@@ -72,14 +73,12 @@ def _is_lower(errors: np.ndarray, others: np.ndarray) -> bool:
     return any(each.mean() > least * each.std(ddof=1) for each in (differences, ratios))
 
 
-def _balanced(problem: Problem, layout: QuantLayout | None, scaling: Scaling) -> QuantizedTensor:
+def _balanced(problem: Problem, layout: QuantLayout | None, scaling: Scaling) -> Draft:
     """Round a balanced weight to nearest."""
     assert layout
     assert scaling.factors is not None
     balance = weight_balance(problem.use, scaling.factors)
-    values = np.asarray(problem.weight * balance.shaped(problem.weight.shape))
-    scales = scales_of(CPU, values, layout)
+    values = problem.weight * problem.device.upload(balance.shaped(problem.weight.shape))
+    scales = scales_of(problem.device, values, layout)
     codes = encode(values, layout, scales)
-    return QuantizedTensor(
-        problem.use.weight, replace(layout, balance=balance), scales, codes, True
-    )
+    return Draft.of(problem.use.weight, replace(layout, balance=balance), scales, codes)

@@ -91,8 +91,7 @@ class GgufTensor(QuantizedTensor):
         rows = np.empty((len(self.source), length), np.float32)
         for part in row_chunks(rows):
             grid, codes = _read(own, self.source[part].reshape(-1, own.super_block_bytes))
-            values = codes.reshape(*grid.steps.shape, -1) * grid.steps[..., None]
-            rows[part] = (values + grid.offsets[..., None]).reshape(-1, length)
+            rows[part] = grid.values(codes).reshape(-1, length)
         return device.from_float32(device.upload(from_rows(rows, self.layout, self.shape)), fmt)
 
 

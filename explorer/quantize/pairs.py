@@ -8,7 +8,7 @@ from types import ModuleType
 
 import numpy as np
 
-from explorer.devices import Array
+from explorer.devices import Array, namespace
 from explorer.formats.layout import QuantLayout
 
 _LIMIT = 128
@@ -25,21 +25,21 @@ def pairs_fit(codes: np.ndarray, layout: QuantLayout) -> bool:
     return not _excess(pairs_of(np, codes, layout)).any()
 
 
-def with_fitting_pairs(codes: np.ndarray, layout: QuantLayout) -> np.ndarray:
+def with_fitting_pairs(codes: Array, layout: QuantLayout) -> Array:
     """Shrink the few pairs that a method has moved just beyond the limit."""
-    pairs, order = pairs_of(np, codes, layout).copy(), _order(codes.ndim, layout)
+    xp, order = namespace(codes), _order(codes.ndim, layout)
+    pairs = pairs_of(xp, codes, layout).copy()
     excess = _excess(pairs)
     pairs[..., 0] -= (excess // 2).astype(codes.dtype)
     pairs[..., 1] -= (excess - excess // 2).astype(codes.dtype)
     rows = pairs.reshape(len(pairs), -1)[:, : codes.size // len(pairs)]
-    return np.ascontiguousarray(
-        rows.reshape(codes.transpose(order).shape).transpose(np.argsort(order))
-    )
+    back = np.argsort(order).tolist()
+    return xp.ascontiguousarray(rows.reshape(codes.transpose(order).shape).transpose(back))
 
 
-def _excess(pairs: np.ndarray) -> np.ndarray:
+def _excess(pairs: Array) -> Array:
     sums = pairs[..., 0].astype(np.int16) + pairs[..., 1]
-    return np.asarray(sums - sums.clip(-_LIMIT, _LIMIT))
+    return sums - sums.clip(-_LIMIT, _LIMIT)
 
 
 def _order(rank: int, layout: QuantLayout) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from explorer.devices import CPU
+from explorer.devices import Array, Device, device_of, moved
 from explorer.formats.floats import FLOAT32
 from explorer.formats.layout import QuantLayout
 from explorer.formats.quantized import QuantFormat
@@ -14,7 +14,7 @@ from explorer.graph.weight_uses import Use
 from explorer.quantize.rows import as_matrices
 from explorer.quantize.scales import fake_quantize
 from explorer.quantize.statistics import WeightStatistics
-from explorer.quantize.tensor import QuantizedTensor
+from explorer.quantize.tensor import Draft
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,35 +32,48 @@ UNSCALED = Scaling()
 class Candidate:
     methods: tuple[str, ...] = ()
     scaling: Scaling = UNSCALED
-    weight: QuantizedTensor | None = None
-    difference: np.ndarray | None = field(default=None, repr=False)  # As matrices: fitted less own.
+    weight: Draft | None = None  # None if it is rounded to nearest.
+    difference: Array | None = field(default=None, repr=False)  # As matrices: fitted less own.
     shift: np.ndarray | None = None  # What the bias adds to each (group, output).
 
 
 class Problem:
-    """A weight with its statistics. It is on the host."""
+    """A weight with its statistics. Its matrices are on the device, and its vectors on the host."""
 
-    def __init__(self, use: Use, weight: np.ndarray, statistics: WeightStatistics) -> None:
-        self.use, self._stored = use, weight
-        self.inputs = statistics.inputs.finished()
-        self.outputs = statistics.outputs.finished() if statistics.outputs else None
+    def __init__(
+        self, use: Use, weight: np.ndarray, statistics: WeightStatistics, device: Device
+    ) -> None:
+        self.use, self._stored, self.device = use, weight, device
+        self.inputs = statistics.inputs.finished(device)
+        self.outputs = statistics.outputs.finished(device) if statistics.outputs else None
         if self.outputs and not self.outputs.is_usable:
             self.outputs = None
         self._tails, self.extremes = statistics.tails, statistics.tails.extremes
-        self._held = statistics.held_out
+        self._held = [moved(each, device) for each in statistics.held_out.arrays]
+        self._counts = statistics.held_out.counts
         self.has_bias = use.bias is not None and use.bias.rank in (None, statistics.output_rank)
 
     @property
-    def weight(self) -> np.ndarray:
-        return CPU.round(self._stored, FLOAT32, saturate=True)
+    def weight(self) -> Array:
+        stored = self._stored if self.device.owns(self._stored) else self._uploaded
+        return self.device.round(stored, FLOAT32, saturate=True)
 
-    @property
+    @functools.cached_property
+    def _uploaded(self) -> Array:
+        return self.device.upload(self._stored)
+
+    @functools.cached_property
     def is_usable(self) -> bool:
         """Whether data reached it on both sides of the split, and all is finite."""
-        held = self._held.arrays
-        if not (held and held[0].size and self.inputs.is_usable):
+        if not (self._held and self._held[0].size and self.inputs.is_usable):
             return False
-        return all(np.isfinite(each).all() for each in (self.weight, *held, *self.extremes))
+        arrays = self.weight, *self._held, *self.extremes
+        return all(device_of(each).xp.isfinite(each).all() for each in arrays)
+
+    def column_sums(self, shares: np.ndarray, matrices: Array) -> np.ndarray:
+        """Sum (groups, outputs, inputs) over the outputs, each by its share."""
+        device = self.device
+        return device.download(device.matmul(device.upload(shares[:, None]), matrices))[:, 0]
 
     @functools.cached_property
     def output_shares(self) -> np.ndarray:
@@ -74,7 +87,8 @@ class Problem:
     def channel_costs(self) -> np.ndarray:
         """What a mean squared error in each channel of the activation costs."""
         shares = self.output_shares * self.inputs.weight[:, None]
-        columns = shares[:, None] @ np.square(as_matrices(self.use, self.weight), dtype=np.float64)
+        squares = self.device.xp.square(as_matrices(self.use, self.weight), dtype=np.float64)
+        columns = self.column_sums(shares, squares)
         return np.asarray(columns.reshape(self.extremes[0].size, -1).sum(1))
 
     def clipping(self, fmt: QuantFormat | None, scaling: Scaling) -> float:
@@ -107,37 +121,41 @@ class Problem:
 
     def row_errors(self, candidate: Candidate, inputs: QuantFormat | None) -> np.ndarray:
         """Return each held-out row's part of that estimate."""
-        rows = rounded = self._held.arrays[0]
-        errors: np.ndarray | float = 0.0 if candidate.shift is None else candidate.shift[:, None]
+        device, rows = self.device, self._held[0]
+        rounded, shift = rows, candidate.shift
+        errors: Array = 0.0 if shift is None else device.upload(shift)[:, None]
         if inputs:
             given = candidate.scaling.factors
-            factors = np.float32(1) if given is None else self.per_input(given)
+            factors = np.float32(1) if given is None else device.upload(self.per_input(given))
             layout = self.input_layout(inputs, candidate.scaling)
-            rounded = fake_quantize(CPU, rows / factors, layout) * factors
+            rounded = fake_quantize(device, rows / factors, layout) * factors
             errors = errors + _product(rounded - rows, as_matrices(self.use, self.weight))
         if candidate.difference is not None:
             errors = errors + _product(rounded, candidate.difference)
-        errors = np.asarray(errors)
-        each = ((errors * errors) @ self.output_shares[..., None])[..., 0]
+        each = device.matmul(errors * errors, device.upload(self.output_shares[..., None]))[..., 0]
         if (directions := self._directions) is not None:
             # Errors can also cancel between outputs. Held-out gradients show that without bias,
             # but they are few, so they get half of the say.
-            each = (each + np.square(_product(errors, directions)).sum(2)) / 2
-        weights = self._held.arrays[1] * self._held.counts
-        scale = self.inputs.weight.sum() / weights.sum(dtype=np.float64)
-        found = (each * weights).sum(0, dtype=np.float64) * scale
+            each = (each + device.xp.square(_product(errors, directions)).sum(2)) / 2
+        weights, scale = self._row_weights
+        found = device.download((each * weights).sum(0, dtype=np.float64)) * scale
         clipping, total = self.clipping(inputs, candidate.scaling), found.sum()
         return np.asarray(found + clipping * (found / total if total else 1 / len(found)))
 
     @functools.cached_property
-    def _directions(self) -> np.ndarray | None:
+    def _row_weights(self) -> tuple[Array, float]:
+        """What each held-out row stands for, and the factor from them to the fitted rows."""
+        weights = self._held[1] * self.device.upload(self._counts)
+        return weights, self.inputs.weight.sum() / float(weights.sum(dtype=np.float64))
+
+    @functools.cached_property
+    def _directions(self) -> Array | None:
         if self.outputs is None:
             return None
-        _, weights, gradients = self._held.arrays
-        totals = (weights * self._held.counts).sum(1, keepdims=True)
-        shares = self._held.counts / np.maximum(totals, FLOAT32.smallest_normal)
-        return np.asarray(gradients * np.sqrt(shares)[..., None])
+        xp, totals = self.device.xp, self._row_weights[0].sum(1, keepdims=True)
+        shares = self.device.upload(self._counts) / xp.maximum(totals, FLOAT32.smallest_normal)
+        return self._held[2] * xp.sqrt(shares)[..., None]
 
 
-def _product(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
-    return np.asarray(CPU.matmul(rows, matrices.swapaxes(1, 2)))
+def _product(rows: Array, matrices: Array) -> Array:
+    return device_of(rows).matmul(rows, matrices.swapaxes(1, 2))

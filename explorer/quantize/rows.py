@@ -18,15 +18,14 @@ def matrix_shape(use: Use, shape: Shape) -> tuple[int, int, int]:
     return (use.groups, others, own) if use.summed_first else (use.groups, own, others)
 
 
-def as_matrices(use: Use, weight: np.ndarray) -> np.ndarray:
+def as_matrices(use: Use, weight: Array) -> Array:
     matrices = weight.reshape(use.groups, len(weight) // use.groups, -1)
     return matrices.swapaxes(1, 2) if use.summed_first else matrices
 
 
-def as_weight(use: Use, matrices: np.ndarray, shape: Shape) -> np.ndarray:
-    return np.ascontiguousarray(matrices.swapaxes(1, 2) if use.summed_first else matrices).reshape(
-        shape
-    )
+def as_weight(use: Use, matrices: Array, shape: Shape) -> Array:
+    matrices = matrices.swapaxes(1, 2) if use.summed_first else matrices
+    return namespace(matrices).ascontiguousarray(matrices).reshape(shape)
 
 
 def weight_balance(use: Use, factors: np.ndarray) -> Balance:

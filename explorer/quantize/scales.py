@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from explorer.devices import CPU, Array, Device
+from explorer.devices import CPU, Array, Device, device_of
 from explorer.devices.base import StatsRequest
 from explorer.formats.balance import Balance
 from explorer.formats.elements import E4M3, TF32_VALUES, Element
@@ -41,18 +41,23 @@ class Scales(NamedTuple):
         scales = self.first if self.second is None else _as_float32(self.first * self.second)
         return arranged(scales), None if self.zeros is None else arranged(self.zeros)
 
-    def per_value(self, layout: QuantLayout, shape: Shape) -> tuple[np.ndarray, np.ndarray | None]:
+    def per_value(
+        self, device: Device, layout: QuantLayout, shape: Shape
+    ) -> tuple[Array, Array | None]:
         """Return each value's scale and any zero point, in float32. They may be broadcast views."""
         folded = layout.folded(shape)
 
-        def spread(values: np.ndarray) -> np.ndarray:
+        def spread(values: Array) -> Array:
             values = values.astype(np.float32)
             if values.shape[1] > 1:
                 values = values.repeat(layout.block(shape), axis=1)[:, : folded[1]]
-            return np.broadcast_to(values, folded).reshape(shape)
+            return device.xp.broadcast_to(values, folded).reshape(shape)
 
-        scales, zeros = self.per_block(CPU, layout, shape)
+        scales, zeros = self.per_block(device, layout, shape)
         return spread(scales), None if zeros is None else spread(zeros)
+
+    def on_host(self) -> "Scales":
+        return Scales(*(x if x is None else np.asarray(device_of(x).download(x)) for x in self))
 
 
 def fake_quantize(
@@ -114,7 +119,7 @@ def scales_of(device: Device, x: Array, layout: QuantLayout) -> Scales:
         scale, zero = (xp.full((), each, np.float64) for each in static_scale(layout))
         return Scales(scale, zeros=zero if fmt.has_zero_point else None)
     if fmt.scale.is_searched:
-        return best_scales(device.download(x), layout)
+        return best_scales(x, layout)
     if fmt.has_zero_point:
         below, above = (_absmax(device, part(x, 0), layout) for part in (xp.minimum, xp.maximum))
         return _range_scales(device, below, above, fmt.element)
@@ -126,33 +131,34 @@ def scales_of(device: Device, x: Array, layout: QuantLayout) -> Scales:
     return _RULES[fmt.scale.name](device, absmax, fmt.element)
 
 
-def best_scales(x: np.ndarray, layout: QuantLayout, importance: np.ndarray | None = None) -> Scales:
+def best_scales(x: Array, layout: QuantLayout, importance: Array | None = None) -> Scales:
     """Search for the scales with the least squared error, which ``importance`` can weight.
 
-    It broadcasts against ``x``. The search is on the host, so all devices make the same file.
+    It broadcasts against ``x``.
     """
-    from explorer.devices.cpu.fitting import search_scales
-
-    fmt, shape = layout.format, layout.scale_shape(x.shape)
+    device, fmt, shape = device_of(x), layout.format, layout.scale_shape(x.shape)
+    xp = device.xp
     if not x.size:
-        return Scales(np.ones(shape), zeros=np.zeros(shape) if fmt.has_zero_point else None)
+        return Scales(xp.ones(shape), zeros=xp.zeros(shape) if fmt.has_zero_point else None)
     outer, _, inner = folded = layout.folded(x.shape)
     summed = layout.summed(x.shape)
 
-    def as_rows(values: np.ndarray) -> np.ndarray:
-        values = np.broadcast_to(values, x.shape)
+    def as_rows(values: Array) -> Array:
+        values = xp.broadcast_to(values, x.shape)
         if layout.has_channels:
-            return np.moveaxis(values, summed, range(-len(summed), 0)).reshape(math.prod(shape), -1)
+            last = list(range(-len(summed), 0))
+            return xp.moveaxis(values, summed, last).reshape(math.prod(shape), -1)
         return values.reshape(folded).swapaxes(1, 2).reshape(outer * inner, -1)
 
-    def arranged(found: np.ndarray) -> np.ndarray:
+    def arranged(found: Array) -> Array:
         found = found if layout.has_channels else found.reshape(outer, inner, -1).swapaxes(1, 2)
         return found.reshape(shape).astype(np.float64)
 
     rows, weights = as_rows(x), None if importance is None else as_rows(importance)
-    scales, zeros = search_scales(
-        rows, weights, min(fmt.block, rows.shape[1]) or rows.shape[1], fmt
-    )
+    if weights is not None and not weights.strides[0]:
+        weights = weights[:1]
+    block = min(fmt.block, rows.shape[1]) or rows.shape[1]
+    scales, zeros = device.fitting.search_scales(rows, weights, block, fmt)
     return Scales(arranged(scales), zeros=arranged(zeros) if fmt.has_zero_point else None)
 
 

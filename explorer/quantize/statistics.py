@@ -7,7 +7,7 @@ the sum of |g|² x xᵀ and G that of g gᵀ. Plain GPTQ has G = I, and leaves o
 
 import numpy as np
 
-from explorer.devices import Array, Device, namespace
+from explorer.devices import CPU, Array, Device, moved, namespace
 from explorer.quantize.tails import Tails
 
 WIDEST = 2**14  # Channels. Of more, only the Hessian's diagonal is kept.
@@ -45,31 +45,29 @@ class Moments:
         else:
             self._squares += device.matmul(rows.swapaxes(1, 2), rows)
 
-    def finished(self) -> "Hessian":
-        squares, sums, totals = map(
-            self._device.download, (self._squares, self._sums, self._totals)
-        )
-        weight, energy, squared = totals
+    def finished(self, device: Device) -> "Hessian":
+        sums, (weight, energy, squared) = map(self._device.download, (self._sums, self._totals))
         with np.errstate(all="ignore"):
             mean, rows = np.nan_to_num(sums / weight[:, None]), np.nan_to_num(energy**2 / squared)
-        return Hessian(squares, mean.astype(np.float32), weight, rows)
+        return Hessian(moved(self._squares, device), mean.astype(np.float32), weight, rows)
 
 
 class Hessian:
-    """Finished Moments, on the host."""
+    """Finished Moments. The matrices are on a device, and the vectors on the host."""
 
     def __init__(
-        self, squares: np.ndarray, mean: np.ndarray, weight: np.ndarray, rows: np.ndarray
+        self, squares: Array, mean: np.ndarray, weight: np.ndarray, rows: np.ndarray
     ) -> None:
         self.upper = squares if squares.ndim == 3 else None  # Its lower triangles may be missing.
-        self.diagonal = squares if squares.ndim == 2 else squares.diagonal(0, 1, 2).copy()
+        diagonal = squares if squares.ndim == 2 else squares.diagonal(0, 1, 2).copy()
+        self.diagonal: np.ndarray = moved(diagonal, CPU)
         self.mean, self.weight = mean, weight
         self.rows = rows  # How many equally large rows would tell as much: Kish's effective size.
 
-    def whole(self, group: int) -> np.ndarray:
+    def whole(self, group: int) -> Array:
         assert self.upper is not None
-        upper = self.upper[group]
-        return np.where(np.tri(len(upper), dtype=bool), upper.T, upper)
+        upper, xp = self.upper[group], namespace(self.upper)
+        return xp.where(xp.tri(len(upper), dtype=bool), upper.T, upper)
 
     @property
     def is_usable(self) -> bool:
@@ -82,7 +80,7 @@ class RowSample:
     def __init__(self, seed: int) -> None:
         self._rng, self._threshold = np.random.default_rng(seed), 0.0
         self._sizes, self._priorities = np.empty(0), np.empty(0)
-        self.arrays: list[np.ndarray] = []  # Each of (groups, rows, ...).
+        self.arrays: list[Array] = []  # On the device, each of (groups, rows, ...).
 
     def add(self, device: Device, sizes: Array, arrays: list[Array]) -> None:
         sizes = np.nan_to_num(device.download(sizes).astype(np.float64), nan=0, posinf=0)
@@ -92,11 +90,11 @@ class RowSample:
         self._threshold = priorities[order[KEPT_ROWS:]].max(initial=self._threshold)
         kept = np.sort(order[:KEPT_ROWS])
         kept = kept[priorities[kept] > 0]
-        chosen = device.upload(kept[kept >= old] - old)
-        new = [device.download(each[:, chosen]) for each in arrays]
-        earlier = [each[:, kept[kept < old]] for each in self.arrays]
+        chosen, remaining = map(device.upload, (kept[kept >= old] - old, kept[kept < old]))
+        new = [each[:, chosen] for each in arrays]
+        earlier = [each[:, remaining] for each in self.arrays]
         pairs = zip(earlier, new, strict=True)
-        self.arrays = [np.concatenate(pair, 1) for pair in pairs] if earlier else new
+        self.arrays = [device.xp.concatenate(pair, 1) for pair in pairs] if earlier else new
         self._sizes, self._priorities = np.r_[self._sizes, sizes][kept], priorities[kept]
 
     @property

@@ -4,6 +4,7 @@ A few held-out rows seldom show a clipped value, though a few such values outwei
 each channel's tail is taken to be exponential, and is fitted to its largest samples.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -18,7 +19,7 @@ class Tails:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.peaks = np.empty((2, 0, 0), np.float32)  # (below or above, sample, channel), rising.
+        self._peaks: Array = None  # On the device.
         self._samples = self._values = 0  # Of one channel.
 
     def add(self, x: Array, axis: int) -> None:
@@ -28,9 +29,17 @@ class Tails:
         x, within = x if x.ndim > 1 else x[None], tuple(range(1, x.ndim - 1))
         self._samples += len(x)
         self._values += math.prod(x.shape[:-1])
-        peaks = np.stack([self._device.download(y) for y in (-x.min(within), x.max(within))])
-        peaks = np.concatenate([self.peaks, peaks], 1) if self.peaks.size else peaks
-        self.peaks = np.sort(peaks, 1)[:, -_KEPT:].copy()
+        xp = self._device.xp
+        peaks = xp.stack([-x.min(within), x.max(within)])
+        peaks = peaks if self._peaks is None else xp.concatenate([self._peaks, peaks], 1)
+        self._peaks = xp.sort(peaks, 1)[:, -_KEPT:].copy()
+
+    @functools.cached_property
+    def peaks(self) -> np.ndarray:
+        """As (below or above, sample, channel), rising. It is read once all has been added."""
+        if self._peaks is None:
+            return np.empty((2, 0, 0), np.float32)
+        return self._device.download(self._peaks)
 
     @property
     def extremes(self) -> list[np.ndarray]:

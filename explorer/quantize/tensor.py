@@ -1,12 +1,16 @@
 """A weight that has been fitted to a quantised format."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from explorer.devices import CPU, Array, Device
+from explorer.devices import CPU, Array, Device, device_of
 from explorer.devices.base import Blocks, StatsRequest
 from explorer.errors import UnsupportedError
+from explorer.formats.elements import Element
 from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout, Shape
 from explorer.quantize.scales import Scales, fake_quantize
@@ -46,7 +50,7 @@ class QuantizedTensor:
             )
         if not x.size:
             return x.astype(element.dtype)
-        return encode(x, layout, self.scales)
+        return encode(x, layout, self.scales).astype(element.dtype, copy=False)
 
     @property
     def weight_shape(self) -> Shape:
@@ -68,33 +72,62 @@ class QuantizedTensor:
         later: bool = False,
     ) -> Array:
         """Return the values that it stands for. ``resident`` is ``source``, if on the device."""
-        layout, shape = self.layout, self.source.shape
         if not self.is_encoded:
             x = device.upload(self.source) if resident is None else resident
-            return fake_quantize(device, x, layout, probe, fmt, self.scales, later)
-        values = self.source.astype(np.float32)
-        if layout.format.is_scaled and values.size:
-            steps, zeros = self.scales.per_value(layout, shape)
-            with np.errstate(over="ignore", invalid="ignore"):
-                if zeros is not None:
-                    values -= zeros
-                values *= steps
-            if layout.format.element.is_integer:
-                values += 0  # A negative scale must not give zero a sign.
-        if layout.balance:
-            values /= layout.balance.shaped(shape)
-        values.clip(-_LARGEST, _LARGEST, out=values)
+            return fake_quantize(device, x, self.layout, probe, fmt, self.scales, later)
+        values = _decode(self.source, self.layout, self.scales)
         return device.from_float32(device.upload(values), fmt)
 
 
-def encode(x: np.ndarray, layout: QuantLayout, scales: Scales) -> np.ndarray:
-    """Return the nearest codes of a float32 tensor that is not empty."""
+class Draft(NamedTuple):
+    """A weight that has been fitted on a device. Only one that is chosen goes to the host."""
+
+    values: Callable[[], Array]  # What it stands for, in float32.
+    finished: Callable[[], QuantizedTensor]
+
+    @classmethod
+    def of(cls, name: str, layout: QuantLayout, scales: Scales, codes: Array) -> "Draft":
+        element, device = layout.format.element, device_of(codes)
+        codes = codes.astype(holder_of(element), copy=False)
+
+        def finished() -> QuantizedTensor:
+            stored = device.download(codes).astype(element.dtype, copy=False)
+            return QuantizedTensor(name, layout, scales.on_host(), stored, True)
+
+        return cls(functools.partial(_decode, codes, layout, scales), finished)
+
+
+def holder_of(element: Element) -> type:
+    """Return a small type for its codes that every device has."""
+    if element.is_integer:
+        return np.uint8 if element.is_unsigned else np.int8
+    return np.float16 if element.bits <= 8 else np.float32
+
+
+def encode(x: Array, layout: QuantLayout, scales: Scales) -> Array:
+    """Return the nearest codes of a float32 tensor that is not empty, in float32."""
+    device = device_of(x)
     if not layout.format.is_scaled:
-        return fake_quantize(CPU, x, layout)
-    steps, zeros = scales.per_block(CPU, layout, x.shape)
-    blocks, element = x.reshape(layout.folded(x.shape)), layout.format.element
-    codes = CPU.quantize(blocks, steps, layout.block(x.shape), element, zeros=zeros, rescale=False)
+        return fake_quantize(device, x, layout)
+    steps, zeros = scales.per_block(device, layout, x.shape)
+    blocks, block = x.reshape(layout.folded(x.shape)), layout.block(x.shape)
+    codes = device.quantize(blocks, steps, block, layout.format.element, zeros=zeros, rescale=False)
     codes = codes.reshape(x.shape)
     if zeros is not None:
-        codes += scales.per_value(layout, x.shape)[1]
-    return codes.astype(element.dtype)
+        codes += scales.per_value(device, layout, x.shape)[1]
+    return codes
+
+
+def _decode(codes: Array, layout: QuantLayout, scales: Scales) -> Array:
+    device, values = device_of(codes), codes.astype(np.float32)
+    if layout.format.is_scaled and values.size:
+        steps, zeros = scales.per_value(device, layout, codes.shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if zeros is not None:
+                values -= zeros
+            values *= steps
+        if layout.format.element.is_integer:
+            values += 0  # A negative scale must not give zero a sign.
+    if layout.balance:
+        values /= device.upload(layout.balance.shaped(codes.shape))
+    return values.clip(-_LARGEST, _LARGEST, out=values)

@@ -1,14 +1,20 @@
 """What stays on the GPU: packed weights, logits and the statistics of calibration."""
 
+# ruff: noqa: F811 (the imported fixtures are arguments)
+
+import gc
+
 import numpy as np
 import pytest
 
+from explorer.analysis.refinement import gathering
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from explorer.formats.gguf_types import GGUF_TYPES
 from explorer.formats.layout import QuantLayout
 from explorer.formats.presets import PRESETS
 from explorer.quantize.methods.nearest import nearest
 from explorer.quantize.packed import PackedWeight
+from explorer.quantize.scales import best_scales
 from tests.engine.test_gpu import counts, cupy  # noqa: F401
 from tests.support import f32, node
 
@@ -17,7 +23,7 @@ WORDS = 600
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
-def test_packed_weight_has_the_bits_of_its_values_and_about_its_own_size(cupy, backend, fmt, rng):  # noqa: F811
+def test_packed_weight_has_the_bits_of_its_values_and_about_its_own_size(cupy, backend, fmt, rng):
     for shape, axes in (((9, 256), (1,)), ((37, 5), (0,)))[: 1 if fmt.super_block else 2]:
         x = f32(rng.normal(size=shape) * 10.0 ** rng.integers(-6, 4, (shape[0], 1)))
         x[0, :2] = 0, -0.0
@@ -31,7 +37,7 @@ def test_packed_weight_has_the_bits_of_its_values_and_about_its_own_size(cupy, b
             assert packed.nbytes <= layout.bytes(shape) + x.size // 4 + 1024
 
 
-def test_pools_peak_shows_what_narrow_weights_save(cupy, explore, rng):  # noqa: F811
+def test_pools_peak_shows_what_narrow_weights_save(cupy, explore, rng):
     nodes = [node("MatMul", f"t{i} w{i}", f"t{i + 1}") for i in range(12)]
     weights = {f"w{i}": f32(rng.normal(size=(64, 64)) / 8) for i in range(12)}
     ex, peaks = explore(nodes, {"t0": f32(rng.normal(size=(1, 64)))}, weights, "t12"), {}
@@ -64,7 +70,7 @@ def language_model(rng):
     )
 
 
-def test_language_models_logits_are_reduced_on_the_device(counts, explore, rng):  # noqa: F811
+def test_language_models_logits_are_reduced_on_the_device(counts, explore, rng):
     given, one_batch = language_model(rng), 2 * 12 * WORDS * 4
     counts.clear()
     ex = explore(*given)
@@ -80,7 +86,7 @@ def test_language_models_logits_are_reduced_on_the_device(counts, explore, rng):
     assert result.outputs["logits"].shape == (2, 12, WORDS)
 
 
-def test_generating_copies_a_few_numbers_for_each_token(counts, explore, rng):  # noqa: F811
+def test_generating_copies_a_few_numbers_for_each_token(counts, explore, rng):
     ex = explore(*language_model(rng))
     ex.set("*", "float16", weights="int8")
     ex.run()
@@ -89,7 +95,7 @@ def test_generating_copies_a_few_numbers_for_each_token(counts, explore, rng):  
     assert counts["bytes_to_host"] <= 2 * 10 * 32
 
 
-def test_percentile_of_calibration_copies_no_activation(counts, explore, rng):  # noqa: F811
+def test_percentile_of_calibration_copies_no_activation(counts, explore, rng):
     x = f32(rng.integers(-9, 9, (512, 64)))
     ex = explore([node("MatMul", "x w", "y")], {"x": x}, {"w": f32(rng.normal(size=(64, 1)))})
     counts.clear()
@@ -97,3 +103,92 @@ def test_percentile_of_calibration_copies_no_activation(counts, explore, rng):  
     ex.set("*", inputs="int8")
     ex.run()
     assert counts["bytes_to_host"] < x.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    "fmt", [x for x in FORMATS if x.super_block or x.scale.is_searched], ids=str
+)
+def test_searched_scales_have_the_bits_of_the_cpus(cupy, fmt, rng):
+    for shape, axes in (((9, 512), (1,)), ((150, 5), (0,))):
+        x = f32(rng.standard_t(3, shape) * 10.0 ** rng.integers(-9, 5, (shape[0], 1)))
+        x[1], x[2, :3], x[3] = 0, (-0.0, 1, -1), abs(x[3])
+        layout = QuantLayout.of_weight(fmt, axes)
+        got, want = nearest("w", x, layout, cupy.asarray(x)), nearest("w", x, layout)
+        assert got.codes().tobytes() == want.codes().tobytes()
+        np.testing.assert_equal(got.scales, want.scales)
+        if not fmt.super_block:
+            x[4, :3], importance = (np.inf, np.nan, 3e38), f32(rng.random(shape))
+            got = best_scales(cupy.asarray(x), layout, cupy.asarray(importance)).on_host()
+            np.testing.assert_equal(got, best_scales(x, layout, importance))
+
+
+def layers(rng, count, width):
+    nodes = [node("MatMul", f"t{i} w{i}", f"t{i + 1}") for i in range(count)]
+    weights = {f"w{i}": f32(rng.normal(size=(width, width)) / width**0.5) for i in range(count)}
+    return nodes, weights, f"t{count}"
+
+
+def correlated(rng, width, *counts):
+    mixing = rng.normal(size=(width, width)) * 0.97 ** np.arange(width)[:, None]
+    return [{"t0": f32(rng.normal(size=(n, 16, width)) @ mixing)} for n in counts]
+
+
+@pytest.mark.parametrize(
+    "formats", [{"weights": "int4"}, {"weights": "q4_0"}, {"weights": "int8", "inputs": "uint8"}]
+)
+def test_refining_copies_only_codes_and_vectors(counts, explore, rng, formats, monkeypatch):
+    monkeypatch.setattr(gathering, "_STAGE_BYTES", (1, 1))  # Each layer is then a stage.
+    nodes, weights, last = layers(rng, 3, 192)
+    nodes.append(node("ReduceMean", last, "y", axes=[1, 2]))
+    x, seen = correlated(rng, 192, 8, 32)
+    ex = explore(nodes, x, weights, "y", 17, calibration=seen)
+    ex.set("*", **formats)
+    ex.run()
+    counts.clear()
+    result = ex.refine()
+    assert any(layer.refined for layer in result.layers.values())
+    # The Hessians, the weights or their held-out rows would each take at least this.
+    assert counts["bytes_to_host"] < sum(w.nbytes for w in weights.values())
+
+
+def test_a_weight_too_large_to_fit_on_the_gpu_is_fitted_on_the_host(
+    cupy, explore, rng, monkeypatch
+):
+    nodes, weights, last = layers(rng, 2, 64)
+    x, seen = correlated(rng, 64, 8, 32)
+    drifts = []
+    for copies in (1, 2**40):
+        monkeypatch.setattr(gathering, "_WEIGHT_COPIES", copies)
+        ex = explore(nodes, x, weights, last, calibration=seen)
+        ex.set("*", "int4")
+        drifts.append((ex.run().drift, ex.refine().drift))
+    assert drifts[0][1] < 0.7 * drifts[0][0]
+    assert drifts[1] == pytest.approx(drifts[0], rel=0.05)
+
+
+def test_a_model_that_fits_only_when_packed_can_be_explored(cupy, counts, explore, rng):
+    nodes, weights, last = layers(rng, 40, 128)
+    size, pool = sum(w.nbytes for w in weights.values()), cupy.get_default_memory_pool()
+    given = nodes, {"t0": f32(rng.normal(size=(2, 128)))}, weights, last
+    ex = explore(*given)
+    ex.set("*", "float16", weights="int4")
+    want = ex.run().drift, ex.run().outputs[last]
+    ex.close()
+    del ex
+    gc.collect()
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + size // 3)
+    try:
+        ex = explore(*given)
+        ex.set("*", "float16", weights="int4")
+        result = ex.run()
+        assert result.drift == want[0]
+        np.testing.assert_array_equal(result.outputs[last], want[1])
+        assert result.inference.peak_bytes < size / 5
+        counts.clear()
+        ex.set(ex.layers[0], "bfloat16", weights="int4")
+        ex.run()
+        # The reference's weights come from the host once more, and the packed ones do not.
+        assert counts["bytes_to_device"] < 1.05 * size
+    finally:
+        pool.set_limit(0)

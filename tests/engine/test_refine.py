@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import explorer
 from explorer import ExplorerError, Plan
 from explorer.analysis.refinement import gathering, refiner
-from explorer.devices.cpu.fitting import cholesky, round_with_feedback
 from explorer.formats.elements import integers
 from explorer.formats.presets import PRESETS
 from explorer.plan.calibration import Calibration, Refinement
+from explorer.quantize.feedback import cholesky, round_with_feedback
 from explorer.runtime.batch_pass import Cancelled
 from explorer.runtime.spill import Spill
 from tests.engine.test_any_format import quick
@@ -117,9 +117,9 @@ def plain_feedback(w, hessian, scale):
     return codes
 
 
-def upper_factor(hessian):
-    lower = cholesky(f32(hessian[::-1, ::-1]))[::-1, ::-1]
-    return np.triu(lower / lower.diagonal(), 1)
+def upper_factor(backend, hessian):
+    lower = cholesky(backend.upload(f32(hessian[::-1, ::-1])))[::-1, ::-1]
+    return backend.xp.triu(lower / lower.diagonal(), 1)
 
 
 def positive_definite(rng, size):
@@ -127,18 +127,35 @@ def positive_definite(rng, size):
     return rows.T @ rows / size**2 + 0.3 * np.eye(size)
 
 
-def test_rounding_along_the_inputs_is_optimal_brain_quantisation(rng):
+def feedback_on(backend, weights, scales, *hessians):
+    across, down = (x if x is None else upper_factor(backend, x) for x in (*hessians, None)[:2])
+    given = backend.upload(weights.copy()), backend.upload(scales), None, across, down
+    return backend.download(round_with_feedback(*given, integers(4)))
+
+
+@pytest.mark.parametrize("size", [1, 64, 65, 300])
+def test_cholesky_factor_is_numpys_or_none(backend, size, rng):
+    matrix = f32(positive_definite(rng, size))
+    got = backend.download(cholesky(backend.upload(matrix)))
+    np.testing.assert_allclose(got, np.linalg.cholesky(matrix.astype(float)), atol=2e-6)
+    for place in (0, size - 1):
+        spoiled = matrix.copy()
+        spoiled[place, place] = -1
+        assert cholesky(backend.upload(spoiled)) is None
+
+
+def test_rounding_along_the_inputs_is_optimal_brain_quantisation(backend, rng):
     w, h = f32(rng.normal(size=(150, 4))), positive_definite(rng, 150)
     scales = f32(rng.choice([-0.4, 0.3], w.shape))
-    got = round_with_feedback(w.copy(), scales, None, upper_factor(h), None, integers(4))
+    got = feedback_on(backend, w, scales, h)
     want = np.stack([plain_feedback(w[:, n], h, scales[:, n]) for n in range(4)], 1)
     np.testing.assert_array_equal(got, want)
 
 
-def test_rounding_along_both_sides_is_that_of_their_kronecker_product(rng):
+def test_rounding_along_both_sides_is_that_of_their_kronecker_product(backend, rng):
     w, h, g = f32(rng.normal(size=(3, 70))), positive_definite(rng, 3), positive_definite(rng, 70)
     scales = np.full_like(w, 0.4)
-    got = round_with_feedback(w.copy(), scales, None, upper_factor(h), upper_factor(g), integers(4))
+    got = feedback_on(backend, w, scales, h, g)
     want = plain_feedback(w.ravel(), np.kron(h, g), scales.ravel())
     np.testing.assert_array_equal(got.ravel(), want)
 
@@ -384,7 +401,9 @@ def test_fits_do_not_depend_on_the_stages_or_on_what_is_kept_between_them(
 
 def test_memory_holds_neither_all_hessians_nor_more_for_more_data(tmp_path, rng, monkeypatch):
     # Each core would have working memory of its own.
-    monkeypatch.setattr(refiner, "parallel_for", lambda work, tasks: list(map(work, tasks)))
+    monkeypatch.setattr(
+        explorer.devices.CPU, "for_each", lambda work, tasks: list(map(work, tasks))
+    )
     nodes, weights, last = deep(rng, 32, 512)
     x = {"x0": correlated(rng, 4, 512)}
     onnx.save(onnx_model(nodes, x, weights, last), tmp_path / "m.onnx")

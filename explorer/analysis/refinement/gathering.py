@@ -8,7 +8,7 @@ import numpy as np
 
 from explorer.analysis.refinement.data import FittingData, Piece
 from explorer.analysis.refinement.sites import Uses, is_exclusive
-from explorer.devices import Array
+from explorer.devices import CPU, Array
 from explorer.formats.floats import FLOAT32
 from explorer.graph.graph import Port
 from explorer.graph.weight_uses import Use
@@ -17,7 +17,7 @@ from explorer.objectives.divergence import Divergence
 from explorer.objectives.drift import Drift
 from explorer.quantize.problem import Problem
 from explorer.quantize.rows import gradient_rows, input_rows, matrix_shape
-from explorer.quantize.statistics import WeightStatistics
+from explorer.quantize.statistics import WIDEST, WeightStatistics
 from explorer.runtime.backward import Backward
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import Cache
@@ -32,6 +32,7 @@ Group = tuple[Uses, ...]  # Weights that are fitted together, since they share a
 
 _STAGES = 8
 _STAGE_BYTES = 2**23, 2**30  # The least and the most.
+_WEIGHT_COPIES, _HESSIAN_COPIES = 12, 5  # In float32, that fitting a weight may hold at once.
 _VOCABULARY = 1000  # Scores for so many classes at each position are a language model's.
 
 
@@ -136,13 +137,20 @@ class Gatherer:
                 progress((done + number / len(pieces)) / len(stages))
             stop = start
             problems = {
-                uses: Problem(uses[0], self._graph.weights[uses[0].weight], found.pop(uses))
+                uses: self._problem(uses[0], found.pop(uses))
                 for uses in dict.fromkeys(itertools.chain.from_iterable(stage))
             }
             ready = {group: [problems[uses] for uses in group] for group in stage}
             del problems
             yield ready
             del ready
+
+    def _problem(self, use: Use, statistics: WeightStatistics) -> Problem:
+        """Return it on the device, or on the host if fitting it would not fit there."""
+        weight, (_, _, inputs) = self._graph.weights[use.weight], self._shape(use)
+        needed = 4 * (_WEIGHT_COPIES * weight.size + _HESSIAN_COPIES * min(inputs, WIDEST) ** 2)
+        has_room = self._device is CPU or needed < self._device.free_bytes()
+        return Problem(use, weight, statistics, self._device if has_room else CPU)
 
     def _start(self, group: Group) -> int:
         return min(self._positions[use.node] for uses in group for use in uses)

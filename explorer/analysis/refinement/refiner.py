@@ -13,7 +13,7 @@ import numpy as np
 from explorer.analysis.refinement.data import FittingData
 from explorer.analysis.refinement.gathering import Gatherer, Group
 from explorer.analysis.refinement.sites import Site, is_exclusive, sites_of
-from explorer.devices.cpu.parallel import parallel_for, serial_blas
+from explorer.devices.cpu.parallel import serial_blas
 from explorer.errors import InputError
 from explorer.formats.balance import Balance
 from explorer.formats.layout import QuantLayout
@@ -119,7 +119,7 @@ class Refiner:
                 with serial_blas(), contextlib.closing(Spill(self._worker.device)) as spill:
                     for stage in self.gatherer.stages(list(groups), spill, cancelled, progress):
                         largest_first = sorted(stage.items(), key=lambda x: -_cost(x[1]))
-                        parallel_for(fit_group, largest_first)
+                        self._worker.device.for_each(fit_group, largest_first)
                         del stage, largest_first
 
             if groups:
@@ -167,7 +167,8 @@ def _fit(key: str, site: Site, problem: Problem, chosen: Candidate, compiled: Co
     origin = fingerprint_of({use.weight: graph.weights[use.weight]})
     paths = tuple(dict.fromkeys(filter(None, layers)))
     fit = Fit(key, use.weight, origin, site.formats, paths, chosen.methods)
-    if weight := chosen.weight:
+    if chosen.weight:
+        weight = chosen.weight.finished()
         fit = replace(fit, weight=replace(weight, layout=replace(weight.layout, fit=key)))
     if chosen.shift is not None and use.bias:
         bias = shifted(graph.weights[use.bias.name], chosen.shift, use.bias.gain)

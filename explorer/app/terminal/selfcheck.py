@@ -13,13 +13,19 @@ from explorer.devices import CPU, Device, select_device
 from explorer.devices.base import StatsRequest
 from explorer.devices.fusion import POINTWISE, ROWWISE, Formula
 from explorer.devices.statistics import Statistics
-from explorer.errors import InputError
+from explorer.errors import InputError, listing
+from explorer.formats.elements import integers
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, FloatFormat
+from explorer.formats.gguf_types import GGUF_TYPES
+from explorer.formats.layout import QuantLayout
 from explorer.formats.presets import PRESETS
 from explorer.plan.precision import Precision
+from explorer.quantize.feedback import cholesky, round_with_feedback
+from explorer.quantize.methods.nearest import nearest
 from explorer.storage.numpy_files import read_npz
 
 _NOISE = 1e-5  # What the order of float32 sums can change.
+_MOST_FLIPS = 0.05  # Without the feedback, a fifth of the codes would differ.
 _VALUES_PER_SAMPLE, _REPEATS = 2**16 + 1, 10
 _DTYPES = (*FORMATS, FloatFormat(exponent_bits=5, mantissa_bits=6))
 
@@ -48,6 +54,7 @@ def _run(given: argparse.Namespace) -> int:
         _kernels(gpu),
         _products(gpu),
         _scores(gpu),
+        _fitting(gpu),
         _statistics(gpu, given.samples),
         _demo(given.samples),
     ):
@@ -107,6 +114,35 @@ def _scores(gpu: Device) -> Iterator[_Check]:
     ours, theirs = (d.compare_scores(d.upload(y), d.upload(reference), -np.inf) for d in (gpu, CPU))
     worst = max(map(_difference, ours.T, theirs.T))
     yield _Check("figures of logits", f"the worst differs by {worst:.1e}", worst <= _NOISE)
+
+
+def _fitting(gpu: Device) -> Iterator[_Check]:
+    rng = np.random.default_rng(0)
+    weight = rng.standard_t(4, (12, 256)).astype(np.float32)
+    formats = [x for x in (PRESETS | GGUF_TYPES).values() if x.super_block or x.scale.is_searched]
+    differing = []
+    for fmt in formats:
+        layout = QuantLayout.of_weight(fmt, (1,))
+        ours, theirs = (nearest("w", weight, layout, d.upload(weight)) for d in (gpu, CPU))
+        if not np.array_equal(ours.dequantized(), theirs.dequantized()):
+            differing.append(fmt.name)
+    yield _Check(f"scales of {len(formats)} formats", listing(differing) or "alike", not differing)
+
+    weight = rng.standard_normal((150, 70), np.float32)
+    samples = (rng.standard_normal((400, size), np.float32) for size in weight.shape)
+    hessians = [x.T @ x for x in samples]
+
+    def rounded(device: Device) -> np.ndarray:
+        across, down = (cholesky(device.upload(each)) for each in hessians)
+        if across is None or down is None:
+            return np.full_like(weight, np.nan)
+        uppers = (device.xp.triu(x.T / x.diagonal(), 1) for x in (across, down))
+        given = device.upload(weight.copy()), device.upload(np.full_like(weight, 0.4)), None
+        return device.download(round_with_feedback(*given, next(uppers), next(uppers), integers(4)))
+
+    # A value near a tie may round the other way, and then moves some that follow it.
+    share = float(np.mean(rounded(gpu) != rounded(CPU)))
+    yield _Check("rounding with feedback", f"{share:.1%} of the codes differ", share <= _MOST_FLIPS)
 
 
 def _statistics(gpu: Device, samples: int) -> Iterator[_Check]:

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from explorer.devices.base import Array, Device, StatsRequest
 from explorer.devices.cpu import buffers, memory, products, queueing
+from explorer.devices.cpu.parallel import parallel_for
+from explorer.devices.fitting import Fitting
 from explorer.devices.fusion import Formula, Window2d
 from explorer.devices.statistics import COLUMNS
 from explorer.formats.elements import Element
@@ -155,6 +158,15 @@ class Cpu(Device):
         from explorer.devices.cpu import scores
 
         return scores.compare(y, reference, floor)
+
+    @property
+    def fitting(self) -> Fitting:
+        from explorer.devices.cpu import fitting
+
+        return fitting
+
+    def for_each(self, work: Callable[[Any], object], tasks: Sequence[Any]) -> None:
+        parallel_for(work, tasks)
 
     def erf(self, x: Array) -> Array:
         from scipy.special import erf

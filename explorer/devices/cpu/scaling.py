@@ -13,6 +13,7 @@ from explorer.devices.cpu.kernels.compiling import readable
 from explorer.devices.cpu.kernels.rounding import limits_of
 from explorer.devices.cpu.parallel import parallel_for, pieces
 from explorer.devices.cpu.products import slices
+from explorer.devices.fitting import described
 from explorer.devices.statistics import COLUMNS
 from explorer.formats.elements import Element
 from explorer.formats.floats import FloatFormat
@@ -69,15 +70,6 @@ def quantize(
         later=later,
     )
     return y
-
-
-@functools.cache
-def described(element: Element) -> tuple[np.float32, ...]:
-    """Return an element as the kernels take it."""
-    # Adding +0 turns -0 into +0, and adding -0 changes nothing.
-    zero, to_shifter = 0.0 if element.is_integer else -0.0, 2.0 ** (23 - element.mantissa_bits)
-    limits = element.smallest_normal, to_shifter, element.lowest, element.max, zero
-    return tuple(map(np.float32, limits))
 
 
 def _parts(x: np.ndarray, block: int) -> list[tuple[Subscript, Subscript]]:

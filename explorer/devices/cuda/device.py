@@ -8,10 +8,11 @@ import cupy
 import numpy as np
 
 from explorer.devices.base import Array, Device, StatsRequest, is_16_bit
-from explorer.devices.cuda import cublas, scaling, windows
+from explorer.devices.cuda import cublas, fitting, scaling, windows
 from explorer.devices.cuda.launch import KINDS, THREADS, contiguous, is_shortage, kernel_in, launch
 from explorer.devices.cuda.packing import PackedCodes
 from explorer.devices.cuda.rounding import round_into
+from explorer.devices.fitting import Fitting
 from explorer.devices.fusion import Formula, Window2d
 from explorer.devices.statistics import ScoreRows
 from explorer.formats.elements import Element
@@ -148,6 +149,10 @@ class Gpu(Device):
         sizes = *map(np.int64, y.shape), np.float64(floor)
         launch(kernel_in("scores.cu", "compare_scores"), len(y) * THREADS, *given, *sizes, found)
         return self.download(found)
+
+    @property
+    def fitting(self) -> Fitting:
+        return fitting
 
     def erf(self, x: Array) -> Array:
         return _erf(x)

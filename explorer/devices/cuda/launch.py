@@ -61,19 +61,19 @@ def call_cuda(call: Callable[..., Any], *arguments: Any) -> Any:
     return call_cuda(call, *arguments)
 
 
-def compiled(code: str, name: str) -> Any:
-    return call_cuda(_module(code).get_function, name)
+def compiled(code: str, name: str, *options: str) -> Any:
+    return call_cuda(_module(code, options).get_function, name)
 
 
 @functools.cache
-def kernel_in(file: str, name: str) -> Any:
+def kernel_in(file: str, name: str, *options: str) -> Any:
     """Return a kernel whose source needs no types from the host."""
-    return compiled(source(file), name)
+    return compiled(source(file), name, *options)
 
 
 @functools.cache
-def _module(code: str) -> Any:
-    return cupy.RawModule(code=code)
+def _module(code: str, options: tuple[str, ...]) -> Any:
+    return cupy.RawModule(code=code, options=options)
 
 
 def launch(kernel: Any, threads: float, *arguments: Any) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from explorer.devices import CPU
+from explorer.devices import Array
 from explorer.formats.balance import FACTOR_DTYPE
 from explorer.formats.layout import QuantLayout
 from explorer.formats.quantized import QuantFormat
@@ -94,11 +94,11 @@ def _input_costs(problem: Problem, compensates: bool) -> np.ndarray:
 
 def _weight_error(problem: Problem, fmt: QuantFormat, scaling: Scaling, costs: np.ndarray) -> float:
     """Predict a balanced weight's error from how coarse its steps are, without fitting it."""
-    use, weight = problem.use, problem.weight
-    factors: np.ndarray | np.float32 = np.float32(1)
+    use, weight, device = problem.use, problem.weight, problem.device
+    factors: Array = np.float32(1)
     if scaling.factors is not None:
-        factors = weight_balance(use, scaling.factors).shaped(weight.shape)
+        factors = device.upload(weight_balance(use, scaling.factors).shaped(weight.shape))
     layout = QuantLayout.of_weight(fmt.for_inputs, use.axes)
-    errors = fake_quantize(CPU, weight * factors, layout) / factors - weight
-    columns = problem.output_shares[:, None] @ np.square(as_matrices(use, errors))
-    return float((columns[:, 0] * costs).sum(dtype=np.float64))
+    errors = fake_quantize(device, weight * factors, layout) / factors - weight
+    columns = problem.column_sums(problem.output_shares, device.xp.square(as_matrices(use, errors)))
+    return float((columns * costs).sum(dtype=np.float64))

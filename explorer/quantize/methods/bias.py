@@ -10,7 +10,8 @@ from explorer.quantize.problem import Candidate, Problem
 
 def with_corrected_bias(problem: Problem, candidate: Candidate) -> Candidate:
     assert candidate.difference is not None
-    shift = -(candidate.difference @ problem.inputs.mean[..., None])[..., 0]
+    device, mean = problem.device, problem.inputs.mean[..., None]
+    shift = -device.download(device.matmul(candidate.difference, device.upload(mean)))[..., 0]
     return replace(candidate, methods=(*candidate.methods, BIAS), shift=shift)
 
 

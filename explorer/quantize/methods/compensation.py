@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from explorer.devices import CPU
+from explorer.devices import Array, device_of, namespace
 from explorer.formats.elements import Element
 from explorer.formats.layout import QuantLayout
 from explorer.quantize import gguf_fitting
+from explorer.quantize.feedback import cholesky, round_with_feedback
 from explorer.quantize.pairs import with_fitting_pairs
 from explorer.quantize.problem import Problem, Scaling
 from explorer.quantize.rows import as_matrices, as_weight, weight_balance
 from explorer.quantize.scales import best_scales, scales_of
 from explorer.quantize.statistics import Hessian
-from explorer.quantize.tensor import QuantizedTensor
+from explorer.quantize.tensor import Draft, holder_of
 
 _FLOOR = 0.01  # Of the diagonal's mean, added so that dead channels leave no Hessian singular.
 # Correlations that few rows show are mostly chance. To weaken them, the diagonal grows by this
@@ -30,35 +31,33 @@ _INPUT_DAMPING, _OUTPUT_DAMPING = 0.3, 1.2
 
 class Feedback(NamedTuple):
     order: np.ndarray  # The channels that matter most come first, and so get most made up for.
-    upper: np.ndarray  # How much of each one's error goes to each later one.
+    upper: Array  # How much of each one's error goes to each later one. It is on the device.
     remainder: np.ndarray  # What each channel's error costs once later ones have made up for it.
 
 
-def compensated(
-    problem: Problem, layout: QuantLayout, scaling: Scaling, *, centred: bool
-) -> QuantizedTensor:
+def compensated(problem: Problem, layout: QuantLayout, scaling: Scaling, *, centred: bool) -> Draft:
     """Fit a weight. With ``centred``, the rows' mean is left for a bias to correct."""
     use, weight, hessian = problem.use, problem.weight, problem.inputs
-    factors = np.ones_like(hessian.diagonal)
+    device, factors = problem.device, np.ones_like(hessian.diagonal)
     if scaling.factors is not None:
         layout = replace(layout, balance=(balance := weight_balance(use, scaling.factors)))
-        weight = weight * balance.shaped(weight.shape)
+        weight = weight * device.upload(balance.shaped(weight.shape))
         factors = problem.per_input(scaling.factors)[:, 0]
     energies = hessian.diagonal / factors**2
     importance = _importance(problem, energies / energies.mean() + np.float32(_FLOOR), weight.shape)
     rounding = functools.partial(_rounded, problem, layout.format.element, factors, centred)
     if layout.format.super_block:
-        return gguf_fitting.fitted(use.weight, weight, layout, importance, rounding)
+        return gguf_fitting.draft(use.weight, weight, layout, importance, rounding)
     if layout.format.scale.is_searched:
         scales = best_scales(weight, layout, importance)
     else:
-        scales = scales_of(CPU, weight, layout)
+        scales = scales_of(device, weight, layout)
     if layout.format.is_scaled:
-        codes = rounding(weight, *scales.per_value(layout, weight.shape))
+        codes = rounding(weight, *scales.per_value(device, layout, weight.shape))
     else:
-        codes = rounding(weight, np.ones_like(weight))
+        codes = rounding(weight, device.xp.ones_like(weight))
     codes = with_fitting_pairs(codes, layout) if layout.paired else codes
-    return QuantizedTensor(use.weight, layout, scales, codes, True)
+    return Draft.of(use.weight, layout, scales, codes)
 
 
 def _rounded(
@@ -66,29 +65,26 @@ def _rounded(
     element: Element,
     factors: np.ndarray,
     centred: bool,
-    weight: np.ndarray,
-    steps: np.ndarray,
-    zeros: np.ndarray | None = None,
-) -> np.ndarray:
-    from explorer.devices.cpu.fitting import round_with_feedback
-
-    use, hessian = problem.use, problem.inputs
+    weight: Array,
+    steps: Array,
+    zeros: Array | None = None,
+) -> Array:
+    use, hessian, device = problem.use, problem.inputs, problem.device
     matrices = [x if x is None else as_matrices(use, x) for x in (weight, steps, zeros)]
-    codes = np.empty(as_matrices(use, weight).shape, element.dtype)
+    codes = device.xp.empty(as_matrices(use, weight).shape, holder_of(element))
     for group in range(use.groups):
         across = input_feedback(hessian, group, factors[group], centred=centred)
         down = None
         if problem.outputs and problem.outputs.upper is not None:
             down = _feedback(problem.outputs, group, _OUTPUT_DAMPING)
-        order = slice(None) if down is None else down.order
-        arranged = (x if x is None else _arranged(x[group], order, across.order) for x in matrices)
+        outputs = slice(None) if down is None else device.upload(down.order)
+        inputs, back = map(device.upload, (across.order, np.argsort(across.order)))
+        arranged = (x if x is None else _arranged(x[group], outputs, inputs) for x in matrices)
         values, sizes, points = arranged
-        assert values is not None
-        assert sizes is not None
         found = round_with_feedback(
             values, sizes, points, across.upper, down and down.upper, element
         )
-        codes[group, order] = found.astype(element.dtype)[np.argsort(across.order)].T
+        codes[group, outputs] = found.astype(codes.dtype)[back].T
     return as_weight(use, codes, weight.shape)
 
 
@@ -106,39 +102,40 @@ def _feedback(
     centred: bool = False,
 ) -> Feedback:
     """Factor a damped Hessian as U D Uᵀ, with U upper triangular."""
-    from explorer.devices.cpu.fitting import cholesky
-
+    device = device_of(hessian.upper)
+    xp, upload = device.xp, device.upload
     own, mean = hessian.diagonal[group], hessian.mean[group] * math.sqrt(hessian.weight[group])
     diagonal = np.maximum(own - mean * mean, 0) if centred else own
     extra = damping * math.sqrt(len(own) / max(hessian.rows[group], 1)) * diagonal
     # Taking the mean away leaves float32's errors behind.
     extra += np.float32(1e-5) * own + (_FLOOR * diagonal.mean() or 1)
     backwards = np.argsort(diagonal if factors is None else diagonal / factors**2, kind="stable")
-    matrix = hessian.whole(group)[backwards].take(backwards, 1)
+    places = upload(backwards)
+    matrix = hessian.whole(group)[places].take(places, 1)
     if centred:
-        matrix -= np.outer(mean[backwards], mean[backwards])
+        matrix -= (column := upload(mean[backwards])[:, None]) * column.T
     while True:
-        np.fill_diagonal(matrix, (diagonal + extra)[backwards])
+        xp.fill_diagonal(matrix, upload((diagonal + extra)[backwards]))
         if (lower := cholesky(matrix)) is not None:
             break
         extra *= 10
     order, roots = backwards[::-1], lower.diagonal()[::-1].copy()
     upper = lower[::-1, ::-1] / roots
     if factors is not None:
-        upper *= factors[order] / factors[order, None]
-    np.fill_diagonal(upper, 0)
-    return Feedback(order, upper, np.square(roots)[np.argsort(order)])
+        upper *= (ordered := upload(factors[order])) / ordered[:, None]
+    xp.fill_diagonal(upper, 0)
+    return Feedback(order, upper, np.square(device.download(roots))[np.argsort(order)])
 
 
-def _importance(problem: Problem, energies: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _importance(problem: Problem, energies: np.ndarray, shape: tuple[int, ...]) -> Array:
     """Return the energy of the input that each weight meets, ready to broadcast."""
-    use = problem.use
+    use, placed = problem.use, problem.device.upload(energies)
     if use.groups == 1 and not use.summed_first:
-        return energies.reshape(shape[1:])
+        return placed.reshape(shape[1:])
     outputs = problem.output_shares.shape[1]
-    return as_weight(use, energies[:, None].repeat(outputs, 1), shape)
+    return as_weight(use, placed[:, None].repeat(outputs, 1), shape)
 
 
-def _arranged(matrix: np.ndarray, outputs: np.ndarray | slice, inputs: np.ndarray) -> np.ndarray:
+def _arranged(matrix: Array, outputs: Array | slice, inputs: Array) -> Array:
     """Return a copy of (outputs, inputs) as (inputs, outputs), both in the order of rounding."""
-    return np.ascontiguousarray(matrix[outputs].T[inputs])
+    return namespace(matrix).ascontiguousarray(matrix[outputs].T[inputs])

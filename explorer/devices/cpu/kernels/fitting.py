@@ -1,4 +1,7 @@
-"""Fitting weights on the CPU: the search for scales, and rounding that passes its errors on."""
+"""Fitting weights on the CPU: the search for scales, and rounding that passes its errors on.
+
+cuda/fitting.cu has the same searches, step for step, so that both find the same scales.
+"""
 
 from typing import Any
 
@@ -206,21 +209,15 @@ def round_tile(
     weights: Any,
     scales: Any,
     zeros: Any,
+    residuals: Any,
     across: Any,
     down: Any,
     carried: Any,
     element: Any,
     table: Any,
     first: int,
-    residuals: Any,
 ) -> None:
-    """Round the columns of a tile from ``first`` on, each row being one input channel.
-
-    ``targets`` are the weights with the errors of earlier rows added, and become the codes. A row's
-    errors go to later rows by ``across``, and replace its ``weights``. Within a row, what is left
-    of each target goes to later columns by ``down``, on top of ``carried``, and into ``residuals``.
-    An empty ``down`` passes nothing on. Any ``table`` has the nearest element by halves.
-    """
+    """Round a Tile's columns from ``first`` on. Any ``table`` has the nearest element by halves."""
     (rows, width), count = targets.shape, carried.shape[1]
     for row in range(rows):
         place, extra = row * width + first, at(carried, row * count)
