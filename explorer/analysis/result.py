@@ -57,7 +57,7 @@ class Result:
     _drifts: Sequence[Losses]  # Of each batch.
     _labels: int  # How many the accuracy is of.
 
-    @functools.cached_property
+    @property
     def layers(self) -> Mapping[str, LayerResult]:
         return self._layers()
 

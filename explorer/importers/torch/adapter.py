@@ -68,13 +68,13 @@ class Adapter(torch.nn.Module):
 
     def output_names(self, batch: Arrays) -> list[str]:
         """Run the module, unless it is known to take this very batch."""
-        if not (names := self.record.get(key := (self.call, fingerprint_of(batch)))):
+        if not (names := self.record.get(key := self._key(batch))):
             self.record.put(key, names := list(self.run(batch)))
         return list(names)
 
     def steps_before_failing(self, batch: Arrays) -> int | None:
         """Count the PyTorch calls before the module fails, or return None if it does not."""
-        if self.record.get(key := (self.call, fingerprint_of(batch))):
+        if self.record.get(key := self._key(batch)):
             return None
         outputs, error, steps = self._attempt(batch, one_seed=True)
         if outputs:
@@ -91,6 +91,9 @@ class Adapter(torch.nn.Module):
             to_tensor(batch[name]).to(device, self.call.dtypes.get(name))
             for name in self.call.names
         )
+
+    def _key(self, batch: Arrays) -> tuple[Call, str]:
+        return self.call, fingerprint_of(batch)
 
     def _attempt(
         self, batch: Arrays, one_seed: bool

@@ -18,7 +18,7 @@ from explorer.quantize.fit import fingerprint_of
 
 # Far above rounding, and far below what a wrong graph gives.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.1
-_SHORT = 7
+_FEW, _SHORT = 2, 7  # Samples, and the length of any other axis, in a quick trial.
 _PIECE = 2**18  # Values at a time, since a language model's logits are too large to copy freely.
 
 
@@ -53,10 +53,13 @@ def checked(
     example: Arrays,
 ) -> Graph:
     """Return the graph, marked with the sizes for which it can be trusted once it is exported."""
-    distinct = list({shapes_of(batch): batch for batch in reversed(batches)}.values())
+    firsts: dict[object, Arrays] = {}
+    for batch in batches:
+        firsts.setdefault(shapes_of(batch), batch)
+    distinct = list(firsts.values())
     seen = [sizes_of(batch, graph.inputs) for batch in distinct]
     # Between the least and the largest sizes that meet the trace's conditions, it holds too.
-    covered = [at for at, sizes in enumerate(seen) if all(holds(x, sizes) for x in conditions)]
+    covered = [at for at, sizes in enumerate(seen) if _allow(conditions, sizes)]
     ends = {
         choose(covered, key=lambda at: shapes_of(distinct[at])[slot][axis])
         for slot, shape in enumerate(shapes_of(example) if covered else ())
@@ -110,7 +113,7 @@ class _SizeCheck:
         for group in self._groups():
             size = self._sizes[group[0]]
             others = (dict.fromkeys(group, n) for n in (size + 1, size - 1, 2 * size))
-            allowed = (each for each in others if self._allows(self._sizes | each))
+            allowed = (each for each in others if _allow(self._conditions, self._sizes | each))
             if next((v for v in map(self._takes, allowed) if v is not None), True) is False:
                 seen = (_equal_to({s: sizes[s] for s in group}) for sizes in self._seen)
                 kept.append(f"({' or '.join(dict.fromkeys(seen))})")
@@ -119,13 +122,11 @@ class _SizeCheck:
                 kept = [each for each in kept if each not in not_one]
         return kept
 
-    def _allows(self, sizes: Mapping[str, int]) -> bool:
-        return all(holds(each, sizes) for each in self._conditions)
-
     def _takes(self, changed: dict[str, int]) -> bool | None:
         """Try some sizes beside short other axes, which is quick, or else beside the example's."""
-        short = {symbol: min(size, _SHORT) for symbol, size in self._sizes.items()}
-        is_shorter = short | changed != self._sizes | changed and self._allows(short)
+        firsts = {port.shape[0] for port in self._graph.inputs if port.shape}
+        short = {s: min(n, _FEW if s in firsts else _SHORT) for s, n in self._sizes.items()}
+        is_shorter = short | changed != self._sizes | changed and _allow(self._conditions, short)
         return (is_shorter and self._agrees(short | changed)) or self._agrees(self._sizes | changed)
 
     def _groups(self) -> list[list[str]]:
@@ -153,6 +154,10 @@ class _SizeCheck:
             return not self._check.fault(batch, shapes_of(batch))
         except InputError:
             return None
+
+
+def _allow(conditions: Sequence[str], sizes: Mapping[str, int]) -> bool:
+    return all(holds(each, sizes) for each in conditions)
 
 
 def _equal_to(sizes: Mapping[str, int]) -> str:
