@@ -7,7 +7,7 @@ same bits.
 
 from typing import Any, NamedTuple
 
-from explorer.devices.cpu.kernels.compiling import at, helper
+from explorer.devices.cpu.kernels.compiling import at, helper, prefetch
 from explorer.devices.cpu.kernels.instructions import (
     Floats,
     Instruction,
@@ -25,6 +25,8 @@ from explorer.devices.cpu.kernels.registers import (
     multiply_tile,
     transpose,
 )
+
+_AHEAD = 8  # Rows, which are fetched while those before them are copied.
 
 
 class Geometry(NamedTuple):
@@ -66,7 +68,9 @@ def _pack_lines(
     for row in range(depth):
         # What a vector writes past its piece, the next replaces. A panel has a row to spare.
         source, target = at(b, starts[row]), at(panel, row * TILE_COLUMNS)
+        ahead = at(b, starts[min(row + _AHEAD, depth - 1)])
         for piece in range(0, count, 2):
+            prefetch(at(ahead, pieces[piece] + pieces[piece + 1] - 1))
             copy_vector(at(source, pieces[piece]), target, pieces[piece + 1])
             target = at(target, pieces[piece + 1])
 

@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices.cpu.kernels.compiling import as_type_of, at, inlined, kernel, reinterpret
+from explorer.devices.cpu.kernels.compiling import (
+    as_type_of,
+    at,
+    inlined,
+    kernel,
+    prefetch,
+    reinterpret,
+)
 from explorer.devices.cpu.kernels.instructions import (
     Doubles,
     Floats,
@@ -31,6 +38,7 @@ from explorer.devices.cpu.kernels.lanes import (
 )
 
 _UNSIGNED, _INFINITY = np.int32(0x7FFFFFFF), np.int32(0x7F800000)
+_AHEAD = 1024  # Values, which are fetched while those before them are rounded.
 _LARGEST = np.finfo(np.float32).max
 
 
@@ -137,6 +145,8 @@ def quantize(
         count = places * inner
         for start in range(0, count, WIDTH):
             source, target = at(x, place * inner + start), at(y, place * inner + start)
+            prefetch(at(source, _AHEAD))
+            prefetch(at(target, _AHEAD))
             first, rest = own + (start if inner > 1 else 0), count - start
             across, points = at(scales, first), at(zeros if has_zeros else scales, first)
             if rest < WIDTH:

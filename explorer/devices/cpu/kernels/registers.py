@@ -14,6 +14,7 @@ VECTOR = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # F
 TILE_ROWS, _ACROSS = (8, 3) if VECTOR == 16 or "+neon" in _FEATURES else (6, 2)
 TILE_COLUMNS = _ACROSS * VECTOR
 _UNROLLED = 4
+LINE = 16  # Values in a line of the cache.
 SQUARE = 8  # The side of what `transpose` takes.
 
 _FLOATS = ir.VectorType(ir.FloatType(), VECTOR)
@@ -53,12 +54,22 @@ def _multiply(builder: Any, across: int, *arguments: Any) -> None:
         _place(builder, x, at) for x in _rows(builder, y, y_stride, TILE_ROWS) for at in columns
     ]
     sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in targets]
-    for target in targets:
-        address, for_writing = (
-            builder.bitcast(target, cgutils.voidptr_t),
-            map(cgutils.int32_t, (1, 3, 1)),
-        )
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *for_writing)
+
+    def fetch_result(index: Any) -> None:
+        """Fetch a row of the result. All at once would stall, for want of buffers."""
+        last = depth.type(TILE_ROWS - 1)
+        row = builder.udiv(index, depth.type(_UNROLLED))
+        row = builder.select(builder.icmp_signed("<", row, last), row, last)
+        start = builder.gep(y, [builder.mul(row, y_stride)])
+        for column in range(0, across * VECTOR, LINE):
+            address = _place(builder, start, column, cgutils.int8_t)
+            _call(
+                builder,
+                "llvm.prefetch.p0",
+                ir.VoidType(),
+                address,
+                *map(cgutils.int32_t, (1, 3, 1)),
+            )
 
     def add_term(index: Any) -> None:
         line = builder.gep(panel, [builder.mul(index, depth.type(TILE_COLUMNS))])
@@ -72,6 +83,8 @@ def _multiply(builder: Any, across: int, *arguments: Any) -> None:
     whole = builder.and_(depth, depth.type(-_UNROLLED))
     for start, stop, step in ((depth.type(0), whole, _UNROLLED), (whole, depth, 1)):
         with cgutils.for_range_slice(builder, start, stop, depth.type(step)) as (index, _):
+            if step > 1:
+                fetch_result(index)
             for term in range(step):
                 add_term(builder.add(index, depth.type(term)))
     with builder.if_then(adds):

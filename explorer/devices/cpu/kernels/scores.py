@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices.cpu.kernels.compiling import at, helper, inlined, kernel
+from explorer.devices.cpu.kernels.compiling import at, helper, inlined, kernel, prefetch
 from explorer.devices.cpu.kernels.elementary import LOWEST_EXPONENT, exp_of_doubles
 from explorer.devices.cpu.kernels.lanes import (
     WIDTH,
@@ -19,6 +19,8 @@ from explorer.devices.cpu.kernels.lanes import (
     where,
 )
 from explorer.devices.cpu.kernels.work_counter import claim
+
+_AHEAD = 1024
 
 
 @inlined
@@ -47,6 +49,8 @@ def _compare_row(y: Any, reference: Any, length: int, floor: Any, spare: Any, ro
     none = counts = errors = sums = splat(0.0)
     for start in range(0, length, WIDTH):
         ours, theirs = _line(y, start, length, spare), _line(reference, start, length, spare)
+        prefetch(at(y, start + _AHEAD))
+        prefetch(at(reference, start + _AHEAD))
         our_peaks, their_peaks = larger(our_peaks, ours), larger(their_peaks, theirs)
         counted = theirs > floor
         counts = counts + where(counted, splat(1.0), none)
