@@ -100,7 +100,8 @@ class LocalWorker:
         for each in (*self.recent, self.reference):
             if each.executor is self.executor and (each.plan is plan or each.plan == plan):
                 return each
-        return Program(self.executor, compile(self.executor.graph, plan, None, calibration))
+        compiled = compile(self.executor.graph, plan, None, calibration)
+        return Program(self.executor, compiled, (*self.recent, self.reference)[0])
 
     def mark_recent(self, program: Program) -> None:
         """Make ``program`` the one that later changes most likely start from."""

@@ -14,6 +14,7 @@ from explorer.devices.cpu import windows as cpu_windows
 from explorer.devices.cpu.thread_pool import ThreadPool
 from explorer.runtime import recompute_costs
 from explorer.runtime.batch_pass import Cancelled
+from explorer.runtime.program import Program
 from tests.support import constant, f32, node, onnx_model
 
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
@@ -49,6 +50,8 @@ def test_any_sequence_of_changes_equals_a_fresh_run(explore, seed, cache_bytes):
         np.testing.assert_array_equal(got.outputs["y"], want.outputs["y"], strict=True)
         assert (got.drift, got.memory, got.findings) == (want.drift, want.memory, want.findings)
         assert dict(got.layers) == dict(want.layers)
+        latest = ex._evaluator.engine.worker.recent[0]
+        assert latest.keys == Program(latest.executor, latest.compiled).keys
         assert cache_bytes is None or ex._evaluator.engine.worker.cache.bytes <= cache_bytes
 
 
