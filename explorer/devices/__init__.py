@@ -48,7 +48,10 @@ def select_device(name: str) -> Device:
 
 def device_of(*arrays: Array) -> Device:
     """Return the device on which to compute with some arrays: a GPU, if any of them is there."""
-    return _gpu() if any(map(is_on_gpu, arrays)) else CPU
+    for array in arrays:
+        if type(array) is not np.ndarray and is_on_gpu(array):
+            return _gpu()
+    return CPU
 
 
 def is_on_gpu(array: object) -> bool:

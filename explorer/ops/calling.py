@@ -38,8 +38,10 @@ def compute(
         if isinstance(y, Formula) and not y.spare and any(x is y.operands[0] for x in spare):
             y = Formula(y.name, y.operands, y.shape, y.constant, spare=True)
         return [y]
-    if not operator.restrides:
+    if operator.shapes:
         device.wait(*[x for slot, x in enumerate(inputs) if slot not in operator.shapes])
+    elif not operator.restrides:
+        device.wait(*inputs)
     arguments = [_argument(operator, slot, x, device) for slot, x in enumerate(inputs)]
     if operator.variadic or operator.counts_outputs:
         attributes = {**attributes, "count": count}
@@ -59,7 +61,7 @@ def _fused(
 ) -> Any:
     if operator.fused is None:
         return None
-    largest, arguments = 0, list(inputs)
+    largest = 0
     for slot, x in enumerate(inputs):
         if x is not None and slot not in operator.sizes:
             if x.dtype not in _FUSED_DTYPES or not x.size:
@@ -67,11 +69,9 @@ def _fused(
             largest = max(largest, x.size)
     if largest < device.fuses_from:
         return None
-    for slot, x in enumerate(inputs):
-        if x is not None:
-            arguments[slot] = (
-                device_of(x).download(x) if slot in operator.sizes else device.upload(x)
-            )
+    arguments = [
+        _argument(operator, slot, x, device, widens=False) for slot, x in enumerate(inputs)
+    ]
     with np.errstate(all="ignore"):
         return operator.fused(*arguments, **attributes)
 
@@ -112,13 +112,15 @@ def gradients_of(
     return gradients
 
 
-def _argument(operator: Operator, slot: int, x: Array, device: Device) -> Array:
+def _argument(
+    operator: Operator, slot: int, x: Array, device: Device, widens: bool = True
+) -> Array:
     if x is None or slot in operator.shapes:
         return x
     if slot in operator.sizes:
         return device_of(x).download(x)
     x = on_each(device.upload, x)
-    as_stored = operator.moves or operator.product or slot in operator.operands
+    as_stored = not widens or operator.moves or operator.product or slot in operator.operands
     return x if as_stored else device.widen(x)
 
 

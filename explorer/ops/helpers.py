@@ -63,7 +63,7 @@ def onnx_dtype(code: int) -> np.dtype[Any]:
 
 def ints(values: Any) -> tuple[int, ...]:
     """Return sizes or axes as a tuple, whether an attribute or an input gave them."""
-    return tuple(int(value) for value in np.ravel(values))
+    return tuple(map(int, np.ravel(values).tolist()))
 
 
 def checked_shape(sizes: Any) -> tuple[int, ...]:

@@ -226,11 +226,12 @@ class Executor:
     ) -> Array:
         node = self.graph.nodes[index]
         name, fmt = node.inputs[slot], compiled.steps[index].reads[slot]
+        operator = node.operator
         # A branch or a loop can put something in a stored tensor's place.
         stored = name in self.graph.stored and name not in values
         if not stored and values[name] is None:
             return None
-        if slot in node.operator.shapes or slot in node.operator.sizes:
+        if slot in operator.shapes or slot in operator.sizes:
             return self.graph.stored[name] if stored else values[name]
         x = None if stored else values[name]
         if not device.owns(x) and isinstance(x, np.ndarray) and node.within is None:
