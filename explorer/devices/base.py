@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from explorer.formats.floats import FLOAT32, FloatFormat
 from explorer.formats.layout import QuantLayout
 
 Array = Any  # A NumPy or a CuPy array; CuPy has no type stubs.
+Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,13 +193,13 @@ class Device(abc.ABC):
 
         return select_device, (self.name,)
 
-    def queueing(self, wanted: bool = True) -> contextlib.AbstractContextManager[None]:
-        """Let work that is asked for ``later`` go on behind Python, until the block ends.
+    def queued(self, work: Callable[[], Outcome], allowed: bool = True) -> Outcome:
+        """Call ``work``, during which what is asked for ``later`` may go on behind Python.
 
         Such a result may go to this device's methods, and have views taken of it. Any other use
         must ``wait`` first. A GPU orders all work by itself, and needs none of this.
         """
-        return contextlib.nullcontext()
+        return work()
 
     def wait(self, *arrays: Array) -> None:  # noqa: B027
         """Return once ``xp`` may read some arrays."""
@@ -206,8 +207,8 @@ class Device(abc.ABC):
     def flush(self) -> None:  # noqa: B027
         """Return once ``xp`` may read any array, and the row of any probe."""
 
-    def when_done(self, callback: Callable[[], object]) -> None:
-        """Call a function once the work so far is sure to be done. An error may drop both."""
+    def when_done(self, array: Array, callback: Callable[[], object]) -> None:
+        """Call a function once an array is sure to get its values. An error may drop both."""
         callback()
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:

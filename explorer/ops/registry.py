@@ -80,7 +80,7 @@ class Operator:
         """Register a fused version, which gives the first output through the device's kernels.
 
         ``fused`` takes the arguments of ``forward``, as floats of at most 32 bits that are neither
-        empty nor widened. Their values may be yet to come: see ``Device.queueing``. It returns a
+        empty nor widened. Their values may be yet to come: see ``Device.queued``. It returns a
         Formula, an array if it only moves data, or None to leave the work to ``forward``.
         """
         self.fused = self._with_attributes(fused)

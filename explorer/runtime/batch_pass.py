@@ -72,8 +72,7 @@ class BatchPass:
 
     def run(self, feeds: Batch, measurements: Measurements, cancelled: Callable[[], bool]) -> None:
         self._feed(feeds)
-        with self._device.queueing():
-            self._run_tasks(measurements, cancelled)
+        self._device.queued(partial(self._run_tasks, measurements, cancelled))
 
     def _run_tasks(self, measurements: Measurements, cancelled: Callable[[], bool]) -> None:
         for program, unit, measured, read, compared in self.tasks:
@@ -84,8 +83,9 @@ class BatchPass:
             references = {name: self._values[key] for name, key in compared.items()}
             probes = measurements if measured else None
             if len(unit.nodes) > 1:
-                with self._device.queueing(False):  # It reads its conditions.
-                    self._run_region(program, unit, values, references, probes, cancelled)
+                given = program, unit, values, references, probes, cancelled
+                # A region reads its conditions as it goes.
+                self._device.queued(partial(self._run_region, *given), allowed=False)
             else:
                 outputs = program.executor.run_node(
                     program.compiled,
@@ -105,7 +105,7 @@ class BatchPass:
                 if self._readers.get(keys[name]):
                     self._values[keys[name]] = y
                 if len(unit.nodes) > 1 or self._is_worth_keeping(program, unit, name, y, read):
-                    self._device.when_done(partial(self._cache.put, self._batch, keys[name], y))
+                    self._device.when_done(y, partial(self._cache.put, self._batch, keys[name], y))
                 elif self._readers.get(keys[name]) == 1 and _is_fresh(program, unit):
                     self._private.add(keys[name])
             for key in (*read.values(), *compared.values()):

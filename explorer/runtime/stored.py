@@ -111,4 +111,4 @@ class StoredReader:
 
     def _keep(self, key: Copy, held: Array) -> None:
         if self._keeps_copies:
-            self._device.when_done(partial(self._weights.keep, key, held))
+            self._device.when_done(held, partial(self._weights.keep, key, held))

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -20,7 +21,7 @@ from explorer.ops.registry import OPSET
 from explorer.runtime.batch_pass import Cancelled
 from tests.conformance import all_cases
 from tests.engine.test_reruns import DTYPES, random_network
-from tests.support import f32, onnx_model
+from tests.support import f32, node, onnx_model
 
 
 @pytest.fixture(autouse=True)
@@ -46,20 +47,29 @@ def everything_is_queued(monkeypatch, fusing):
     clear()
 
 
+def queued(work):
+    """Run a function at once, as queued work on one thread, and give its outcome its name."""
+    with threadpoolctl.threadpool_limits(1):
+        return CPU.queued(work)
+
+
 def later(x, fmt=FLOAT32):
     return CPU.round(Formula.of("negate", -x), fmt, later=True)
 
 
 def test_work_for_later_is_not_done_until_it_is_waited_for(rng):
     x, calls = f32(rng.normal(size=(9, 40))), []
-    with threadpoolctl.threadpool_limits(1), CPU.queueing():
+
+    @queued
+    def _():
         y = later(x, FLOAT16)
-        CPU.when_done(lambda: calls.append(y.copy()))
+        CPU.when_done(y, lambda: calls.append(y.copy()))
         CPU.wait(x)
         assert np.isnan(y).all()
         assert not calls
         CPU.wait(y.T[1:])
         np.testing.assert_array_equal(calls, [f32(x.astype(np.float16))])
+
     np.testing.assert_array_equal(later(x), x)
 
 
@@ -69,11 +79,14 @@ def test_steps_are_fused_only_where_each_part_needs_no_other(rng, monkeypatch):
     monkeypatch.setattr(
         instruction_queue._Group, "words", lambda own: sizes.append(len(own.rows)) or words(own)
     )
-    with threadpoolctl.threadpool_limits(1), CPU.queueing():
+
+    @queued
+    def centred():
         scaled = CPU.round(Formula.of("multiply", later(x), f32(3)), FLOAT32, later=True)
         shares = CPU.round(Formula.of("softmax", scaled), FLOAT16, later=True)
         crossed = CPU.round(Formula.of("add", shares, shares.T), FLOAT32, later=True)
-        centred = CPU.round(Formula.of("subtract", crossed, crossed[-1]), FLOAT32, later=True)
+        return CPU.round(Formula.of("subtract", crossed, crossed[-1]), FLOAT32, later=True)
+
     assert [size for size in sizes if size] == [4, 1, 1]
     want = np.exp(3.0 * x) / np.exp(3.0 * x).sum(1, keepdims=True)
     np.testing.assert_allclose(centred, want + want.T - (want + want.T)[-1], atol=2e-3)
@@ -82,9 +95,13 @@ def test_steps_are_fused_only_where_each_part_needs_no_other(rng, monkeypatch):
 def test_a_value_is_not_overwritten_before_earlier_work_has_read_it(rng):
     small, large = f32(rng.normal(size=8)), f32(rng.normal(size=(50, 8)))
     want = large + small
-    with threadpoolctl.threadpool_limits(1), CPU.queueing():
+
+    @queued
+    def y():
         y = CPU.round(Formula.of("add", large, small), FLOAT32, later=True)
         CPU.round(Formula.of("negate", small, spare=True), FLOAT32, later=True)
+        return y
+
     np.testing.assert_array_equal(y, want)
 
 
@@ -93,13 +110,13 @@ def single_nodes():
     """ONNX's cases of one operator on float32 tensors."""
     found = []
     for case in all_cases():
-        (node, *others), (inputs, _) = case.model.graph.node, case.data_sets[0]
+        (proto, *others), (inputs, _) = case.model.graph.node, case.data_sets[0]
         opset = min(case.model.opset_import[0].version, OPSET)
-        operator = None if others or node.domain else find_operator(node.op_type, opset)
+        operator = None if others or proto.domain else find_operator(proto.op_type, opset)
         if operator and all(isinstance(x, np.ndarray) for x in inputs) and not operator.draws:
             inputs = [f32(x) if x.dtype == np.float64 else x for x in inputs]
             given = dict(zip((each.name for each in case.model.graph.input), inputs, strict=True))
-            found.append((node, operator, [given.get(name) for name in node.input]))
+            found.append((proto, operator, [given.get(name) for name in proto.input]))
     # None of its own cases makes an Einsum copy an operand.
     einsum = onnx.helper.make_node("Einsum", ["a", "b"], ["y"], equation="ijk,kjl->il")
     operands = list(f32(np.random.default_rng(0).normal(size=(2, 5, 5, 5))))
@@ -109,19 +126,24 @@ def single_nodes():
 @pytest.mark.parametrize("view", [lambda x: x, np.transpose], ids=["contiguous", "transposed"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_no_operator_reads_an_input_before_it_is_there(view):
-    def outputs(node, operator, inputs, queued):
-        values = map(onnx.helper.get_attribute_value, node.attribute)
+    def outputs(proto, operator, inputs, allowed):
+        values = map(onnx.helper.get_attribute_value, proto.attribute)
         attributes = {
             each.name: value.decode() if isinstance(value, bytes) else value
-            for each, value in zip(node.attribute, values, strict=True)
+            for each, value in zip(proto.attribute, values, strict=True)
         }
-        with CPU.queueing(queued):
+
+        def work():
             given = [
                 view(later(view(x))) if x is not None and x.dtype == "f4" and x.size > 1 else x
                 for x in inputs
             ]
-            ys = compute(operator, given, attributes, len(node.output), CPU, verify=True, fuse=True)
+            ys = compute(
+                operator, given, attributes, len(proto.output), CPU, verify=True, fuse=True
+            )
             return [CPU.round(y, FLOAT32) if isinstance(y, Formula) else y for y in ys]
+
+        return CPU.queued(work, allowed)
 
     checked = set()
     with threadpoolctl.threadpool_limits(1):
@@ -204,20 +226,58 @@ def test_a_run_that_is_stopped_anywhere_leaves_nothing_unfinished_in_the_cache(t
     assert stops > 80
 
 
-def test_the_queue_keeps_no_more_alive_than_half_of_the_idle_buffers_may_take(rng):
-    x, most = f32(rng.normal(size=(100, 100))), 0
-    with threadpoolctl.threadpool_limits(1), buffers.idle_within(10 * x.nbytes), CPU.queueing():
-        done = []
-        for count in range(1, 40):
-            x = CPU.round(Formula.of("negate", x), FLOAT32, later=True)
-            CPU.when_done(lambda: done.append(None))
-            most = max(most, count - len(done))
-    assert 2 < most <= 5
+@pytest.mark.parametrize("op", ["Tanh", "Relu"])
+def test_the_queue_keeps_no_more_alive_than_the_budget_allows(tmp_path, rng, monkeypatch, op):
+    """NumPy computes a Tanh, so its output is only measured by the queue."""
+    monkeypatch.setattr(copying, "PART", 2**15)
+    x = {"t0": f32(rng.normal(size=(500, 500)))}
+    nodes = [node(op, f"t{i}", f"t{i + 1}") for i in range(60)]
+    onnx.save(onnx_model(nodes, x, {}, "t60"), path := tmp_path / "model.onnx")
+
+    def peak(budget):
+        tracemalloc.start()
+        try:
+            explorer.load(path, inputs=x, device="cpu", cache_bytes=budget)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(0)  # It compiles the kernels.
+    assert peak(10**7) < peak(0) + 10**7 + 2 * x["t0"].nbytes
 
 
 def test_statistics_arrive_with_the_flush(rng):
     x, row = f32(rng.normal(size=(9, 40))), CPU.statistics_table(1)[0]
-    with CPU.queueing():
+
+    @queued
+    def _():
         CPU.measure(later(x), FLOAT16, StatsRequest(row))
         CPU.flush()
         assert row[0] == np.abs(x).max()
+
+
+def test_an_interrupt_at_any_call_leaves_no_work_for_later(rng):
+    x = f32(rng.normal(size=(9, 40)))
+
+    def finishes(steps):
+        def trace(*_):
+            if next(steps, None) is None:
+                raise KeyboardInterrupt
+
+        before = sys.gettrace()
+        try:
+            sys.settrace(trace)
+            CPU.queued(lambda: later(x))
+        except KeyboardInterrupt as error:
+            kept.append(error)  # As IPython keeps the last one.
+            return False
+        finally:
+            sys.settrace(before)
+        return True
+
+    kept = []
+    with threadpoolctl.threadpool_limits(1):
+        later(x)
+        while not finishes(iter(range(len(kept)))):
+            np.testing.assert_array_equal(later(x), x)
+    assert len(kept) > 10

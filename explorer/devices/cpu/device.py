@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from explorer.devices.base import Array, Device, StatsRequest
+from explorer.devices.base import Array, Device, Outcome, StatsRequest
 from explorer.devices.cpu import buffers, memory, products, queueing
 from explorer.devices.cpu.parallel import parallel_for
 from explorer.devices.fitting import Fitting
@@ -54,10 +53,11 @@ class Cpu(Device):
         x = self.upload(x)
         dtype = np.promote_types(x.dtype, fmt.arithmetic)
         exact = dtype == fmt.dtype and fmt.is_native
-        if not (later and exact and probe is None and x.dtype == dtype and x.flags.c_contiguous):
-            queueing.wait(x, probe and probe.reference)
         if exact and probe is None:
+            if not (later and x.dtype == dtype and x.flags.c_contiguous):
+                queueing.wait(x)
             return np.asarray(x, dtype, order="C")
+        queueing.wait(x, probe and probe.reference)
         # numba takes a moment to import, and a float32 Block never needs it.
         from explorer.devices.cpu.kernels.rounding import limits_of, round_and_measure
 
@@ -88,8 +88,8 @@ class Cpu(Device):
             queueing.wait(x)
         return x.astype(fmt.arithmetic, copy=False)
 
-    def queueing(self, wanted: bool = True) -> AbstractContextManager[None]:
-        return queueing.queueing(wanted)
+    def queued(self, work: Callable[[], Outcome], allowed: bool = True) -> Outcome:
+        return queueing.queued(work, allowed)
 
     def wait(self, *arrays: Array) -> None:
         queueing.wait(*arrays)
@@ -97,8 +97,8 @@ class Cpu(Device):
     def flush(self) -> None:
         queueing.flush()
 
-    def when_done(self, callback: Callable[[], object]) -> None:
-        queueing.when_done(callback)
+    def when_done(self, array: Array, callback: Callable[[], object]) -> None:
+        queueing.when_done(array, callback)
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         from explorer.devices.cpu import copying

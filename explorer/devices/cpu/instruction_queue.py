@@ -69,7 +69,7 @@ class InstructionQueue:
         self._open: _Group | None = None
         self._groups = [_Group(0, None, 0).words()]
         self._first = self._last = self._groups[0].ctypes.data
-        self._helpers: list[None] = []
+        self._helpers: list[None] = []  # One for each thread: a list can be changed atomically.
         self._is_closed = False
 
     @property
@@ -89,7 +89,7 @@ class InstructionQueue:
     ) -> bool:
         """Append an instruction. If it is short and depends on none, do it, and return True."""
         group, owners, tables = _Group(parts, partition, threads), {}, []
-        size, added = partition.size if partition else -1, 0
+        size = partition.size if partition else -1
         for position, role in instruction.arrays:
             x = arguments[position]
             arguments[position] = 0 if x is None else x.ctypes.data
@@ -98,8 +98,6 @@ class InstructionQueue:
             elif x is not None:
                 owner = _owner(x)
                 owners[id(owner)] = owner
-                if id(owner) not in self._held:
-                    added += min(x.nbytes, owner.nbytes)  # The owner may be a whole mapped file.
                 if role == WRITES:
                     group.written.add(id(owner))
                 if not (x.size == owner.size == size and x.flags.c_contiguous):
@@ -110,7 +108,7 @@ class InstructionQueue:
             instructions.run_groups(address, address, _scratch.floats, _NEVER, 0)
             del words
             return True
-        self.bytes += added
+        self.bytes += sum(x.nbytes for key, x in owners.items() if key not in self._held)
         self._held |= owners
         self._tables += tables
         self._written |= group.written

@@ -41,7 +41,7 @@ class _Blas:
         try:
             with self._lock:
                 if not self.inside:
-                    self._counts = [library.get_num_threads() or 1 for library in self._libraries]
+                    self._counts = self._present()
                 self.inside.add(threading.get_ident())
                 # In each thread, since some libraries keep a limit for each.
                 self._set([1] * len(self._counts))
@@ -63,10 +63,11 @@ class _Blas:
                 self.inside.discard(thread)
 
     def threads(self) -> int:
-        if self.inside:
-            return min(self._counts, default=_CORES)
-        with self as count:
-            return count
+        with self._lock:
+            return min(self._counts if self.inside else self._present(), default=_CORES)
+
+    def _present(self) -> list[int]:
+        return [library.get_num_threads() or 1 for library in self._libraries]
 
     def _set(self, counts: list[int]) -> None:
         for library, own, count in zip(self._libraries, self._counts, counts, strict=True):

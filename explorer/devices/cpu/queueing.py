@@ -1,15 +1,14 @@
 """Letting Python run ahead of the CPU's kernels, as it does on a GPU.
 
-Work is done when its call returns, unless it is asked for ``later`` within ``queueing``. Its result
+Work is done when its call returns, unless it is asked for ``later`` within ``queued``. Its result
 may then go only to other instructions, or to ``wait``.
 """
 
-import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +17,8 @@ from explorer.devices.cpu import buffers
 if TYPE_CHECKING:
     from explorer.devices.cpu.instruction_queue import InstructionQueue, Partition
     from explorer.devices.cpu.kernels.instructions import Instruction
+
+Outcome = TypeVar("Outcome")
 
 _MOST_GROUPS = 4096  # A queue keeps them all, since a thread may still be reading any.
 
@@ -33,20 +34,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: vars(_own).clear())
 
 
-@contextlib.contextmanager
-def queueing(wanted: bool = True) -> Iterator[None]:
-    """Allow work for later, or forbid it. All is done on leaving, or after an error dropped."""
+def queued(work: Callable[[], Outcome], allowed: bool = True) -> Outcome:
+    """Call ``work``, and allow it work for later or forbid that. An error drops what is left.
+
+    It is no context manager, since an interrupt can keep one from being left.
+    """
     flush()
     before = _own.window
     try:
-        _own.window = buffers.idle_limit() // 2 if wanted else 0
-        yield
+        _own.window = buffers.idle_limit() // 2 if allowed else 0
+        outcome = work()
         flush()
     except BaseException:
         _drop()
         raise
     finally:
         _own.window = before
+    return outcome
 
 
 def launch(
@@ -71,7 +75,7 @@ def launch(
         raise
     if then:
         then() if is_done else queue.callbacks.append(then)
-    if not (is_done or (later and _own.window)):
+    if not is_done and (not later or queue.bytes > _own.window):
         flush()
 
 
@@ -88,9 +92,9 @@ def wait(*arrays: Any) -> None:
         flush()
 
 
-def when_done(callback: Callable[[], object]) -> None:
-    """Call a function once all work so far is done, and never if it is dropped."""
-    if (queue := _own.queue) and queue.bytes:
+def when_done(array: Any, callback: Callable[[], object]) -> None:
+    """Call a function once an array's values are there, and never if that work is dropped."""
+    if (queue := _own.queue) and queue.writes(array):
         queue.callbacks.append(callback)
     else:
         callback()
