@@ -15,7 +15,10 @@ _SHORT = 64  # In a longer block the extreme is rarer, and clipping far more of 
 
 
 class Fitting(Protocol):
-    """Arrays are float32 matrices. Both searches give the same bits on every device."""
+    """Arrays are float32 matrices.
+
+    Both searches give the same bits on every device, unless the values' squares are subnormal.
+    """
 
     def search_scales(
         self, rows: Array, importance: Array | None, block: int, fmt: QuantFormat

@@ -31,24 +31,19 @@ def best_candidate(
 ) -> Candidate:
     """Return the best of what ``methods`` allow. ``scaling`` is what balancing has proposed."""
 
-    def candidate(used: tuple[str, ...], how: Scaling, weight: Draft | None) -> Candidate:
-        if layout is None:
-            return Candidate(used, how)
-        difference = plain if weight is None else weight.values() - problem.weight
-        return Candidate(used, how, weight, as_matrices(problem.use, difference))
-
-    tried: list[tuple[tuple[str, ...], Scaling, Draft | None]] = [((), UNSCALED, None)]
+    tried = [Candidate()]
     used: tuple[str, ...] = ()
     if scaling is not UNSCALED:
         used, is_same = (BALANCE,), layout is None or scaling.factors is None
-        tried.append((used, scaling, None if is_same else _balanced(problem, layout, scaling)))
+        tried.append(
+            Candidate(used, scaling, None if is_same else _balanced(problem, layout, scaling))
+        )
     corrects = BIAS in methods and layout is not None
     if layout and ROUNDING in methods and problem.inputs.upper is not None:
         weight = compensated(problem, layout, scaling, centred=corrects)
-        tried.append(((*used, ROUNDING), scaling, weight))
+        tried.append(Candidate((*used, ROUNDING), scaling, weight))
     # These come last, since each is a copy in float32.
-    plain = layout and nearest_values(problem.use.weight, problem.weight, layout) - problem.weight
-    candidates = [candidate(*each) for each in tried]
+    candidates = _with_differences(problem, layout, tried) if layout else tried
     if corrects:
         candidates += [with_corrected_bias(problem, each) for each in candidates]
     errors = {each: problem.row_errors(each, inputs) for each in candidates}
@@ -56,6 +51,17 @@ def best_candidate(
     proven = [x for x in candidates if not x.methods or _is_lower(errors[x], unfitted)]
     best = min(proven, key=lambda x: errors[x].sum() * _MARGIN ** len(x.methods))
     return replace(best, difference=None)
+
+
+def _with_differences(
+    problem: Problem, layout: QuantLayout, tried: list[Candidate]
+) -> list[Candidate]:
+    plain = nearest_values(problem.use.weight, problem.weight, layout) - problem.weight
+    found = (x.weight.values() - problem.weight if x.weight else plain for x in tried)
+    return [
+        replace(each, difference=as_matrices(problem.use, difference))
+        for each, difference in zip(tried, found, strict=True)
+    ]
 
 
 def _is_lower(errors: np.ndarray, others: np.ndarray) -> bool:

@@ -11,6 +11,7 @@ from explorer.formats.floats import FLOAT16
 from explorer.formats.layout import QuantLayout, Shape
 from explorer.formats.quantized import QuantFormat
 
+_LARGEST_CHUNK = 2**22  # Values. The search holds about eight times as many.
 _TRIED = 16  # Candidates for a block, as many as the kernel takes at once.
 _ROUNDS = 3  # Of choosing codes, and then the scale and the offset that suit them best.
 
@@ -60,7 +61,8 @@ def from_rows(rows: Array, layout: QuantLayout, shape: Shape) -> Array:
 
 
 def row_chunks(rows: Array) -> list[slice]:
-    count = max(device_of(rows).workspace_values // 4 // max(rows.shape[1], 1), 1)
+    values = min(device_of(rows).workspace_values // 4, _LARGEST_CHUNK)
+    count = max(values // max(rows.shape[1], 1), 1)
     return [slice(start, start + count) for start in range(0, len(rows) if rows.size else 0, count)]
 
 
@@ -84,10 +86,10 @@ def best_grid(rows: Array, importance: Array, fmt: QuantFormat) -> Grid:
         scale, offset = (
             _half(abs(x.max(1, keepdims=True).clip(0)) / levels.max) for x in (steps, -offsets)
         )
-        up, down = device.upload(np.mgrid[-1:3, -2:2].reshape(2, _TRIED))
+        up, down = device.upload(np.mgrid[-1:3, -2:2].reshape(2, _TRIED).astype(np.float32))
     else:  # The sign is free, so the extreme gets the one level that the positive side lacks.
         scale, offset = _half(_extremes(steps) / levels.lowest), xp.zeros((count, 1), np.float32)
-        up, down = xp.arange(_TRIED) - _TRIED // 2, xp.zeros(_TRIED)
+        up, down = xp.arange(_TRIED, dtype=np.float32) - _TRIED // 2, xp.zeros(_TRIED, np.float32)
     tried = _near(steps, scale, up, levels), -_near(-offsets, offset, down, levels)
     steps, offsets = (
         (x * unit[..., None]).reshape(-1, _TRIED)

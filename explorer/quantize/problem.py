@@ -55,6 +55,7 @@ class Problem:
 
     @property
     def weight(self) -> Array:
+        # The CPU widens a 16-bit weight each time, rather than hold the copy.
         stored = self._stored if self.device.owns(self._stored) else self._uploaded
         return self.device.round(stored, FLOAT32, saturate=True)
 

@@ -1,7 +1,6 @@
 """Keeping tensors in a temporary file, so that they take no memory until they are needed."""
 
 import contextlib
-import math
 import pickle
 import shutil
 import tempfile
@@ -10,27 +9,27 @@ from typing import IO, Any
 
 import numpy as np
 
-from explorer.devices import CPU, Array, Device
+from explorer.devices import Array, Device
 
 
 class Spill:
     """It takes at most half of the free disk. What does not fit is simply not kept.
 
-    A GPU first keeps them itself, in up to a quarter of its free memory.
+    With ``on_device``, a GPU keeps them itself until a quarter of its free memory is gone.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, *, on_device: bool = False) -> None:
         self._device, self._places = device, dict[Hashable, int]()
         self._file: IO[bytes] | None = None
         self._end = self._room = 0
         self._resident: dict[Hashable, object] = {}
-        self._least_free = math.inf if device is CPU else device.free_bytes() * 3 / 4
+        self._least_free = device.free_bytes() * 3 / 4 if on_device else None
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._places or key in self._resident
 
     def put(self, key: Hashable, value: object) -> None:
-        if self._least_free < math.inf and self._device.free_bytes() > self._least_free:
+        if self._least_free is not None and self._device.free_bytes() > self._least_free:
             self._resident[key] = value
             return
         with contextlib.suppress(OSError):
@@ -45,8 +44,10 @@ class Spill:
 
     def pop(self, key: Hashable) -> Any:
         """Return what was kept, or None."""
+        if key in self._resident:
+            return self._resident.pop(key)
         if self._file is None or key not in self._places:
-            return self._resident.pop(key, None)
+            return None
         self._file.seek(self._places.pop(key))
         return pickle.load(self._file)
 

@@ -65,6 +65,8 @@ class Weights:
         """Return a weight fitted to a layout. ``resident`` is its master, if that is at hand."""
         key = name, layout, _SCALES
         if (found := compiled.fitted.get((name, layout)) or self.copies.get(key)) is None:
+            # A GPU that is short of memory leaves it to the host, which finds the same scales.
+            resident = None if self._uploads is None else resident
             found = nearest(name, self._graph.stored[name], layout, resident)
             release(self._graph.stored[name])
             self.keep(key, found)

@@ -2,12 +2,14 @@
 
 # ruff: noqa: F811 (the imported fixtures are arguments)
 
+import contextlib
 import gc
 
 import numpy as np
 import pytest
 
 from explorer.analysis.refinement import gathering
+from explorer.devices import CPU
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from explorer.formats.gguf_types import GGUF_TYPES
 from explorer.formats.layout import QuantLayout
@@ -129,7 +131,7 @@ def layers(rng, count, width):
 
 
 def correlated(rng, width, *counts):
-    mixing = rng.normal(size=(width, width)) * 0.97 ** np.arange(width)[:, None]
+    mixing = rng.normal(size=(width, width)) * np.geomspace(1, 0.01, width)[:, None]
     return [{"t0": f32(rng.normal(size=(n, 16, width)) @ mixing)} for n in counts]
 
 
@@ -166,19 +168,27 @@ def test_a_weight_too_large_to_fit_on_the_gpu_is_fitted_on_the_host(
     assert drifts[1] == pytest.approx(drifts[0], rel=0.05)
 
 
+@contextlib.contextmanager
+def room_for(cupy, size):
+    gc.collect()
+    (pool := cupy.get_default_memory_pool()).free_all_blocks()
+    pool.set_limit(pool.total_bytes() + size)
+    try:
+        yield
+    finally:
+        pool.set_limit(0)
+
+
 def test_a_model_that_fits_only_when_packed_can_be_explored(cupy, counts, explore, rng):
     nodes, weights, last = layers(rng, 40, 128)
-    size, pool = sum(w.nbytes for w in weights.values()), cupy.get_default_memory_pool()
+    size = sum(w.nbytes for w in weights.values())
     given = nodes, {"t0": f32(rng.normal(size=(2, 128)))}, weights, last
     ex = explore(*given)
     ex.set("*", "float16", weights="int4")
     want = ex.run().drift, ex.run().outputs[last]
     ex.close()
     del ex
-    gc.collect()
-    pool.free_all_blocks()
-    pool.set_limit(pool.total_bytes() + size // 3)
-    try:
+    with room_for(cupy, size // 3):
         ex = explore(*given)
         ex.set("*", "float16", weights="int4")
         result = ex.run()
@@ -190,5 +200,37 @@ def test_a_model_that_fits_only_when_packed_can_be_explored(cupy, counts, explor
         ex.run()
         # The reference's weights come from the host once more, and the packed ones do not.
         assert counts["bytes_to_device"] < 1.05 * size
-    finally:
-        pool.set_limit(0)
+
+
+def test_the_host_searches_for_scales_where_the_gpu_has_no_room(cupy, explore, rng):
+    nodes, weights, last = layers(rng, 1, 256)
+    x, layout = f32(rng.normal(size=(2, 256))), QuantLayout.of_weight(GGUF_TYPES["q6_k"], (0,))
+    with room_for(cupy, 4 * weights["w0"].nbytes):
+        ex = explore(nodes, {"t0": x}, weights, last)
+        ex.set("*", "q6_k")
+        want = x @ nearest("w", weights["w0"], layout).dequantized()
+        np.testing.assert_allclose(ex.run().outputs[last], want, atol=1e-5)
+
+
+def test_the_host_refines_where_the_gpu_runs_out_of_memory(cupy, explore, rng, monkeypatch):
+    for estimate in ("_WEIGHT_COPIES", "_STATISTICS_COPIES"):
+        monkeypatch.setattr(gathering, estimate, 0)
+    x, seen = correlated(rng, 32, 4, 16)
+    weights = {"w": f32(rng.normal(size=(32, 1024)))}
+    on_host = []
+    monkeypatch.setattr(CPU, "for_each", lambda work, tasks: on_host.extend(map(work, tasks)))
+    with room_for(cupy, 14 * 2**20):
+        ex = explore([node("MatMul", "t0 w", "y")], x, weights, calibration=seen)
+        ex.set("*", "int4")
+        assert ex.run().drift > ex.refine().drift
+    assert on_host
+
+
+def test_refining_leaves_a_pruned_channel_at_zero(explore, rng):
+    x, seen = correlated(rng, 64, 4, 32)
+    (w := f32(rng.normal(size=(64, 1100))))[:, 7] = 0
+    ex = explore([node("MatMul", "t0 w", "y")], x, {"w": w}, calibration=seen)
+    ex.set("*", "mxfp4")
+    result = ex.refine()
+    assert any(layer.refined for layer in result.layers.values())
+    assert not result.outputs["y"][..., 7].any()

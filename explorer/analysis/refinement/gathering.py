@@ -8,7 +8,7 @@ import numpy as np
 
 from explorer.analysis.refinement.data import FittingData, Piece
 from explorer.analysis.refinement.sites import Uses, is_exclusive
-from explorer.devices import CPU, Array
+from explorer.devices import CPU, Array, Device
 from explorer.formats.floats import FLOAT32
 from explorer.graph.graph import Port
 from explorer.graph.weight_uses import Use
@@ -17,7 +17,7 @@ from explorer.objectives.divergence import Divergence
 from explorer.objectives.drift import Drift
 from explorer.quantize.problem import Problem
 from explorer.quantize.rows import gradient_rows, input_rows, matrix_shape
-from explorer.quantize.statistics import WIDEST, WeightStatistics
+from explorer.quantize.statistics import WeightStatistics
 from explorer.runtime.backward import Backward
 from explorer.runtime.batch_pass import Batch
 from explorer.runtime.cache import Cache
@@ -32,7 +32,7 @@ Group = tuple[Uses, ...]  # Weights that are fitted together, since they share a
 
 _STAGES = 8
 _STAGE_BYTES = 2**23, 2**30  # The least and the most.
-_WEIGHT_COPIES, _HESSIAN_COPIES = 12, 5  # In float32, that fitting a weight may hold at once.
+_WEIGHT_COPIES, _STATISTICS_COPIES = 12, 4  # In float32, that fitting a weight may hold at once.
 _VOCABULARY = 1000  # Scores for so many classes at each position are a language model's.
 
 
@@ -95,10 +95,14 @@ class Gatherer:
         self,
         groups: Sequence[Group],
         spill: Spill,
+        device: Device,
         cancelled: Cancel,
         progress: Callable[[float], None],
     ) -> Iterator[dict[Group, list[Problem]]]:
-        """Yield the groups whose statistics are whole, from the last in the model to the first."""
+        """Yield the groups whose statistics are whole, from the last in the model to the first.
+
+        They are to be fitted on ``device``, or on the host if they would not fit there.
+        """
         sizes = {g: sum(WeightStatistics.bytes(self._shape(each[0])) for each in g) for g in groups}
         budget = int(np.clip(sum(sizes.values()) // _STAGES, *_STAGE_BYTES))
         self._spare_bytes = budget
@@ -137,7 +141,7 @@ class Gatherer:
                 progress((done + number / len(pieces)) / len(stages))
             stop = start
             problems = {
-                uses: self._problem(uses[0], found.pop(uses))
+                uses: self._problem(uses[0], found.pop(uses), device)
                 for uses in dict.fromkeys(itertools.chain.from_iterable(stage))
             }
             ready = {group: [problems[uses] for uses in group] for group in stage}
@@ -145,12 +149,12 @@ class Gatherer:
             yield ready
             del ready
 
-    def _problem(self, use: Use, statistics: WeightStatistics) -> Problem:
-        """Return it on the device, or on the host if fitting it would not fit there."""
-        weight, (_, _, inputs) = self._graph.weights[use.weight], self._shape(use)
-        needed = 4 * (_WEIGHT_COPIES * weight.size + _HESSIAN_COPIES * min(inputs, WIDEST) ** 2)
-        has_room = self._device is CPU or needed < self._device.free_bytes()
-        return Problem(use, weight, statistics, self._device if has_room else CPU)
+    def _problem(self, use: Use, statistics: WeightStatistics, device: Device) -> Problem:
+        weight = self._graph.weights[use.weight]
+        of_statistics = WeightStatistics.bytes(self._shape(use))
+        needed = _WEIGHT_COPIES * 4 * weight.size + _STATISTICS_COPIES * of_statistics
+        has_room = device is CPU or needed < device.free_bytes()
+        return Problem(use, weight, statistics, device if has_room else CPU)
 
     def _start(self, group: Group) -> int:
         return min(self._positions[use.node] for uses in group for use in uses)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from explorer.analysis.refinement.data import FittingData
 from explorer.analysis.refinement.gathering import Gatherer, Group
 from explorer.analysis.refinement.sites import Site, is_exclusive, sites_of
+from explorer.devices import CPU
 from explorer.devices.cpu.parallel import serial_blas
 from explorer.errors import InputError
 from explorer.formats.balance import Balance
@@ -116,12 +118,17 @@ class Refiner:
                 task[1].clear()  # Its Hessians need not wait for the rest of the stage.
 
             def work() -> None:
-                with serial_blas(), contextlib.closing(Spill(self._worker.device)) as spill:
-                    for stage in self.gatherer.stages(list(groups), spill, cancelled, progress):
+                # Once a GPU has run out of memory, it only runs the passes.
+                device = CPU if next(attempts) else self._worker.device
+                spill = Spill(self._worker.device, on_device=device is not CPU)
+                stages = self.gatherer.stages(list(groups), spill, device, cancelled, progress)
+                with serial_blas(), contextlib.closing(spill):
+                    for stage in stages:
                         largest_first = sorted(stage.items(), key=lambda x: -_cost(x[1]))
-                        self._worker.device.for_each(fit_group, largest_first)
+                        device.for_each(fit_group, largest_first)
                         del stage, largest_first
 
+            attempts = itertools.count()
             if groups:
                 self._worker.cache.retrying(work)
             fits = [fit for fit in found.values() if fit]

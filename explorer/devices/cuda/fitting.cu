@@ -169,7 +169,7 @@ extern "C" __global__ void factor_panel(
 }
 
 struct Element {
-  float smallest_normal, to_shifter, lowest, highest, zero;
+  float smallest_normal, to_shifter, lowest, highest;
 };
 
 // A thread takes a column. With `down` there is one block, and each column runs a row behind the
@@ -191,9 +191,10 @@ extern "C" __global__ void round_tile(
         for (long long earlier = 0; down && earlier < column; ++earlier) {
           extra = fmaf(residuals[place - column + earlier], down[earlier * count + column], extra);
         }
-        const float zero = zeros[place];
-        const float scaled = fminf(
-            fmaxf((target + extra) / scales[place], element.lowest - zero), element.highest - zero);
+        // The scale of a block of zeros may be subnormal, and so count as zero.
+        const float wanted = target + extra, zero = zeros[place];
+        const float ratio = wanted == 0 ? wanted : wanted / scales[place];
+        const float scaled = fminf(fmaxf(ratio, element.lowest - zero), element.highest - zero);
         if (table) {
           code = table[(int)(2 * (scaled - element.lowest))];
         } else {

@@ -63,7 +63,7 @@ def round_tile(tile: Tile, element: Element, first: int) -> None:
         count,
         *(x if x.size else NULL for x in tile),
         _table_of(element),
-        record("5f", *described(element)),
+        record("4f", *described(element)[:4]),
         *map(np.int64, (*tile.targets.shape, count, first)),
     )
 
