@@ -53,6 +53,8 @@ def test_graph_is_that_of_a_whole_trace(repeats, monkeypatch, tmp_path, name, co
     whole = explorer.load(model, inputs=ids, device="cpu")
     assert list(map(len, repeats)) == [count, 0]
     assert outline(quick) == outline(whole)
+    # The copies share what computes their sizes.
+    assert len(quick._evaluator.graph.nodes) < len(whole._evaluator.graph.nodes)
 
 
 def stack(torch, block, outer=None, **settings):

@@ -13,6 +13,8 @@ from explorer.importers.onnx.scopes import SCOPES_KEY
 
 DOMAIN = "explorer.tracing"
 ENTER, LEAVE, COPY = "Enter", "Leave", "Copy"
+_REARRANGING = "Concat", "Reshape", "Squeeze", "Unsqueeze"
+_INT64 = onnx.TensorProto.INT64
 
 
 def expand(model: onnx.ModelProto, weights: Collection[str]) -> None:
@@ -21,8 +23,9 @@ def expand(model: onnx.ModelProto, weights: Collection[str]) -> None:
     marks = [node for node in graph.node if node.domain == DOMAIN]
     if not marks:
         return
+    sizes = _sizes_in(graph, weights)
     blocks = {
-        _attribute(mark, "block"): _Block(graph.node, mark, weights)
+        _attribute(mark, "block"): _Block(graph.node, mark, weights, sizes)
         for mark in marks
         if mark.op_type == LEAVE
     }
@@ -48,7 +51,11 @@ def expand(model: onnx.ModelProto, weights: Collection[str]) -> None:
 
 class _Block:
     def __init__(
-        self, nodes: Sequence[onnx.NodeProto], leave: onnx.NodeProto, weights: Collection[str]
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        leave: onnx.NodeProto,
+        weights: Collection[str],
+        sizes: Collection[str],
     ) -> None:
         self._path, self._outputs = _attribute(leave, "block"), list(leave.input)
         self._slots = {
@@ -58,10 +65,11 @@ class _Block:
             and _attribute(node, "block") == self._path
         }
         self._weights = [name for name in weights if self._holds(name)]
-        # What is outside it and reads nothing of it, such as a size, serves the copies too.
+        # What reads nothing of it serves the copies too, if it is outside it or is a size.
         own, self._nodes = {*self._slots, *self._weights}, []
         for node in _needed([each for each in nodes if each.domain != DOMAIN], self._outputs):
-            if self._holds(_module_of(node)) or not own.isdisjoint(node.input):
+            is_inside = self._holds(_module_of(node)) and node.output[0] not in sizes
+            if is_inside or not own.isdisjoint(node.input):
                 self._nodes.append(node)
                 own.update(node.output)
 
@@ -83,6 +91,24 @@ class _Block:
 
     def _holds(self, name: str) -> bool:
         return f"{name}.".startswith(f"{self._path}.")
+
+
+def _sizes_in(graph: onnx.GraphProto, weights: Collection[str]) -> set[str]:
+    """Return the lists of integers that come from shapes and literals. They are half the nodes."""
+    found = {x.name for x in graph.initializer if x.data_type == _INT64 and x.name not in weights}
+    for node in graph.node:
+        values = {each.name: each for each in node.attribute}
+        if node.op_type == "Constant":
+            is_size = "value" not in values or values["value"].t.data_type == _INT64
+            is_size &= values.keys() <= {"value", "value_int", "value_ints"}
+        elif node.op_type == "Cast":
+            is_size = values["to"].i == _INT64 and node.input[0] in found
+        else:
+            is_size = node.op_type == "Shape" or (
+                node.op_type in _REARRANGING and found.issuperset(node.input)
+            )
+        found.update(node.output if is_size else ())
+    return found
 
 
 def _needed(nodes: Sequence[onnx.NodeProto], outputs: Collection[str]) -> list[onnx.NodeProto]:
