@@ -219,6 +219,10 @@ class Device(abc.ABC):
         """Join such arrays for later. Their shapes agree, and the axis is not negative."""
         return self.xp.concatenate(pieces, axis)
 
+    def row_means(self, x: Array) -> Array:
+        """Return, for later, the float32 means of such an array. Its last axis becomes 1."""
+        return self.widen(x).sum(-1, keepdims=True) / x.shape[-1]
+
     def for_each(self, work: Callable[[Any], object], tasks: Sequence[Any]) -> None:
         """Do independent tasks, side by side if that is quicker."""
         for task in tasks:

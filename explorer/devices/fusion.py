@@ -21,6 +21,8 @@ POINTWISE = {
     "affine": "(a - b) * c + d",
     "over_root": "a / sqrtf(b + constant)",
     "negate": "-a",
+    "root": "sqrtf(a)",
+    "reciprocal": "1 / a",
     "relu": "a < 0 ? 0 : a",
     "clip": "at_most(at_least(a, b), c)",
     "sigmoid": "1 / (1 + expf(-a))",

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from explorer.devices import Array, namespace
+from explorer.devices import Array, device_of, namespace
+from explorer.devices.fusion import Formula
 from explorer.ops.helpers import along, ints, positive_axis
 from explorer.ops.registry import Operator, op
 
@@ -22,7 +23,7 @@ def _axes(x: Array, axes: Any, noop_with_empty_axes: int) -> Axes:
 
 def _reduction(
     name: str, reduce: Callable[[Array, Axes], Array], slope: Callable[[Array, Array, Axes], Array]
-) -> None:
+) -> Operator:
     """Register ``y = reduce(x, axes)``, with axes kept, whose derivative is ``slope``."""
 
     @op(name, sizes=(1,))
@@ -41,6 +42,8 @@ def _reduction(
         kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         dx = dy.reshape(kept) * slope(x, y.reshape(kept), axes)
         return (namespace(x).broadcast_to(dx, x.shape),)
+
+    return forward
 
 
 def _sum(x: Array, axes: Axes) -> Array:
@@ -79,7 +82,7 @@ def _product_of_others(x: Array, y: Array, axes: Axes) -> Array:
 
 
 _reduction("ReduceSum", _sum, lambda x, y, axes: 1)
-_reduction(
+mean = _reduction(
     "ReduceMean",
     lambda x, axes: _sum(x, axes) / _count(x, axes),
     lambda x, y, axes: 1 / _count(x, axes),
@@ -193,3 +196,11 @@ def _(dy: Any, y: Any, x: Array, k: Any, *, axis: int, **order: Any) -> tuple[Ar
     dx = namespace(x).zeros_like(x)
     namespace(x).put_along_axis(dx, top_k(x, k, axis=axis, **order)[1], dy[0], axis)
     return (dx,)
+
+
+@mean.fusion
+def _(x: Array, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int) -> Formula | None:
+    if _axes(x, axes, noop_with_empty_axes) != (x.ndim - 1,):
+        return None
+    y = device_of(x).row_means(x)
+    return Formula.of("copy", y if keepdims else y[..., 0], spare=True)

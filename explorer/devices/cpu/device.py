@@ -24,7 +24,7 @@ class Cpu(Device):
     xp = np
     most_idle_bytes = buffers.MOST_IDLE
     workspace_values = 2**20
-    fuses_from = 2**13
+    fuses_from = 2**10
 
     def upload(self, array: Array) -> Array:
         array = np.asarray(array)
@@ -109,6 +109,11 @@ class Cpu(Device):
         from explorer.devices.cpu import copying
 
         return copying.joined(pieces, axis)
+
+    def row_means(self, x: Array) -> Array:
+        from explorer.devices.cpu.formulas import row_means
+
+        return row_means(x)
 
     def block_absmax(self, x: Array, block: int) -> Array:
         from explorer.devices.cpu import scaling

@@ -41,6 +41,13 @@ def measure(x: np.ndarray, fmt: FloatFormat, probe: StatsRequest) -> None:
     _run(Formula("copy", (x,), x.shape), None, fmt, True, probe, True)
 
 
+def row_means(x: np.ndarray) -> np.ndarray:
+    x, y = contiguous(x), queueing.empty((*x.shape[:-1], 1))
+    parts, partition = partition_of(x.shape, whole_rows=True)
+    queueing.launch(rows.mean, parts, y, x, *partition, x.shape[-1], later=True)
+    return y
+
+
 def _run(
     formula: Formula,
     y: np.ndarray | None,

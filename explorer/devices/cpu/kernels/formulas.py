@@ -12,7 +12,8 @@ from explorer.devices.fusion import POINTWISE
 
 (
     COPY, ADD, _SUBTRACT, MULTIPLY, _DIVIDE, _OVER_CONSTANT, _POWER, _AFFINE, _OVER_ROOT,
-    _NEGATE, _RELU, _CLIP, _SIGMOID, _SWISH, _HARD_SWISH, _ERF, _GELU, _GELU_TANH,
+    _NEGATE, _ROOT, _RECIPROCAL, _RELU, _CLIP, _SIGMOID, _SWISH, _HARD_SWISH, _ERF, _GELU,
+    _GELU_TANH,
 ) = range(len(POINTWISE))  # fmt: skip
 AFFINE_BY_CHANNEL = len(POINTWISE)  # BatchNorm on images, without repeating its operands.
 _ZERO, _HALF, _ONE = map(np.float32, (0, 0.5, 1))
@@ -48,6 +49,12 @@ def apply(code: int, a: Any, b: Any, c: Any, d: Any, constant: Any, y: Any, coun
     elif code == _NEGATE:
         for i in range(count):
             y[i] = -a[i]
+    elif code == _ROOT:
+        for i in range(count):
+            y[i] = math.sqrt(a[i])
+    elif code == _RECIPROCAL:
+        for i in range(count):
+            y[i] = _ONE / a[i]
     elif code == _RELU:
         for i in range(count):
             y[i] = _ZERO if a[i] <= _ZERO else a[i]

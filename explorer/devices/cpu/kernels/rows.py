@@ -1,4 +1,4 @@
-"""Softmax and layer norm, of each row of a matrix while it is in the cache.
+"""Softmax, layer norm and the mean, of each row of a matrix while it is in the cache.
 
 A part is ``span`` values, which are whole rows.
 """
@@ -123,3 +123,11 @@ def layer_norm(
             target[index] = (source[index] - mean) * factor * scale[index]
             if has_bias:
                 target[index] += bias[index]
+
+
+@Instruction
+def mean(
+    part: int, scratch: Singles, y: Output, x: Floats, size: int, span: int, length: int
+) -> None:
+    for start in range(part * span, min((part + 1) * span, size), length):
+        y[start // length] = _sum(at(x, start), length, np.float32(0), False) / np.float32(length)
