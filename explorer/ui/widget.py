@@ -37,6 +37,7 @@ class ExplorerWidget:
         self._shown = self._reference if is_slow else backend.run(self._wanted)
         self._writing = threading.RLock()  # Between a new plan and the figures of the one before.
         self._refreshes, self._runs, self._snapshot = LatestOnly(), LatestOnly(), Snapshot()
+        self._partials = LatestOnly()
         self._samples, self._is_closed = SampleCounts(backend.evaluator), False
         self._frontier = state.Frontier(backend.model.graph, self._samples)
         self.view = view = View(
@@ -125,7 +126,7 @@ class ExplorerWidget:
             self._is_closed = True
         self._runs.submit(lambda _: None)
         self._panels.follow(None)
-        for worker in (self._refreshes, self._runs, self._panels.worker):
+        for worker in (self._refreshes, self._runs, self._partials, self._panels.worker):
             worker.join()
         self.view.on_msg(self._on_click, remove=True)
         self.view.layout.close()
@@ -165,22 +166,24 @@ class ExplorerWidget:
         self._runs.submit(functools.partial(self._rerun, plan))
 
     def _rerun(self, plan: Plan, outdated: Cancel) -> None:
-        due = 0.0
+        has_ended = threading.Event()
+
+        def show(found: Partial, _superseded: Cancel) -> None:
+            with self._writing:
+                if not (outdated() or has_ended.is_set()):
+                    shown = {"done": found.done, "batches": found.batches}
+                    self.view.rerun = {"partial": {**shown, "values": partial_values(found)}}
+            has_ended.wait(_PARTIAL_GAP)
 
         def watch(found: Partial) -> None:
-            nonlocal due
-            # The run holds the engine's lock, for which a writer may be waiting.
-            if time.monotonic() >= due and self._writing.acquire(blocking=False):
-                try:
-                    if not outdated():
-                        shown = {"done": found.done, "batches": found.batches}
-                        self.view.rerun = {"partial": {**shown, "values": partial_values(found)}}
-                finally:
-                    self._writing.release()
-                due = time.monotonic() + _PARTIAL_GAP
+            # In another thread: this one holds the engine's lock, for which a writer may wait.
+            self._partials.submit(functools.partial(show, found))
 
         try:
-            result = self._backend.run(plan, outdated, watch)
+            try:
+                result = self._backend.run(plan, outdated, watch)
+            finally:
+                has_ended.set()
             _ = result.inference  # On a GPU it runs the model, which must not hold up a click.
             with self._writing:
                 if outdated():

@@ -54,6 +54,29 @@ def test_slow_model_has_its_widget_before_its_plan_has_run(explore, monkeypatch)
     shown.close()
 
 
+def test_partial_figures_are_shown_though_the_widget_was_busy_when_they_came(explore):
+    turns, seen = threading.Semaphore(99), threading.Event()
+    batches = [{"x": np.full((2, 3), n + 0.1, "f4")} for n in range(3)]
+    ex = explore(NODES, batches, metric=lambda *_: turns.acquire(timeout=60))
+    shown = widgets.ExplorerWidget(ex._session)
+    shown.view.observe(lambda change: "partial" in change.new and seen.set(), "rerun")
+    while turns.acquire(blocking=False):
+        pass
+    run, submit = threading.Event(), shown._partials.submit
+    shown._partials.submit = lambda work: (submit(work), run.set())
+    ex.set("*", "float16")
+    shown.refresh()
+    with shown._writing:
+        turns.release()
+        assert run.wait(60)
+    assert seen.wait(60)
+    assert shown.view.rerun["partial"]["done"] == 1
+    turns.release(99)
+    shown.wait()
+    assert shown.view.rerun == {}
+    shown.close()
+
+
 def test_table_and_partial_figures_appear_while_batches_run(notebook):
     nb = notebook(CELLS)
     wait_for_kernel(nb.page)
