@@ -196,8 +196,9 @@ class Device(abc.ABC):
     def queued(self, work: Callable[[], Outcome], allowed: bool = True) -> Outcome:
         """Call ``work``, during which what is asked for ``later`` may go on behind Python.
 
-        Such a result may go to this device's methods, and have views taken of it. Any other use
-        must ``wait`` first. A GPU orders all work by itself, and needs none of this.
+        Such a result may have views taken of it, and be rounded, quantised, multiplied, pooled or
+        moved by this device. Any other use, ``download`` too, must ``wait`` first.
+        A GPU orders all work by itself, and needs none of this.
         """
         return work()
 

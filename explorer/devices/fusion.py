@@ -32,6 +32,7 @@ POINTWISE = {
     "gelu": "a * (0.5f + 0.5f * erff(a * 0.70710678f))",
     "gelu_tanh": "a * (0.5f + 0.5f * tanhf(0.79788456f * (a + 0.044715f * a * a * a)))",
 }
+CODES = {name: code for code, name in enumerate(POINTWISE)}
 # Along the last axis of a. Layer norm has a scale, perhaps a bias, and epsilon as its constant.
 ROWWISE = ("softmax", "layer_norm")
 

@@ -87,6 +87,16 @@ mean = _reduction(
     lambda x, axes: _sum(x, axes) / _count(x, axes),
     lambda x, y, axes: 1 / _count(x, axes),
 )
+
+
+@mean.fusion
+def _(x: Array, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int) -> Formula | None:
+    if _axes(x, axes, noop_with_empty_axes) != (x.ndim - 1,):
+        return None
+    y = device_of(x).row_means(x)
+    return Formula.of("copy", y if keepdims else y[..., 0], spare=True)
+
+
 _reduction("ReduceMax", lambda x, axes: _extreme(x, axes, largest=True), _shared_among_ties)
 _reduction("ReduceMin", lambda x, axes: _extreme(x, axes, largest=False), _shared_among_ties)
 _reduction("ReduceProd", lambda x, axes: x.prod(axes, keepdims=True), _product_of_others)
@@ -196,11 +206,3 @@ def _(dy: Any, y: Any, x: Array, k: Any, *, axis: int, **order: Any) -> tuple[Ar
     dx = namespace(x).zeros_like(x)
     namespace(x).put_along_axis(dx, top_k(x, k, axis=axis, **order)[1], dy[0], axis)
     return (dx,)
-
-
-@mean.fusion
-def _(x: Array, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int) -> Formula | None:
-    if _axes(x, axes, noop_with_empty_axes) != (x.ndim - 1,):
-        return None
-    y = device_of(x).row_means(x)
-    return Formula.of("copy", y if keepdims else y[..., 0], spare=True)

@@ -39,10 +39,10 @@ def draft(
 ) -> Draft:
     """``importance`` broadcasts against the weight. Without ``rounding``, codes are the nearest."""
     fmt, shape, device = layout.format, weight.shape, device_of(weight)
-    xp, count = device.xp, len(as_rows(weight, layout))
+    xp, (outer, _, inner) = device.xp, layout.folded(shape)
 
     def whole(pieces: Iterable[Array]) -> Array:
-        return from_rows(xp.concatenate(list(pieces)).reshape(count, -1), layout, shape)
+        return from_rows(xp.concatenate(list(pieces)).reshape(outer * inner, -1), layout, shape)
 
     if rounding is None:
         chunks = list(_nearest_chunks(name, weight, layout))

@@ -12,21 +12,21 @@ import numpy as np
 from explorer.devices.cpu import queueing
 from explorer.devices.cpu.instruction_queue import Partition
 from explorer.devices.cpu.kernels import formulas, pointwise
+from explorer.devices.cpu.kernels.registers import LINE
 from explorer.devices.fusion import merged_axes
 
 Shape = tuple[int, ...]
 
 PART = 2**15  # Values. A few such parts stay in the second-level cache.
-_VECTOR = 16
 
 
 @functools.lru_cache(maxsize=4096)
 def partition_of(shape: Shape, *, whole_rows: bool = False) -> tuple[int, Partition]:
     """Cut a tensor into parts by its shape alone. Whole rows let a softmax share them."""
     size, row = math.prod(shape), shape[-1] if shape else 1
-    unit = math.lcm(row, _VECTOR)
+    unit = math.lcm(row, LINE)
     if unit > PART:
-        unit = row if row <= PART or whole_rows else _VECTOR
+        unit = row if row <= PART or whole_rows else LINE
     span = max(PART // unit, 1) * unit
     return math.ceil(size / span), Partition(size, span)
 

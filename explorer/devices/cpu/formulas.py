@@ -10,11 +10,10 @@ from explorer.devices.cpu import queueing
 from explorer.devices.cpu.copying import aligned, contiguous, layout_of, partition_of
 from explorer.devices.cpu.kernels import formulas, pointwise, rows
 from explorer.devices.cpu.kernels.rounding import limits_of
-from explorer.devices.fusion import POINTWISE, Formula
+from explorer.devices.fusion import CODES, POINTWISE, Formula
 from explorer.formats.floats import FLOAT32, FloatFormat
 
 _KEEP_ALL = np.ones(1, bool)
-_CODES = {name: code for code, name in enumerate(POINTWISE)}
 _ABSENT = (None,) * pointwise.OPERANDS
 
 
@@ -57,7 +56,7 @@ def _run(
     later: bool,
 ) -> None:
     shape, operands = formula.shape, [aligned(x) for x in formula.operands]
-    code = _CODES[formula.name]
+    code = CODES[formula.name]
     if formula.name == "affine" and _is_by_channel(shape, operands[1:]):
         code = formulas.AFFINE_BY_CHANNEL
     parts, partition = partition_of(shape)

@@ -14,8 +14,8 @@ import numpy as np
 from explorer.devices.cpu import parallel
 from explorer.devices.cpu.kernels import instructions
 from explorer.devices.cpu.kernels.instructions import CLAIMED, PARTS, TABLE, WRITES, Instruction
+from explorer.devices.cpu.kernels.registers import LINE
 
-_LINE = 16  # Floats.
 _NEVER = np.zeros(1, np.int64)
 _NAP = 1e-4  # Seconds, for a thread that has long waited for another.
 
@@ -29,8 +29,8 @@ class Partition(NamedTuple):
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        floats = np.empty(instructions.SCRATCH + _LINE, np.float32)
-        self.floats = floats[-floats.ctypes.data // 4 % _LINE :]
+        floats = np.empty(instructions.SCRATCH + LINE, np.float32)
+        self.floats = floats[-floats.ctypes.data // 4 % LINE :]
 
 
 _scratch = _Scratch()

@@ -22,7 +22,7 @@ from explorer.devices.cuda.launch import (
     record,
     source,
 )
-from explorer.devices.fusion import POINTWISE, Formula, merged_axes
+from explorer.devices.fusion import CODES, POINTWISE, Formula, merged_axes
 from explorer.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FloatFormat
 
 _STRUCTS = {
@@ -31,7 +31,6 @@ _STRUCTS = {
     FLOAT16.dtype: "Half",
     BFLOAT16.dtype: "Brain",
 }
-_CODES = {name: code for code, name in enumerate(POINTWISE)}
 _VALUES_PER_THREAD = 16  # Enough to pay for the block's reduction.
 _MAX_RANK = 6
 _LONGEST_FOR_A_WARP = 2048
@@ -64,7 +63,7 @@ def round_into(
         launch(_kernel("round.cu", "round_and_measure", *types), threads, request, x)
         return
 
-    name, variant, length = "pointwise", _CODES.get(x.name), 1
+    name, variant, length = "pointwise", CODES.get(x.name), 1
     if variant is None:
         name, length = x.name, x.shape[-1]
         variant = WARP if length <= _LONGEST_FOR_A_WARP else THREADS
@@ -123,6 +122,6 @@ def _kernel(
         "BIAS": 2 ** (target.exponent_bits - 1) - 1,
     }
     sizes = ", ".join(f"{name} = {number}" for name, number in numbers.items())
-    cases = "".join(f"case {_CODES[key]}: y = {text}; break;\n" for key, text in POINTWISE.items())
+    cases = "".join(f"case {CODES[key]}: y = {text}; break;\n" for key, text in POINTWISE.items())
     code = source("meter.cuh", file).replace("TYPES", f"{index}{types}enum {{ {sizes} }};")
     return compiled(code.replace("CASES", cases), name)
